@@ -1,0 +1,72 @@
+"""Writing files and folders so that they are either whole or absent."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ._errors import KSPDError
+
+StrPath = str | os.PathLike[str]
+PARTIAL = ".partial"
+
+
+def absolute(path: StrPath) -> Path:
+    """Absolute and without `..`, but with links kept, so that paths read as the user knows them."""
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+def shipped(folder: str) -> dict[str, Path]:
+    """The TOML files of `recipes` or `indexes`, by name. A wheel holds them inside the package."""
+    package = Path(__file__).parent
+    root = package / folder if (package / folder).is_dir() else package.parent / folder
+    return {path.stem: path for path in sorted(root.glob("*.toml"))}
+
+
+def require_unused(path: Path, remedy: str = "") -> None:
+    """Refuse an output that would overwrite something, or that cannot be made."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise KSPDError(f"{path} is already in use, and nothing was changed. Choose another name{remedy}.")
+    require_writable(path)
+
+
+def require_writable(path: Path) -> None:
+    parent = next(parent for parent in absolute(path).parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise KSPDError(f"Cannot write {path}: {parent} is not a folder that you may write in.")
+
+
+def _flush(path: Path) -> None:
+    for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        with file.open("rb+") as stream:
+            os.fsync(stream.fileno())
+
+
+def delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """A path at which to write a file or a folder. It becomes `target` if the block succeeds."""
+    target = absolute(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        yield partial
+        _flush(partial)
+        if partial.is_dir() and target.is_dir():
+            target.rmdir()  # Only an empty folder gives way; Windows will not rename over it.
+        partial.replace(target)
+    finally:
+        delete(partial)
+
+
+def write_text(target: Path, text: str) -> None:
+    with atomically(target) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
