@@ -1,0 +1,6 @@
+"""Functions of symmetric positive semi-definite matrices, and the kernel matrices they act on."""
+
+from .functions import SOLVERS, matrix_log, matrix_power
+from .gram import gaussian_gram, gram
+
+__all__ = ["SOLVERS", "gaussian_gram", "gram", "matrix_log", "matrix_power"]

@@ -1,0 +1,65 @@
+"""Matrix products in full fp32, whatever the user has set for the rest of the network.
+
+A kernel matrix has eigenvalues five orders of magnitude apart. TF32 and bf16 products lose the small ones.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# MKL takes a slow path on AMD's processors, where oneDNN is twice as fast.
+_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_ONEDNN_FROM = 192
+
+_lock = threading.Lock()
+_users = 0
+_lowered: list[tuple[object, str]] = []
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Suspend reduced-precision products. The setting is global, so the last thread to leave restores it."""
+    global _users
+    with _lock:
+        _users += 1
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            if backend.fp32_precision in ("tf32", "bf16"):
+                _lowered.append((backend, backend.fp32_precision))
+                backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while _lowered and not _users:
+                backend, precision = _lowered.pop()
+                backend.fp32_precision = precision
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    with _full_precision(), torch.autocast(a.device.type, enabled=False):
+        if not (_ONEDNN and a.is_cpu and a.dtype == torch.float32 and a.shape[1] >= _ONEDNN_FROM and len(a)):
+            return torch.bmm(a, b)
+        linear = torch.ops.mkldnn._linear_pointwise
+        products = [linear(x, y.mT, None, "none", [], "") for x, y in zip(a, b, strict=True)]
+        return products[0][None] if len(products) == 1 else torch.stack(products)
+
+
+# Opaque to torch.compile, which would otherwise lower the product under the user's precision.
+_opaque_product = torch.library.custom_op("kspd::product", _product, mutates_args=())
+_opaque_product.register_fake(torch.bmm)
+
+
+def is_captured() -> bool:
+    """Whether the code is being turned into a graph, by torch.compile, torch.export or the tracer."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """(B, n, k) times (B, k, m). For use inside an autograd function: it has no gradient of its own."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return torch.bmm(a, b)
+    return _opaque_product(a, b) if torch.compiler.is_compiling() else _product(a, b)
