@@ -1,0 +1,18 @@
+"""Pools: a feature map (B, C, H, W) in, one descriptor (B, out_features) out."""
+
+from .base import Pool
+from .horde import HORDEPool
+from .kspd import KSPDPool
+from .registry import create_pool, list_pools, pool_options
+from .vectors import signed_sqrt, unit
+
+__all__ = [
+    "HORDEPool",
+    "KSPDPool",
+    "Pool",
+    "create_pool",
+    "list_pools",
+    "pool_options",
+    "signed_sqrt",
+    "unit",
+]

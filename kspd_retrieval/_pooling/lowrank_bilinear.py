@@ -1,0 +1,29 @@
+"""Low-rank bilinear pooling (Kong and Fowlkes 2017)."""
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import require_count
+from .base import Pool
+from .vectors import local_descriptors, signed_sqrt
+
+
+class LowRankBilinearPool(Pool):
+    """`z_i = mean of (u_iᵀ x)²` along `dim` learned directions.
+
+    A linear layer on z is a low-rank classifier of the bilinear matrix, which is never formed.
+    """
+
+    pool_type = "lowrank_bilinear"
+
+    def __init__(self, in_channels: int, *, reduce_to: int = 0, dim: int = 2048) -> None:
+        super().__init__(in_channels, reduce_to)
+        require_count("dim", dim)
+        self.set_size(dim, weights=dim * self.channels)
+        self.directions = nn.Parameter(torch.randn(self.channels, dim) / self.channels**0.5)
+
+    def aggregate(self, x: Tensor) -> Tensor:
+        return (local_descriptors(x) @ self.directions.to(x.dtype)).square().mean(1)
+
+    def normalize(self, pooled: Tensor) -> Tensor:
+        return signed_sqrt(pooled)

@@ -1,0 +1,63 @@
+"""Pools by name."""
+
+import inspect
+from typing import Any
+
+from .._errors import require_choice
+from .base import Pool
+from .bilinear import BilinearPool
+from .bow import BagOfWordsPool
+from .compact_bilinear import CompactBilinearPool
+from .cov import CovariancePool
+from .first_order import AveragePool, GeMPool, MaxPool
+from .fisher import FisherPool
+from .horde import HORDEPool
+from .jcf import JCFPool
+from .kspd import KSPDPool
+from .lowrank_bilinear import LowRankBilinearPool
+from .maclaurin import MaclaurinPool
+from .sta import STAPool
+from .taylor import TaylorPool
+from .vlat import VLATPool
+
+_POOLS: dict[str, type[Pool]] = {
+    pool.pool_type: pool
+    for pool in (
+        AveragePool,
+        BagOfWordsPool,
+        BilinearPool,
+        CompactBilinearPool,
+        CovariancePool,
+        FisherPool,
+        GeMPool,
+        HORDEPool,
+        JCFPool,
+        KSPDPool,
+        LowRankBilinearPool,
+        MaclaurinPool,
+        MaxPool,
+        STAPool,
+        TaylorPool,
+        VLATPool,
+    )
+}
+
+
+def list_pools() -> list[str]:
+    """The names that `create_pool` and a recipe's `model.pool` take."""
+    return sorted(_POOLS)
+
+
+def pool_options(name: str) -> dict[str, Any]:
+    """A pool's options, with their defaults."""
+    require_choice("pool", name, _POOLS)
+    parameters = inspect.signature(_POOLS[name]).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def create_pool(name: str, in_channels: int, **options: Any) -> Pool:
+    """The pool `name` for maps of `in_channels` channels. Its output has `pool.out_features` values."""
+    known = pool_options(name)
+    for option in options:
+        require_choice(f"option of the {name} pool", option, known)
+    return _POOLS[name](in_channels, **options)
