@@ -1,0 +1,29 @@
+"""From files on disk to batches of pixels."""
+
+from .images import ImageSource, read_image, thumbnail, why_unreadable
+from .loading import in_background, worker_count
+from .preprocessing import Preprocessing
+from .protocols import PROTOCOLS, Splits, hold_out, split_by_protocol
+from .sample import Dataset, Sample, classes_of, labelled
+from .sampler import balanced_batches
+from .sources import read_data
+
+__all__ = [
+    "PROTOCOLS",
+    "Dataset",
+    "ImageSource",
+    "Preprocessing",
+    "Sample",
+    "Splits",
+    "balanced_batches",
+    "classes_of",
+    "hold_out",
+    "in_background",
+    "labelled",
+    "read_data",
+    "read_image",
+    "split_by_protocol",
+    "thumbnail",
+    "why_unreadable",
+    "worker_count",
+]

@@ -1,0 +1,69 @@
+"""Which images train, which validate and which are measured."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .._errors import KSPDError, require_choice
+from .sample import Dataset, Sample, classes_of, labelled
+
+PROTOCOLS = ("seen", "unseen")
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Sequence[Sample]
+    val: Sequence[Sample]
+    test: Sequence[Sample]
+
+
+def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
+    """`seen` keeps the data's splits. `unseen` joins them, and tests on the second half of the classes.
+
+    Data whose train and test splits share no class, as in Stanford Online Products, is already split so.
+    """
+    require_choice("protocol", protocol, PROTOCOLS)
+    samples = labelled(dataset.samples)
+    if not samples:
+        raise KSPDError(
+            f"{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
+        )
+    dataset = replace(dataset, samples=samples)
+    given = Splits(dataset.split("train") + dataset.split(None), dataset.split("val"), dataset.split("test"))
+    disjoint = given.train and given.test and not set(classes_of(given.train)) & set(classes_of(given.test))
+    if protocol == "seen" or disjoint:
+        return given
+    first_half = set(dataset.classes[: len(dataset.classes) // 2])
+    return Splits(
+        train=[sample for sample in samples if sample.label in first_half],
+        val=[],
+        test=[sample for sample in samples if sample.label not in first_half],
+    )
+
+
+def hold_out(splits: Splits, protocol: str, fraction: float, seed: int) -> Splits:
+    """Move a seeded part of the training images to validation, unless the data brought its own.
+
+    Under `seen` each class gives its share, and keeps two images. Under `unseen` whole classes go.
+    """
+    if splits.val or not fraction:
+        return splits
+    rng = random.Random(seed)
+    by_class = defaultdict(list)
+    for sample in splits.train:
+        by_class[sample.label].append(sample.path)
+    held = set()
+    if protocol == "unseen":
+        count = min(max(2, round(fraction * len(by_class))), len(by_class) - 2)
+        if count >= 2:  # One class alone cannot be confused with anything.
+            held = {path for paths in rng.sample(list(by_class.values()), count) for path in paths}
+    else:
+        for paths in by_class.values():
+            share = int(fraction * len(paths) + rng.random())  # Rounded at random, so small classes give too.
+            held.update(rng.sample(paths, max(0, min(share, len(paths) - 2))))
+    return Splits(
+        train=[sample for sample in splits.train if sample.path not in held],
+        val=[sample for sample in splits.train if sample.path in held],
+        test=splits.test,
+    )

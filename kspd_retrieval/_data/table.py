@@ -1,0 +1,98 @@
+"""DATA as a table of `path`, `label` and optional `split` and `id`, as spreadsheets save it."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from .._console import warn
+from .._errors import KSPDError
+from .._files import absolute
+from .sample import SPLITS, Dataset, Sample, as_label, classes_of
+
+MAX_ROWS = 20_000_000
+EXTENSIONS = (".csv", ".tsv", ".txt")
+_HEADER_WITHIN = 20
+_KNOWN = ("path", "label", "split", "id")
+
+
+def _find_header(stream: TextIO, table: Path) -> tuple[int, str, list[str]]:
+    """Read up to the header. Returns its line number, its delimiter and its column names."""
+    for number, line in enumerate(itertools.islice(stream, _HEADER_WITHIN), 1):
+        # The header is the one line whose content is known, so it settles the delimiter without a guess.
+        for delimiter in ",;\t":
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+            names = [cell.lower() if cell.lower() in _KNOWN else cell for cell in cells]
+            if "path" in names:
+                if twice := [name for name in names if name and names.count(name) > 1]:
+                    raise KSPDError(f"{table} has two columns named {twice[0]!r}. Rename or delete one.")
+                return number, delimiter, names
+    raise KSPDError(
+        f"{table} has no header with a `path` column in its first {_HEADER_WITHIN} lines. "
+        "Start it with the line `path,label`, separated by commas, semicolons or tabs."
+    )
+
+
+def _rows(table: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row that is not blank, with its place for a message."""
+    with table.open(encoding="utf-8-sig", newline="") as stream:
+        header_line, delimiter, names = _find_header(stream, table)
+        if "label" not in names and any(name and name not in _KNOWN for name in names):
+            warn(f"{table} has no `label` column, so its images are unlabelled.")
+        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+        for row in reader:
+            place = f"{table}, line {header_line + reader.line_num}"
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(names) :]):
+                raise KSPDError(f"{place} has more cells than the header. Quote a cell that holds {delimiter!r}.")
+            values = {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+            if any(values.values()) and values["path"].lower() != "path":  # Joined tables repeat the header.
+                yield place, values
+
+
+def _sample(place: str, values: dict[str, str], folder: Path) -> Sample:
+    if not values["path"]:
+        raise KSPDError(f"{place} has no path. Fill it in, or delete the row.")
+    if values.get("id") == "":
+        raise KSPDError(f"{place} has no id. Fill it in, or delete the `id` column.")
+    split = values.get("split", "").lower()
+    if split and split not in SPLITS:
+        raise KSPDError(f"{place} has the split {values['split']!r}. Use train, val or test.")
+    return Sample(
+        path=absolute(folder / values["path"].replace("\\", "/")),
+        label=as_label(values.get("label", "")),
+        split=SPLITS.get(split),
+        id=values.get("id"),
+        meta={name: value for name, value in values.items() if name not in _KNOWN},
+    )
+
+
+def _refuse_if_too_long(table: Path) -> None:
+    with table.open("rb") as stream:
+        lines = itertools.accumulate(block.count(b"\n") for block in iter(lambda: stream.read(2**22), b""))
+        if any(count > MAX_ROWS + _HEADER_WITHIN for count in lines):
+            raise KSPDError(f"{table} has over {MAX_ROWS:,} rows. Split it, and add the parts one at a time.")
+
+
+def read_table(table: Path) -> Dataset:
+    """Paths are relative to the table. Every cell is text; other columns become `Sample.meta`."""
+    _refuse_if_too_long(table)
+    samples: dict[Path, Sample] = {}
+    ids: set[str] = set()
+    try:
+        for place, values in _rows(table):
+            sample = _sample(place, values, table.parent)
+            if (earlier := samples.setdefault(sample.path, sample)) != sample:
+                raise KSPDError(f"{place} lists {values['path']} again, with other values. Keep one of the rows.")
+            if sample.id is not None and earlier is sample:
+                if sample.id in ids:
+                    raise KSPDError(f"{place} repeats the id {sample.id!r}. Give each image its own.")
+                ids.add(sample.id)
+            if (sample.split is None) != (next(iter(samples.values())).split is None):
+                raise KSPDError(f"{place}: some rows have a split and others none. Give one to all, or to none.")
+    except UnicodeDecodeError:
+        raise KSPDError(f'{table} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
+    except csv.Error as error:
+        raise KSPDError(f"{table} is not a sound table: {error}. Look for a stray quotation mark.") from None
+    return Dataset(table, list(samples.values()), classes_of(samples.values()))
