@@ -32,6 +32,12 @@ def require_unused(path: Path, remedy: str = "") -> None:
     require_writable(path)
 
 
+def require_new_file(path: Path) -> None:
+    if path.exists():
+        raise KSPDError(f"{path} already exists, and nothing was changed. Choose another name, or delete it.")
+    require_writable(path)
+
+
 def require_writable(path: Path) -> None:
     parent = next(parent for parent in absolute(path).parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):

@@ -43,7 +43,8 @@ class Dataset:
 
 def as_label(text: str) -> str | None:
     """macOS stores `é` as two characters where others store one. Both must name the same class."""
-    return unicodedata.normalize("NFC", text.strip()) or None
+    storable = text.encode(errors="backslashreplace").decode()  # A folder's name need not be valid UTF-8.
+    return unicodedata.normalize("NFC", storable.strip()) or None
 
 
 def classes_of(samples: Iterable[Sample]) -> list[str]:

@@ -1,18 +1,20 @@
 """Pools: a feature map (B, C, H, W) in, one descriptor (B, out_features) out."""
 
-from .base import Pool
+from .base import MAX_WEIGHTS, Pool
 from .horde import HORDEPool
 from .kspd import KSPDPool
 from .registry import create_pool, list_pools, pool_options
-from .vectors import signed_sqrt, unit
+from .vectors import random_signs, signed_sqrt, unit
 
 __all__ = [
+    "MAX_WEIGHTS",
     "HORDEPool",
     "KSPDPool",
     "Pool",
     "create_pool",
     "list_pools",
     "pool_options",
+    "random_signs",
     "signed_sqrt",
     "unit",
 ]

@@ -1,0 +1,59 @@
+"""Fine-grained image recognition and search with kernel matrix (KSPD) pooling.
+
+Importing the package registers its models with timm, and needs torch and timm alone. Training, evaluation
+and search load their libraries when they are first used.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from ._errors import KSPDError
+from ._linalg import matrix_log, matrix_power
+from ._matching import emd, match_kernel, match_keypoints, mmd
+from ._models import load_model, save_model, swap_pool
+from ._pooling import KSPDPool, create_pool, list_pools
+
+if TYPE_CHECKING:
+    from ._search import Index, Match, Result
+    from ._workflows.evaluate import evaluate
+    from ._workflows.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "Index",
+    "KSPDError",
+    "KSPDPool",
+    "Match",
+    "Result",
+    "create_pool",
+    "emd",
+    "evaluate",
+    "list_pools",
+    "load_model",
+    "match_kernel",
+    "match_keypoints",
+    "matrix_log",
+    "matrix_power",
+    "mmd",
+    "save_model",
+    "swap_pool",
+    "train",
+]
+
+_LAZY = {
+    "Index": "._search",
+    "Match": "._search",
+    "Result": "._search",
+    "evaluate": "._workflows.evaluate",
+    "train": "._workflows.train",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,20 @@
+"""The model, its names in timm, and its stored forms."""
+
+from .export import export_onnx
+from .factory import swap_pool
+from .model import PooledNet
+from .stages import Cut
+from .storage import CATALOGUE, ModelSource, fingerprint, load_model, names_backbone, save_model
+
+__all__ = [
+    "CATALOGUE",
+    "Cut",
+    "ModelSource",
+    "PooledNet",
+    "export_onnx",
+    "fingerprint",
+    "load_model",
+    "names_backbone",
+    "save_model",
+    "swap_pool",
+]

@@ -1,0 +1,58 @@
+"""A model as one ONNX file, from pixels to embedding."""
+
+import importlib.util
+import json
+import logging
+import warnings
+
+import torch
+from timm.data import resolve_model_data_config
+from torch import Tensor, nn
+
+from .._errors import KSPDError
+from .._files import StrPath, absolute, atomically, require_new_file
+from .model import PooledNet
+from .storage import fingerprint
+
+FORMAT_VERSION = 1
+
+
+class _Embedding(nn.Module):
+    def __init__(self, model: PooledNet) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model.embed(pixels)
+
+
+def export_onnx(model: PooledNet, file: StrPath) -> None:
+    """The input `pixels` is (B, 3, H, W) in fp32, prepared as the file's metadata says. B is free."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise KSPDError("Exporting needs two more packages. Run: pip install onnx onnxscript")
+    require_new_file(target := absolute(file))
+    config = resolve_model_data_config(model)
+    for pool in model.pools:
+        if hasattr(pool, "solver"):
+            pool.solver = "auto"  # type: ignore[assignment]  # ONNX has no eigendecomposition.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Embedding(model).eval(),
+                (torch.zeros(2, *config["input_size"]),),
+                input_names=["pixels"],
+                output_names=["embedding"],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise KSPDError(
+            f"ONNX cannot express {model.backbone.architecture} under the {model.head.pool} pool "
+            f"({type(error).__name__}). Serve it with torch, or choose another backbone or pool."
+        ) from error
+    assert program is not None
+    metadata = config | {"format_version": FORMAT_VERSION, "fingerprint": fingerprint(model)}
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    with atomically(target) as partial:
+        partial.write_bytes(program.model_proto.SerializeToString())

@@ -1,0 +1,162 @@
+"""Building models: the names that timm learns, and `swap_pool`."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from timm.models import generate_default_cfgs, register_model
+from torch import nn
+
+from .._errors import KSPDError, require_count, require_format
+from .backbone import Backbone, create_backbone
+from .head import HEAD_SETTINGS, resolve_head
+from .model import FORMAT_VERSION, PooledNet
+
+WEIGHTS = "model.safetensors"
+_DATA_KEYS = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "fixed_input_size")
+_PAPER_SIZE = {"input_size": (3, 448, 448)}
+
+default_cfgs = generate_default_cfgs(
+    {"kspd_vgg16": _PAPER_SIZE, "kspd_vgg19": _PAPER_SIZE, "kspd_resnet18": {}, "kspd_resnet50": {}, "kspd_net": {}}
+)
+
+
+def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int, drop_rate: float) -> PooledNet:
+    head = resolve_head(settings)
+    backbone = Backbone(net, head.stages)
+    model = PooledNet(backbone, head, num_classes, drop_rate)
+    config = {key: net.pretrained_cfg[key] for key in _DATA_KEYS if key in net.pretrained_cfg}
+    config |= {"architecture": variant, "input_size": backbone.input_size, "num_classes": num_classes}
+    model.pretrained_cfg = model.default_cfg = config | {"classifier": "classifier"}
+    model._model_args = model.arguments()  # type: ignore[assignment]  # What timm's own saving writes.
+    return model
+
+
+def _load_weights(model: PooledNet, saved: dict[str, Any], cache_dir: Any) -> None:
+    """timm's loader would fall back on a pickle, and let missing weights pass beside a new classifier."""
+    source = saved.get("hf_hub_id") or saved["file"]
+    try:
+        if saved["source"] == "hf-hub":
+            from huggingface_hub import hf_hub_download
+
+            repository, _, revision = source.partition("@")
+            file = Path(hf_hub_download(repository, WEIGHTS, revision=revision or None, cache_dir=cache_dir))
+        else:
+            file = Path(source, WEIGHTS)
+        state = load_file(file)
+        if model.num_classes != saved["num_classes"]:
+            state = {key: value for key, value in state.items() if not key.startswith("classifier.")}
+            state |= model.classifier.state_dict(prefix="classifier.")
+        model.load_state_dict(state)
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise KSPDError(
+            f"Cannot load {WEIGHTS} of {source}: it is missing, damaged, or not made for these settings "
+            f"({str(error)[:300]}). Restore it from a copy."
+        ) from error
+
+
+def _create(
+    variant: str,
+    pretrained: bool,
+    *,
+    backbone: str,
+    backbone_args: dict[str, Any] | None = None,
+    num_classes: int | None = None,
+    img_size: int | tuple[int, int] | None = None,
+    global_pool: str | None = None,
+    drop_rate: float = 0.0,
+    format_version: int = FORMAT_VERSION,
+    pretrained_cfg: Any = None,
+    pretrained_cfg_overlay: dict[str, Any] | None = None,
+    **others: Any,
+) -> PooledNet:
+    require_format("The saved model", format_version, FORMAT_VERSION)
+    if others.pop("features_only", False):
+        raise KSPDError(f"{variant} is a pooling head. For feature maps alone, create {backbone} itself.")
+    settings = {"head": "paper"} | {key: others.pop(key) for key in HEAD_SETTINGS if key in others}
+    if global_pool:
+        settings["pool"] = global_pool
+    resolve_head(settings)  # Refuse a mistake before a download.
+    is_saved = isinstance(pretrained_cfg, dict) and pretrained_cfg.get("source") in ("local-dir", "hf-hub")
+    saved = pretrained_cfg if is_saved else {}
+    if num_classes is None:
+        num_classes = saved.get("num_classes", 1000)
+
+    # VGG has no stochastic depth, and takes no rate for it, not even 0.
+    args = (backbone_args or {}) | {key: value for key, value in others.items() if key != "drop_path_rate" or value}
+    img_size = img_size or args.pop("img_size", None)
+    args.pop("img_size", None)
+    for side in [img_size] if isinstance(img_size, int) else img_size or []:
+        require_count("The image size", side, 32)
+    net = create_backbone(backbone, pretrained and not saved, img_size, **args)
+    model = _assemble(net, variant, settings, num_classes, drop_rate)
+
+    config = model.pretrained_cfg
+    if variant.startswith("kspd_vgg"):
+        config["input_size"] = (model.in_chans, *_PAPER_SIZE["input_size"][1:])
+    config |= {key: saved[key] for key in (*_DATA_KEYS, "input_size") if key in saved}
+    if img_size is not None:
+        config["input_size"] = (model.in_chans, *((img_size, img_size) if isinstance(img_size, int) else img_size))
+    config |= pretrained_cfg_overlay or {}
+    if saved and pretrained:
+        _load_weights(model, saved, others.get("cache_dir"))
+        if saved.get("label_names") and num_classes == saved["num_classes"]:
+            config["label_names"] = saved["label_names"]
+    model.unpooled = global_pool == ""
+    return model
+
+
+@register_model
+def kspd_net(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+    """Any timm `backbone` under any `pool`. `pretrained` means a pretrained backbone under a new head."""
+    return _create("kspd_net", pretrained, **{"backbone": "vgg16"} | kwargs)
+
+
+@register_model
+def kspd_vgg16(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+    """The paper's model: VGG-16 up to conv5_3, at 448 px."""
+    return _create("kspd_vgg16", pretrained, **{"backbone": "vgg16"} | kwargs)
+
+
+@register_model
+def kspd_vgg19(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+    return _create("kspd_vgg19", pretrained, **{"backbone": "vgg19"} | kwargs)
+
+
+@register_model
+def kspd_resnet18(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+    return _create("kspd_resnet18", pretrained, **{"backbone": "resnet18"} | kwargs)
+
+
+@register_model
+def kspd_resnet50(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+    return _create("kspd_resnet50", pretrained, **{"backbone": "resnet50"} | kwargs)
+
+
+def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet:
+    """A copy of a timm model, with its weights, under a new pool, neck and classifier.
+
+    Args:
+        model: It is left as it is.
+        pool: A name from `list_pools`.
+        options: The pool's own, and `num_classes`, `embed_dim`, `head`, `stages`, `norm` or `sketch_dim`.
+    """
+    num_classes = options.pop("num_classes", getattr(model, "num_classes", 0))
+    settings = {"head": "tuned", "pool": pool} | {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
+    settings["pool_options"] = settings.get("pool_options", {}) | options
+    net = model.backbone.net if isinstance(model, PooledNet) else model
+    swapped = _assemble(copy.deepcopy(net), "kspd_net", settings, num_classes, 0.0)
+    if isinstance(model, PooledNet):
+        swapped.pretrained_cfg |= {key: model.pretrained_cfg[key] for key in ("input_size", "crop_pct", "crop_mode")}
+    return swapped.train(model.training)
+
+
+def untrained(backbone: str) -> PooledNet:
+    """A pretrained backbone under the tuned head, with the same seeded projection in every call."""
+    net = create_backbone(backbone, pretrained=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return _assemble(net, "kspd_net", {"head": "tuned"}, 0, 0.0).eval()

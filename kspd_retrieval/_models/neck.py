@@ -1,0 +1,123 @@
+"""From the pools' descriptor to the embedding: normalise, fold, project."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import KSPDError
+from .._pooling import MAX_WEIGHTS, random_signs, signed_sqrt, unit
+
+# The earlier stage tells textures and parts apart, but at equal weight it drowns out what the object is.
+_EARLIER_WEIGHT = 0.6
+_MOMENTUM = 0.1
+
+
+def require_room(layer: str, inputs: int, outputs: int, remedy: str) -> None:
+    if inputs * outputs > MAX_WEIGHTS:
+        raise KSPDError(
+            f"The {layer} would have {inputs:,} x {outputs:,} weights, and the limit is {MAX_WEIGHTS:,}. {remedy}"
+        )
+
+
+class Standardise(nn.Module):
+    """Batch normalisation with no affine part, to a mean square length of 1.
+
+    A KSPD value varies by about 4e-4, where `BatchNorm1d` would see little but its epsilon and its initial
+    variance. Here the epsilon is relative, and the first batch replaces the initial statistics.
+
+    Args:
+        each: Scale each value by its own deviation, and not all by their common one.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+
+    def __init__(self, size: int, each: bool) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.full((size if each else 1,), 1 / size))
+        self.register_buffer("batches", torch.tensor(0))
+
+    def _variance(self, centred: Tensor) -> Tensor:
+        variance = centred.square().sum(0) / max(1, len(centred) - 1)
+        return variance if len(self.variance) > 1 else variance.mean(0, keepdim=True)
+
+    @torch.no_grad()
+    def fit(self, x: Tensor) -> None:
+        # With the plain mean, one image would centre to zero, and two to opposites.
+        self.mean.copy_(x.sum(0) / (len(x) + 1))
+        self.variance.copy_(self._variance(x - self.mean))
+        self.batches.fill_(round(1 / _MOMENTUM))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and len(x) > 1:
+            mean = x.mean(0)
+            centred = x - mean
+            variance = self._variance(centred)
+            with torch.no_grad():
+                momentum = (1 / self.batches.add_(1)).clamp_min(_MOMENTUM)
+                for running, value in ((self.mean, mean), (self.variance, variance)):
+                    # A batch that overflowed in fp16 is skipped, and must leave no trace.
+                    running.copy_(torch.where(value.isfinite(), running + momentum * (value - running), running))
+        else:
+            centred, variance = x - self.mean, self.variance.to(x.dtype)
+        return centred * ((variance + 1e-3 * variance.mean()) * x.shape[1] + 1e-12).rsqrt()
+
+
+class Neck(nn.Module):
+    """(B, sum(sizes)) to (B, out_features), at unit length or, under the paper's norms, near it.
+
+    `norm` acts on each stage's descriptor:
+
+        batch    standardise each value, as the paper does
+        centre   scale to unit length, subtract the mean, and scale all values alike
+        sqrt     signed square root, then unit length
+        none     nothing
+
+    A linear layer on 131,328 values would have 67 million weights. So the descriptor is first folded to
+    `sketch_dim` values under fixed random signs: a count sketch, which keeps inner products in expectation.
+    """
+
+    signs: Tensor | None
+
+    def __init__(self, sizes: Sequence[int], norm: str, embed_dim: int, sketch_dim: int) -> None:
+        super().__init__()
+        self.sizes, self.norm = list(sizes), norm
+        self.statistics = nn.ModuleList(Standardise(n, norm == "batch") for n in sizes if norm in ("batch", "centre"))
+        whole = sum(sizes)
+        self.folded = min(whole, sketch_dim or whole) if embed_dim else whole
+        self.out_features = embed_dim or whole
+        require_room("neck", self.folded, embed_dim, "Lower embed_dim or sketch_dim.")
+        self.register_buffer("signs", random_signs(whole).to(torch.int8) if self.folded < whole else None)
+        self.projection = nn.Linear(self.folded, embed_dim, bias=False) if embed_dim else None
+
+    def _parts(self, descriptors: Tensor) -> list[Tensor]:
+        parts = descriptors.to(torch.promote_types(descriptors.dtype, torch.float32)).split(self.sizes, 1)
+        if self.norm == "sqrt":
+            return [signed_sqrt(part) for part in parts]
+        return [unit(part) if self.norm == "centre" else part for part in parts]
+
+    def fit_statistics(self, descriptors: Tensor) -> None:
+        for standardise, part in zip(self.statistics, self._parts(descriptors), strict=False):
+            assert isinstance(standardise, Standardise)
+            standardise.fit(part)
+
+    def sketch(self, descriptors: Tensor) -> Tensor:
+        """What the linear layer takes: (B, folded)."""
+        parts = self._parts(descriptors)
+        if self.statistics:
+            parts = [standardise(part) for standardise, part in zip(self.statistics, parts, strict=True)]
+        x = parts[0] if len(parts) == 1 else torch.cat([parts[0] * _EARLIER_WEIGHT, parts[1]], 1)
+        if self.signs is None:
+            return x
+        padded = nn.functional.pad(x * self.signs, (0, -x.shape[1] % self.folded))
+        return padded.unflatten(1, (-1, self.folded)).sum(1)
+
+    def forward(self, descriptors: Tensor) -> Tensor:
+        with torch.autocast(descriptors.device.type, enabled=False):
+            x = self.sketch(descriptors)
+            if self.projection is not None:
+                return unit(nn.functional.linear(x, self.projection.weight.to(x.dtype)))
+            return unit(x) if self.norm == "centre" else x

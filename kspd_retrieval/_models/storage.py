@@ -1,0 +1,137 @@
+"""Saving a model in timm's format, and finding the one that a user's MODEL means."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import timm
+import torch
+from safetensors.torch import save
+from timm.data import resolve_model_data_config
+from timm.models._hub import save_config_for_hf
+from torch import nn
+
+from .._errors import KSPDError, unknown
+from .._files import StrPath, absolute, atomically, require_unused
+from .backbone import is_backbone
+from .factory import WEIGHTS, untrained
+from .model import PooledNet
+
+ModelSource = StrPath | nn.Module
+DEFAULT_BACKBONE = "resnet18"
+CONFIG = "config.json"
+CATALOGUE = "catalogue.sqlite"
+
+
+def _unwrapped(model: nn.Module) -> PooledNet:
+    """The model inside DDP, torch.compile or timm's EMA."""
+    while not isinstance(model, PooledNet):
+        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
+        if not isinstance(inner, nn.Module):
+            raise KSPDError(f"A {type(model).__name__} is not a kspd model. Make it one with swap_pool(model).")
+        model = inner
+    return model
+
+
+def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None = None) -> None:
+    """Write `config.json` and `model.safetensors` into a new folder, which timm opens as `local-dir:FOLDER`.
+
+    Args:
+        classes: The names of the classifier's outputs, in order.
+    """
+    model, target = _unwrapped(model), absolute(folder)
+    names = model.classes if classes is None else [str(name) for name in classes]
+    if names and model.num_classes and len(names) != model.num_classes:
+        raise KSPDError(f"The model has {model.num_classes} classes, but {len(names)} names were given.")
+    try:
+        json.dumps(arguments := model.arguments())
+    except TypeError as error:
+        raise KSPDError(f"Cannot save the backbone's arguments ({error}). Give its layers by name.") from None
+    require_unused(target)
+    with atomically(target) as partial:
+        partial.mkdir()
+        labels = {"label_names": names} if names and model.num_classes else {}
+        save_config_for_hf(model, partial / CONFIG, labels)
+        # timm adds the live model's own notion of its arguments; ours are complete, and name no other folder.
+        config = json.loads((partial / CONFIG).read_text()) | {"model_args": arguments}
+        config["pretrained_cfg"].pop("label_names", None)
+        (partial / CONFIG).write_text(json.dumps(config, indent=2))
+        # safetensors refuses channels-last tensors, and its own writer makes the file private to its owner.
+        state = {key: value.detach().cpu().contiguous() for key, value in model.state_dict().items()}
+        (partial / WEIGHTS).write_bytes(save(state))
+
+
+def _saved_in(folder: Path) -> Path:
+    """The saved model that a run's folder or an index holds."""
+    if (folder / CATALOGUE).is_file():
+        try:
+            with closing(sqlite3.connect(folder / CATALOGUE)) as catalogue:
+                (name,) = catalogue.execute("SELECT value FROM settings WHERE key = 'model'").fetchone()
+        except (sqlite3.Error, TypeError) as error:
+            raise KSPDError(f"The index {folder} is damaged ({error}). Restore it from a copy.") from error
+        return folder / json.loads(name)
+    for candidate in (folder, folder / "model"):
+        if (candidate / CONFIG).is_file():
+            return candidate
+    if (folder / "checkpoints").is_dir():
+        raise KSPDError(f"The run in {folder} has not finished. Give its `kspd train` command again with --resume.")
+    raise KSPDError(f"{folder} holds no model. Give the folder of a run, of a saved model or of an index.")
+
+
+def _from_timm(name: str) -> PooledNet:
+    try:
+        if name.startswith("hf-hub:"):
+            from timm.models import load_model_config_from_hf
+
+            architecture = load_model_config_from_hf(name.removeprefix("hf-hub:"))[1]
+        else:
+            architecture = json.loads(Path(name.removeprefix("local-dir:"), CONFIG).read_bytes())["architecture"]
+        if not architecture.startswith("kspd_"):
+            raise KSPDError(f"{name} is a plain {architecture}. Train on it as model.backbone, or use swap_pool.")
+        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
+            return _unwrapped(timm.create_model(name, pretrained=True))
+    except KSPDError:
+        raise
+    except Exception as error:  # Any key of the file may be wrong, and the hub's client raises many kinds.
+        raise KSPDError(f"Cannot read the {CONFIG} of {name} ({error!r}). Check the name, or restore it.") from error
+
+
+def names_backbone(model: ModelSource | None) -> bool:
+    """Whether MODEL is a backbone's name, and so has no fitted neck. A folder of that name comes first."""
+    return model is None or (isinstance(model, str) and not Path(model).exists() and is_backbone(model))
+
+
+def load_model(model: ModelSource | None = None) -> PooledNet:
+    """The model that `model` means. One that is loaded here is on the CPU, in evaluation mode.
+
+    Args:
+        model: The folder of a run, a saved model or an index; `hf-hub:ORG/NAME`; a timm backbone's name,
+            for its pretrained weights under an untrained KSPD head; or a model, which is returned as it is.
+    """
+    if isinstance(model, nn.Module):
+        return _unwrapped(model)
+    if model is None or names_backbone(model):
+        return untrained(str(model or DEFAULT_BACKBONE))
+    name = str(model).removeprefix("local-dir:")
+    if name.startswith("hf-hub:"):
+        return _from_timm(name).eval()
+    if absolute(name).is_dir():
+        return _from_timm(f"local-dir:{_saved_in(absolute(name))}").eval()
+    kinds = "MODEL is the folder of a run, a saved model or an index, or the name of a timm backbone."
+    if Path(name).name != name or Path(name).exists():
+        raise KSPDError(f"{name} is not a folder. {kinds}")
+    raise KSPDError(f"{unknown('model', name, list(filter(is_backbone, timm.list_models())))} {kinds}")
+
+
+def fingerprint(model: PooledNet) -> str:
+    """Equal for two models that give the same embeddings: a hash of the weights, the pool and the input."""
+    options = {key: value for key, value in model.head.pool_options.items() if key != "solver"}
+    settings = [model.head.pool, options, model.head.norm, model.embedding_size, resolve_model_data_config(model)]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for key, value in sorted(model.state_dict().items()):
+        if not key.startswith("classifier."):
+            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
