@@ -4,7 +4,7 @@ from .images import ImageSource, read_image, thumbnail, why_unreadable
 from .loading import in_background, worker_count
 from .preprocessing import Preprocessing
 from .protocols import PROTOCOLS, Splits, hold_out, split_by_protocol
-from .sample import Dataset, Sample, classes_of, labelled
+from .sample import Dataset, Sample, as_label, classes_of, labelled
 from .sampler import balanced_batches
 from .sources import read_data
 
@@ -15,6 +15,7 @@ __all__ = [
     "Preprocessing",
     "Sample",
     "Splits",
+    "as_label",
     "balanced_batches",
     "classes_of",
     "hold_out",

@@ -4,7 +4,7 @@ from .export import export_onnx
 from .factory import swap_pool
 from .model import PooledNet
 from .stages import Cut
-from .storage import CATALOGUE, ModelSource, fingerprint, load_model, names_backbone, save_model
+from .storage import CATALOGUE, ModelSource, fingerprint, load_model, names_backbone, own_model, save_model
 
 __all__ = [
     "CATALOGUE",
@@ -15,6 +15,7 @@ __all__ = [
     "fingerprint",
     "load_model",
     "names_backbone",
+    "own_model",
     "save_model",
     "swap_pool",
 ]

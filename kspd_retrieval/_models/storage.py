@@ -1,5 +1,6 @@
 """Saving a model in timm's format, and finding the one that a user's MODEL means."""
 
+import copy
 import hashlib
 import json
 import sqlite3
@@ -126,10 +127,18 @@ def load_model(model: ModelSource | None = None) -> PooledNet:
     raise KSPDError(f"{unknown('model', name, list(filter(is_backbone, timm.list_models())))} {kinds}")
 
 
+def own_model(model: ModelSource | None) -> PooledNet:
+    """`load_model`, in evaluation mode, that may be moved and changed: a user's own model is copied."""
+    loaded = load_model(model)
+    return (copy.deepcopy(loaded) if isinstance(model, nn.Module) else loaded).float().eval()
+
+
 def fingerprint(model: PooledNet) -> str:
     """Equal for two models that give the same embeddings: a hash of the weights, the pool and the input."""
     options = {key: value for key, value in model.head.pool_options.items() if key != "solver"}
-    settings = [model.head.pool, options, model.head.norm, model.embedding_size, resolve_model_data_config(model)]
+    config = resolve_model_data_config(model)
+    inputs = [config[key] for key in ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")]
+    settings = [model.head.pool, options, model.head.norm, model.embedding_size, inputs]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(model.state_dict().items()):
         if not key.startswith("classifier."):

@@ -1,0 +1,113 @@
+"""This process's device, and its place among those that `accelerate launch` started."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._errors import KSPDError
+
+T = TypeVar("T")
+# The others wait while the main process builds a large snapshot or writes a report.
+_PATIENCE = timedelta(hours=6)
+
+
+def _device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        found = None if forced else torch.accelerator.current_accelerator(check_available=True)
+        return found or torch.device("cpu")
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0].split(". ")[0]
+        raise KSPDError(f"Cannot use the device {name!r}: {cause}. Give cpu, cuda, cuda:N or mps.") from error
+    return torch.device(name)
+
+
+@dataclass(frozen=True)
+class Processes:
+    """Every process must call the methods that exchange values, in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def single(cls, device: str | torch.device | None = None) -> Self:
+        return cls(_device(device))
+
+    @classmethod
+    def launched(cls, device: str | torch.device | None = None) -> Self:
+        alone = cls.single(device)
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return alone
+        from accelerate import PartialState
+
+        state = PartialState(cpu=alone.device.type == "cpu", timeout=_PATIENCE)
+        return cls(alone.device if alone.device.type == "cpu" else state.device, state.process_index, state.num_processes)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def alone(self) -> Self:
+        return replace(self, rank=0, count=1)
+
+    def share(self, size: int) -> slice:
+        """This process's part of a batch whose size is a multiple of `count`."""
+        return slice(self.rank * size // self.count, (self.rank + 1) * size // self.count)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Tensors of one shape, joined in the order of the ranks. It carries no gradient."""
+        if self.count == 1:
+            return x
+        parts = [x.new_empty(x.shape) for _ in range(self.count)]
+        dist.all_gather(parts, x.contiguous())
+        return torch.cat(parts)
+
+    def gather_lists(self, items: list[T]) -> list[T]:
+        if self.count == 1:
+            return items
+        parts: list[Any] = [None] * self.count
+        dist.all_gather_object(parts, items)
+        return [item for part in parts for item in part]
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum over the processes, in place."""
+        if self.count > 1:
+            dist.all_reduce(x)
+        return x
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Run `work` in the main process. Every process gets its result, or its error."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (KSPDError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def fit_on_main(self, module: nn.Module, fit: Callable[[], object]) -> None:
+        """Run `fit` in the main process, and copy its weights: two machines need not round alike."""
+
+        def work() -> None:
+            fit()
+
+        self.from_main(work)
+        if self.count > 1:
+            for tensor in module.state_dict().values():
+                copy = tensor.contiguous()
+                dist.broadcast(copy, 0)
+                tensor.copy_(copy)

@@ -1,0 +1,210 @@
+"""Building an index, adding to it and rebuilding it. Every process embeds; the main one writes."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from .._console import say, some, warn
+from .._data import Sample
+from .._embedding import Chunk, Feed, Processes, VectorFile, embed_samples, fit_to_collection
+from .._errors import KSPDError
+from .._files import delete, require_unused, write_text
+from .._models import CATALOGUE, ModelSource, PooledNet, fingerprint, load_model, names_backbone, own_model
+from .catalogue import Catalogue, Settings, create_catalogue, transaction
+from .items import Changes, Listing, Update
+from .presets import empty_index
+from .snapshot import write_snapshot
+from .writing import LOCK, locked, store_model, sweep, writing
+
+_REQUEST = "request.json"
+_IMAGES_IN_A_COMMIT = 256
+
+
+def stored_model(folder: Path, name: str) -> PooledNet:
+    if not (folder / name).is_dir():
+        raise FileNotFoundError(folder / name)
+    model = load_model(folder / name)
+    if not name.endswith(fingerprint(model)):
+        raise KSPDError(f"{folder / name} is damaged. Restore it, or run `kspd index rebuild --model MODEL`.")
+    return model
+
+
+def _require_same_model(file: VectorFile, name: str) -> None:
+    if f"model-{file.fingerprint}" != name:
+        raise KSPDError(
+            f"{file.file} was written by another model than the index's. Build with the --model that wrote it, "
+            "or embed again with the index itself as MODEL."
+        )
+
+
+class _Writer:
+    """The main process's part of a change. Its methods return only what can be sent to the others."""
+
+    catalogue: Catalogue
+    update: Update
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
+
+    def begin(self, folder: Path) -> Settings:
+        self.catalogue = self.stack.enter_context(writing(folder))
+        return self.catalogue.settings
+
+    def plan(self, listing: Listing) -> list[Sample]:
+        self.update = Update(self.catalogue, listing)
+        if listing.vectors is None:
+            return self.update.plan()
+        _require_same_model(listing.vectors, self.catalogue.settings.model)
+        for chunk in listing.vectors.chunks(self.catalogue.settings.dim):
+            self.update.put(*chunk)
+        return []
+
+
+def add(folder: Path, listing: Listing, prune: bool, processes: Processes, feed_of: Callable[[str], Feed]) -> Changes:
+    with ExitStack() as stack:
+        writer, skipped = _Writer(stack), list[str]()
+        model = processes.from_main(lambda: writer.begin(folder)).model
+        if pending := processes.from_main(lambda: writer.plan(listing)):
+            for chunk in embed_samples(feed_of(model), pending, skipped):
+                if processes.is_main:
+                    writer.update.put(*chunk)
+
+        def finish() -> Changes:
+            if prune:
+                writer.update.prune()
+            writer.update.changes.skipped = skipped
+            stack.close()
+            return writer.update.changes
+
+        return processes.from_main(finish)
+
+
+def _claim(staging: Path, request: dict[str, str], stack: ExitStack) -> str | None:
+    """Take the folder in which the index is built. Returns the model's name there, if the same build had begun."""
+    staging.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(locked(staging, patience=0))
+    if (staging / _REQUEST).is_file() and json.loads((staging / _REQUEST).read_bytes()) == request:
+        with transaction(staging) as catalogue:
+            say(f"Going on with an interrupted build, which has {catalogue.settings.count:,} images.")
+            return catalogue.settings.model
+    for path in sorted(staging.iterdir(), key=lambda path: path.name != _REQUEST):
+        if path.name != LOCK:
+            delete(path)
+    return None
+
+
+def _in_commits(chunks: Iterable[Chunk], catalogue: Catalogue) -> Iterator[Chunk]:
+    committed = catalogue.settings.count
+    for chunk in chunks:
+        yield chunk
+        if catalogue.settings.count - committed >= _IMAGES_IN_A_COMMIT:
+            catalogue.commit()
+            committed = catalogue.settings.count
+
+
+def build(folder: Path, listing: Listing, source: ModelSource | None, preset: str, processes: Processes) -> None:
+    """Build in a hidden folder beside `folder`, which a later call with the same DATA and MODEL goes on in."""
+    remedy = ", or use `kspd index add`" if (folder / CATALOGUE).exists() else ""
+    processes.from_main(lambda: require_unused(folder, remedy))
+    model = own_model(source)
+    empty_index(preset, len(listing.samples), model.embedding_size)
+    request = {"data": repr(listing.source), "model": fingerprint(model)}
+    if listing.vectors is not None:
+        _require_same_model(listing.vectors, f"model-{request['model']}")
+    staging = folder.with_name(f".{folder.name}.building")
+
+    with ExitStack() as stack:
+        writer, known = _Writer(stack), dict[Path, np.ndarray]()
+        begun = processes.from_main(lambda: _claim(staging, request, stack))
+        feed = Feed(stored_model(staging, begun) if begun else model, processes)
+
+        def begin() -> list[Sample]:
+            if not begun:
+                create_catalogue(staging, Settings(store_model(model, staging), model.embedding_size, preset, str(folder)))
+                write_text(staging / _REQUEST, json.dumps(request))
+            writer.catalogue = stack.enter_context(transaction(staging))
+            writer.catalogue.settings.preset = preset
+            return writer.plan(listing)
+
+        def finish() -> None:
+            if begun:
+                writer.update.prune(everything=True)
+            if not writer.catalogue.settings.count:
+                raise KSPDError(f"None of the images in {listing.root} could be read, so no index was built.")
+            write_snapshot(writer.catalogue)
+            writer.catalogue.commit()
+            sweep(staging)
+            stack.close()
+            require_unused(folder)
+            if folder.is_dir():
+                folder.rmdir()
+            staging.rename(folder)
+            delete(folder / _REQUEST)
+
+        try:
+            if not begun and listing.vectors is None and names_backbone(source):
+                known = fit_to_collection(feed, listing.samples)
+            chunks = embed_samples(feed, processes.from_main(begin), [], known)
+            for chunk in _in_commits(chunks, writer.catalogue) if processes.is_main else chunks:
+                if processes.is_main:
+                    writer.update.put(*chunk)
+            processes.from_main(finish)
+        except KSPDError:
+            # A refusal leaves nothing behind, unless there is work worth going on from.
+            if processes.is_main and (listing.vectors is not None or len(listing.samples) < _IMAGES_IN_A_COMMIT):
+                stack.close()
+                delete(staging)
+            raise
+
+
+def rebuild(folder: Path, source: ModelSource | None, preset: str | None, processes: Processes) -> None:
+    model = None if source is None else own_model(source)
+    with ExitStack() as stack:
+        writer = _Writer(stack)
+        settings = processes.from_main(lambda: writer.begin(folder))
+        settings.preset = preset or settings.preset
+        empty_index(settings.preset, max(1, settings.count), model.embedding_size if model else settings.dim)
+        if model is not None:
+            rows = processes.from_main(lambda: _files_of(writer.catalogue))
+            samples, feed, problems = [Sample(path) for path in rows], Feed(model, processes), list[str]()
+            known = fit_to_collection(feed, samples) if samples and names_backbone(source) else {}
+            for chunk, vectors in embed_samples(feed, samples, problems, known):
+                _require_all(problems)
+                for sample, vector in zip(chunk, vectors, strict=True) if processes.is_main else []:
+                    writer.catalogue.set_vector(rows[sample.path], vector)
+            _require_all(problems)
+
+        def finish() -> None:
+            if model is not None:
+                settings.model, settings.dim = _replace_model(model, folder), model.embedding_size
+            write_snapshot(writer.catalogue)
+            stack.close()
+
+        processes.from_main(finish)
+
+
+def _replace_model(model: PooledNet, folder: Path) -> str:
+    name = store_model(model, folder)
+    try:
+        stored_model(folder, name)
+    except KSPDError:
+        warn(f"Writing the damaged {folder / name} again.")
+        delete(folder / name)
+    return store_model(model, folder)
+
+
+def _files_of(catalogue: Catalogue) -> dict[Path, int]:
+    rows = {item.file: item.row for item in catalogue.items()}
+    _require_all([f"{path} has gone" for path in rows if not path.is_file()])
+    return rows
+
+
+def _require_all(problems: Sequence[str]) -> None:
+    if problems:
+        raise KSPDError(
+            f"A new model must embed every image again, but: {some(problems)}. Nothing was changed. "
+            "Restore these images, or drop them with `kspd index remove` or `kspd index add --prune`."
+        )

@@ -1,0 +1,198 @@
+"""Bringing a catalogue's items into line with a listing of DATA."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from .._data import Sample, as_label, read_data
+from .._embedding import VectorFile
+from .._errors import KSPDError
+from .._files import StrPath, absolute
+from .catalogue import Catalogue, Item, locate
+
+
+@dataclass(frozen=True)
+class Listing:
+    """DATA, as an index takes it."""
+
+    root: Path
+    split: str | None
+    samples: Sequence[Sample]
+    vectors: VectorFile | None = None
+
+    @classmethod
+    def read(cls, data: StrPath, split: str | None, label: str | None = None) -> Self:
+        root = absolute(data)
+        if root.suffix.lower() == ".npz" and not root.is_dir():
+            if split is not None:
+                raise KSPDError(f"{data} has no splits. Give the split to `kspd embed`.")
+            file = VectorFile.read(root)
+            samples = file.samples
+        else:
+            file, samples = None, read_data(data, split).samples
+        if label is not None:
+            samples = [replace(sample, label=as_label(label)) for sample in samples]
+        return cls(root, split, samples, file and replace(file, samples=samples))
+
+    @property
+    def source(self) -> bytes:
+        return os.fsencode(self.root) + (b"\0" + self.split.encode() if self.split else b"")
+
+    @property
+    def is_table(self) -> bool:
+        return self.root.is_file() and self.vectors is None and self.samples[0].path != self.root
+
+
+@dataclass
+class Changes:
+    """What `Index.add` did. `skipped` has a message for each image that could not be read."""
+
+    added: int = 0
+    updated: int = 0
+    removed: int = 0
+    skipped: list[str] = field(default_factory=list)
+
+
+def _stamp(path: Path) -> str | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+    except OSError:
+        return None
+
+
+class Update:
+    """One listing's changes to a catalogue: `plan`, then `put` for what must be embedded."""
+
+    def __init__(self, catalogue: Catalogue, listing: Listing) -> None:
+        self._catalogue, self._listing, self.changes = catalogue, listing, Changes()
+        self._source, self._is_table = listing.source, listing.is_table
+        self._stamps: dict[Path, str | None] = {}
+
+    def _find(self, column: str, value: object) -> Item | None:
+        return next(self._catalogue.items(f"{column} = ?", value), None)
+
+    def _new_id(self, path: bytes) -> str:
+        """From the path's last parts, so that it does not depend on where the photographs lie."""
+        seed = b"/".join(path.rsplit(os.sep.encode(), 3)[-3:])
+        while self._find("id", id := hashlib.sha256(seed).hexdigest()[:12]):
+            seed += b"/"
+        return id
+
+    def _item(self, sample: Sample, old: Item | None) -> Item:
+        """What the catalogue should hold. Only a table can say that an image has no label or no other columns."""
+        path, label, meta = os.fsencode(sample.path), sample.label, json.dumps(sample.meta) if sample.meta else None
+        if old is None:
+            return Item(0, sample.id or self._new_id(path), path, label, meta, None, None, self._source)
+        if not self._is_table:
+            label, meta = label or old.label, meta or old.meta
+        return old._replace(id=sample.id or old.id, label=label, meta=meta, source=self._source)
+
+    def _holder(self, sample: Sample) -> Item | None:
+        """The other image that has this sample's id, and may give it up."""
+        holder = self._find("id", sample.id) if sample.id else None
+        if holder is None or holder.path == os.fsencode(sample.path):
+            return None
+        if holder.source != self._source and holder.file.exists():
+            raise KSPDError(
+                f"The id {sample.id!r} of {sample.path} already names {holder.file}, which came from other DATA. "
+                "Nothing was changed. Give it another id, or remove that image first."
+            )
+        return holder
+
+    def _keep(self, old: Item, new: Item) -> None:
+        if new != old:
+            self._catalogue.update([new])
+            self.changes.updated += (new.id, new.label, new.meta) != (old.id, old.label, old.meta)
+
+    def plan(self) -> list[Sample]:
+        """Update whatever needs no embedding, and return the samples that do."""
+        pending = []
+        for sample in self._listing.samples:
+            holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
+            stamp = self._stamps[sample.path] = _stamp(sample.path)
+            # A copy changes a file's time and not its bytes.
+            if old and stamp and not holder and (stamp == old.stamp or _digest(sample.path) == old.digest):
+                self._keep(old, self._item(sample, old)._replace(stamp=stamp))
+            else:
+                pending.append(sample)
+        return pending
+
+    def put(self, samples: Sequence[Sample], vectors: np.ndarray) -> None:
+        for sample, vector in zip(samples, vectors, strict=True):
+            holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
+            item = self._item(sample, old)
+            if self._listing.vectors is None:
+                stamp = self._stamps[sample.path]
+                # The digest of a file that changed since it was listed may not be that of what was embedded.
+                item = item._replace(stamp=stamp, digest=_digest(sample.path) if _stamp(sample.path) == stamp else "")
+            elif old and not holder and np.allclose(self._catalogue.vectors(np.array([old.row]))[1], vector, 0, 1e-6):
+                self._keep(old, item)
+                continue
+            if replaced := [other.row for other in (holder, old) if other]:
+                self._catalogue.delete(replaced)
+                self.changes.updated += 1
+            else:
+                self.changes.added += 1
+            self._catalogue.insert(item, vector)
+
+    def prune(self, everything: bool = False) -> None:
+        """Drop the items that this DATA once held and now lacks, or with `everything` all that it lacks."""
+        listing = self._listing
+        items = list(self._catalogue.items() if everything else self._catalogue.items("source = ?", self._source))
+        if listing.root.is_dir() and listing.split is None:
+            items += self._catalogue.under(listing.root)
+        listed = {os.fsencode(sample.path) for sample in listing.samples}
+        gone = {item.row for item in items if item.path not in listed}
+        self._catalogue.delete(gone)
+        self.changes.removed += len(gone)
+
+
+def rows_to_remove(catalogue: Catalogue, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]) -> set[int]:
+    """A path may be a folder, or failing that an id. Whatever names nothing is an error."""
+    found: dict[str, list[Item]] = {}
+    for name in paths:
+        if not str(name).strip():
+            raise KSPDError("An empty path names no image. Nothing was removed.")
+        path = absolute(name)
+        at_path = [*catalogue.items("path = ?", os.fsencode(path)), *catalogue.under(path)]
+        found[f"the path {name}"] = at_path or list(catalogue.items("id = ?", as_label(str(name))))
+    found |= {f"the id {id!r}": list(catalogue.items("id = ?", str(id))) for id in ids}
+    found |= {f"the label {label!r}": list(catalogue.items("label = ?", as_label(label))) for label in labels}
+    if not found:
+        raise KSPDError("Name what to remove: a path, an id or a label.")
+    for what, items in found.items():
+        if not items:
+            raise KSPDError(f"No image in the index has {what}, so nothing was removed. Check the spelling.")
+    return {item.row for items in found.values() for item in items}
+
+
+def settle_paths(catalogue: Catalogue) -> None:
+    """After the index has moved, write down where its images are now."""
+    home, folder = catalogue.settings.home, catalogue.folder
+    if home == str(folder):
+        return
+
+    def settled(stored: bytes) -> bytes:
+        path, separator, split = stored.partition(b"\0")
+        return os.fsencode(locate(os.fsdecode(path), home, folder)) + separator + split
+
+    for item in list(catalogue.items()):
+        path = settled(item.path)
+        if path == item.path or next(catalogue.items("path = ?", path), None) is None:
+            catalogue.update([item._replace(path=path, source=settled(item.source))])
+    catalogue.settings.home = str(folder)

@@ -1,0 +1,84 @@
+"""From a user's queries to vectors, and from first results to re-ranked ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from .._console import warn
+from .._data import ImageSource, read_image
+from .._embedding import Feed, View, collect, unit_vectors
+from .._errors import KSPDError
+from . import rerank
+from .catalogue import Catalogue
+from .searcher import Ranking
+
+Query = ImageSource | np.ndarray | Tensor
+Box = tuple[float, float, float, float]
+
+
+def is_vector(query: Query) -> bool:
+    return isinstance(query, np.ndarray | Tensor | list | tuple)
+
+
+def as_vectors(vectors: object, dim: int) -> np.ndarray:
+    array = vectors.detach().float().cpu() if isinstance(vectors, Tensor) else vectors
+    return unit_vectors(array, dim, "A query's vectors")
+
+
+def cropped(image: Query, box: Box) -> Query:
+    """`box` is (left, top, right, bottom) in pixels of the upright picture. What lies outside it is cut off."""
+    if is_vector(image):
+        raise KSPDError("A box crops an image, and this query is a vector. Leave the box out.")
+    picture = read_image(image)  # type: ignore[arg-type]
+    if len(box) == 4 and np.isfinite(box).all():
+        left, top, right, bottom = np.clip(box, 0, picture.size * 2).round().astype(int).tolist()
+        if min(right - left, bottom - top) > 1:
+            return picture.crop((left, top, right, bottom))
+    raise KSPDError(
+        f"The box {tuple(box)} holds none of this {picture.width} x {picture.height} picture. "
+        "Give left, top, right and bottom, in pixels."
+    )
+
+
+def rereadable(query: Query) -> Query:
+    """A stream can be read once, and a query may be read again."""
+    return query.read() if hasattr(query, "read") else query
+
+
+def embed_queries(feed: Feed, images: Sequence[ImageSource], with_maps: bool) -> list[Tensor]:
+    """The embeddings, and on request the last maps."""
+
+    def outputs(maps: list[Tensor]) -> list[Tensor]:
+        return [feed.model.from_maps(maps)[1], *([maps[-1]] if with_maps else [])]
+
+    embedded = collect(feed.apply(outputs, [View(image) for image in images], "Embedding"))
+    for problem in embedded.problems:
+        raise KSPDError(problem)
+    return embedded.tensors
+
+
+def _with_scores(ranking: Ranking, scored: Sequence[int], scores: np.ndarray) -> Ranking:
+    ranking = list(ranking)
+    for i, score in zip(scored, scores.tolist(), strict=True):
+        ranking[i] = ranking[i][0], replace(ranking[i][1], rerank_score=score)
+    return [ranking[i] for i in rerank.reordered(len(ranking), scored, scores)]
+
+
+def expanded(catalogue: Catalogue, query: np.ndarray, ranking: Ranking) -> Ranking:
+    rows = np.array([row for row, _ in ranking])
+    ascending, vectors = catalogue.vectors(rows)
+    scores = rerank.by_expansion(query, vectors[np.searchsorted(ascending, rows)])
+    return _with_scores(ranking, range(len(ranking)), scores)
+
+
+def matched(feed: Feed, name: str, query_map: Tensor, ranking: Ranking) -> Ranking:
+    candidates = collect(feed.apply(lambda maps: maps[-1:], [View(match.path) for _, match in ranking], "Re-ranking"))
+    for problem in candidates.problems:
+        warn(f"{problem} It keeps its first-stage rank.")
+    if not candidates.positions:
+        return ranking
+    cosines = np.array([ranking[i][1].score for i in candidates.positions])
+    scores = rerank.by_local_descriptors(name, query_map, candidates.tensors[0], cosines)
+    return _with_scores(ranking, candidates.positions, scores)

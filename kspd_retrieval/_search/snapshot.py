@@ -1,0 +1,180 @@
+"""The FAISS file of an index: written once, tuned against exact search, and never changed."""
+
+import threading
+import uuid
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import faiss
+import numpy as np
+
+from .._console import warn
+from .._errors import KSPDError
+from .._files import atomically
+from .catalogue import Catalogue
+from .neighbours import Found, merge, scan
+from .presets import POINTS_IN_A_LIST, choose, empty_index
+
+TARGET_RECALL = 0.95
+# Tuning aims higher, since it sees only a sample, and real queries lie further from the stored vectors.
+_AIM = 0.97
+_QUERIES, _K = 300, 10
+_MAX_REFINE, _MAX_EF = 64, 2048
+_MAPPED_FROM = 2**26
+_GPU_MAX_K = 2048
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    """What the catalogue records of its snapshot.
+
+    Attributes:
+        last_row: The newest row that it can hold.
+        parameters: FAISS's `nprobe` or `efSearch`.
+        refine: 0 if its scores are exact. Otherwise it fetches this many times k, to be scored exactly.
+        recall: Of the 10 nearest neighbours, against exact search.
+    """
+
+    file: str
+    preset: str
+    last_row: int
+    size: int = 0
+    checksum: int = 0
+    parameters: dict[str, int] = field(default_factory=dict)
+    refine: int = 0
+    recall: float = 1.0
+
+
+def _checksum(file: Path) -> int:
+    value = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def verify(folder: Path, info: SnapshotInfo) -> None:
+    """FAISS reads a damaged file without a word, or crashes on it."""
+    file = folder / info.file
+    if file.stat().st_size != info.size or _checksum(file) != info.checksum:
+        raise KSPDError(f"{file} is damaged. The vectors are safe: `kspd index rebuild` writes it again.")
+
+
+class Snapshot:
+    """Safe to search from many threads."""
+
+    def __init__(self, index: Any, info: SnapshotInfo) -> None:
+        self.index, self.info = index, info
+        self._on_gpus, self._gpu_lock = None, threading.Lock()
+        for name, value in info.parameters.items():
+            faiss.ParameterSpace().set_index_parameter(index, name, value)
+
+    @classmethod
+    def load(cls, folder: Path, info: SnapshotInfo, gpus: bool) -> Self:
+        verify(folder, info)
+        file = folder / info.file
+        with file.open("rb") as stream:
+            # On Windows FAISS opens only ASCII paths; Python's own files have no such limit.
+            if info.size >= _MAPPED_FROM and str(file).isascii():
+                try:
+                    index = faiss.read_index(str(file), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
+                except RuntimeError:
+                    file.stat()  # Raises if a writer has just replaced it.
+                    raise
+            else:
+                index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
+        snapshot = cls(index, info)
+        if gpus and faiss.get_num_gpus() > 0 and info.parameters.get("nprobe", 1) <= _GPU_MAX_K:
+            with suppress(RuntimeError):  # HNSW and most PQ sizes have no GPU form, and memory may be short.
+                snapshot._on_gpus = faiss.index_cpu_to_all_gpus(index)
+        return snapshot
+
+    def search(self, catalogue: Catalogue, queries: np.ndarray, k: int) -> Found:
+        """Exact cosines. Rows that have been removed may be among them."""
+        depth = min(k * max(1, self.info.refine), self.index.ntotal)
+        if self._on_gpus is not None and depth <= _GPU_MAX_K:
+            with self._gpu_lock:  # A GPU index serves one thread at a time.
+                scores, rows = self._on_gpus.search(queries, depth)
+        else:
+            scores, rows = self.index.search(queries, depth)
+        if not self.info.refine:
+            return scores, rows
+        step = max(1, 2**20 // (depth * queries.shape[1]))
+        for start in range(0, len(queries), step):
+            part = slice(start, start + step)
+            alive, vectors = catalogue.vectors(rows[part])
+            if not len(alive):
+                rows[part] = -1
+                continue
+            places = np.searchsorted(alive, rows[part]).clip(max=len(alive) - 1)
+            scores[part] = np.einsum("qd,qkd->qk", queries[part], vectors[places])
+            rows[part][alive[places] != rows[part]] = -1
+        return merge([(scores, rows)], k)
+
+
+def _knob(index: Any) -> tuple[str, int, int] | None:
+    """The parameter that trades time for recall, with its first and its largest value."""
+    if (lists := faiss.try_extract_index_ivf(index)) is not None:
+        return "nprobe", 1, lists.nlist
+    with suppress(RuntimeError):
+        faiss.ParameterSpace().set_index_parameter(index, "efSearch", 16)
+        return "efSearch", 16, _MAX_EF
+    return None
+
+
+def _tune(index: Any, info: SnapshotInfo, catalogue: Catalogue, sample: np.ndarray) -> SnapshotInfo:
+    """Raise the knob or the refinement, whichever gains more, until the recall is reached."""
+    own, queries = catalogue.vectors(sample)
+    k = min(_K + 1, catalogue.settings.count)
+    truth, _ = scan(queries, catalogue.all_vectors(), k)
+
+    def measured(candidate: SnapshotInfo) -> SnapshotInfo:
+        scores, rows = Snapshot(index, candidate).search(catalogue, queries, k)
+        # By score, so that a tie counts. A query's own vector is too easy to count.
+        hits = (scores >= truth[:, -1:] - 1e-5) & (rows >= 0) & (rows != own[:, None])
+        return replace(candidate, recall=float(np.minimum(hits.sum(1), k - 1).mean() / (k - 1)) if k > 1 else 1.0)
+
+    scores, rows = index.search(queries, 1)
+    exact = [vector @ query for row, query in zip(rows, queries, strict=True) for vector in catalogue.vectors(row)[1]]
+    lossless = np.allclose(scores[rows >= 0], exact, atol=2e-6, rtol=0)
+    knob = _knob(index)
+    info = measured(replace(info, parameters={knob[0]: knob[1]} if knob else {}, refine=0 if lossless else 1))
+    while info.recall < _AIM:
+        steps = [replace(info, refine=2 * info.refine)] if 0 < info.refine < _MAX_REFINE else []
+        if knob and (value := info.parameters[knob[0]]) < knob[2]:
+            steps.insert(0, replace(info, parameters={knob[0]: min(value + max(1, value // 2), knob[2])}))
+        if not steps:
+            break
+        info = max(map(measured, steps), key=lambda step: step.recall)
+    if info.recall < TARGET_RECALL:
+        warn(f"The preset {info.preset} finds only {info.recall:.0%} of the true neighbours. Rebuild with another.")
+    return info
+
+
+def write_snapshot(catalogue: Catalogue) -> None:
+    """Write a snapshot of the transaction's vectors. It counts once the transaction is committed."""
+    settings = catalogue.settings
+    settings.snapshot, settings.changes = None, 0
+    if not settings.count:
+        return
+    index = empty_index(settings.preset, settings.count, settings.dim)
+    info = SnapshotInfo(f"snapshot-{uuid.uuid4().hex}.faiss", choose(settings.preset, settings.count), settings.last_row)
+    shuffled = np.random.default_rng(0).permutation(catalogue.rows())
+    try:
+        if not index.is_trained:
+            lists = faiss.try_extract_index_ivf(index)
+            index.train(catalogue.vectors(shuffled[: POINTS_IN_A_LIST * max(256, lists.nlist if lists else 0)])[1])
+        for rows, vectors in catalogue.all_vectors():
+            index.add_with_ids(vectors, rows)
+    except RuntimeError as error:
+        cause = str(error).rpartition("failed: ")[2]
+        raise KSPDError(f"FAISS cannot build {info.preset} on {settings.count:,} images: {cause}. Use exact.") from None
+    if not isinstance(faiss.downcast_index(index.index), faiss.IndexFlat):
+        info = _tune(index, info, catalogue, shuffled[-_QUERIES:])
+    file = catalogue.folder / info.file
+    with atomically(file) as partial, partial.open("wb") as stream:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
+    settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=_checksum(file)))

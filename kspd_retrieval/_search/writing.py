@@ -1,0 +1,86 @@
+"""One writer at a time, whose changes appear all at once or not at all.
+
+New files get new names, and count only once the catalogue's transaction that names them is committed. A kill
+leaves at most some files that nothing names, and the next writer deletes those.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .._console import say
+from .._errors import KSPDError
+from .._files import PARTIAL, delete
+from .._models import PooledNet, fingerprint, save_model
+from .catalogue import Catalogue, require_index, transaction
+from .items import settle_paths
+from .presets import fewest_images
+from .snapshot import write_snapshot
+
+LOCK = "write.lock"
+_PATIENCE_SECONDS = 60
+# Additions are searched exactly, and removals filtered out, until there are this many and this share.
+_CHANGES_AT_LEAST, _CHANGED_SHARE = 2048, 0.05
+
+
+@contextmanager
+def locked(folder: Path, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
+    """The system releases the lock of a process that dies."""
+    lock = FileLock(folder / LOCK)
+    try:
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            if patience:
+                say(f"Waiting for another writer of {folder}.")
+            lock.acquire(timeout=patience)
+        yield
+    except Timeout:
+        raise KSPDError(f"The index {folder} is busy: another process is changing it. Try again later.") from None
+    except OSError as error:
+        remedy = "Nothing was changed. Free some space on its disk, and check that you may write there."
+        raise KSPDError(f"Cannot write the index {folder} ({error}). {remedy}") from error
+    finally:
+        lock.release()
+
+
+def model_name(model: PooledNet) -> str:
+    return f"model-{fingerprint(model)}"
+
+
+def store_model(model: PooledNet, folder: Path) -> str:
+    if not (folder / (name := model_name(model))).exists():
+        save_model(model, folder / name)
+    return name
+
+
+def sweep(folder: Path) -> None:
+    """Delete the files that the committed catalogue does not name. The caller holds the lock."""
+    with transaction(folder) as catalogue:
+        used = {catalogue.settings.model, (catalogue.settings.snapshot or {}).get("file")}
+    for pattern in ("snapshot-*.faiss", "model-" + "[0-9a-f]" * 32, f".*{PARTIAL}"):
+        for path in list(folder.glob(pattern)):
+            if path.name not in used:
+                with suppress(OSError):  # Windows keeps a file that a reader has open; a later writer gets it.
+                    # Renamed first, so that a kill leaves no half of a model under a whole one's name.
+                    delete(path.rename(folder / f".{path.name}{PARTIAL}"))
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Catalogue]:
+    require_index(folder)
+    with locked(folder):
+        try:
+            with transaction(folder) as catalogue:
+                settle_paths(catalogue)
+                yield catalogue
+                settings = catalogue.settings
+                due = settings.changes > max(_CHANGES_AT_LEAST, _CHANGED_SHARE * settings.count)
+                if due and settings.count >= fewest_images(settings.preset, settings.count, settings.dim):
+                    write_snapshot(catalogue)
+                catalogue.commit()
+        finally:
+            with suppress(KSPDError):
+                sweep(folder)
