@@ -100,9 +100,10 @@ class CachedFeed(Feed):
             return [m.float() for m in self._cut.rest(tensors)]
 
 
-def cache_descriptors(feed: Feed, views: Sequence[View]) -> Cache:
-    """The whole descriptor of each view, for a stage in which the backbone and the pools are frozen."""
-    cache, batches, left = Cache(feed.processes), list(feed.batches(views)), len(views)
+def cache_descriptors(feed: Feed, views: Sequence[View], cache: Cache) -> Cache:
+    """Add the whole descriptor of each view, for a stage in which the backbone and the pools are frozen."""
+    views = [view for view in views if view not in cache]
+    batches, left = list(feed.batches(views)), len(views)
     feed.prepare(views)
     for batch, inputs in zip(progress(batches, "Describing"), feed.inputs(batches), strict=True):
         inputs.require_read()

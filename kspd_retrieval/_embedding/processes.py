@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -50,14 +50,13 @@ class Processes:
         from accelerate import PartialState
 
         state = PartialState(cpu=alone.device.type == "cpu", timeout=_PATIENCE)
-        return cls(alone.device if alone.device.type == "cpu" else state.device, state.process_index, state.num_processes)
+        return cls(
+            alone.device if alone.device.type == "cpu" else state.device, state.process_index, state.num_processes
+        )
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    def alone(self) -> Self:
-        return replace(self, rank=0, count=1)
 
     def share(self, size: int) -> slice:
         """This process's part of a batch whose size is a multiple of `count`."""
@@ -99,13 +98,8 @@ class Processes:
             raise outcome[1]
         return outcome[0]
 
-    def fit_on_main(self, module: nn.Module, fit: Callable[[], object]) -> None:
-        """Run `fit` in the main process, and copy its weights: two machines need not round alike."""
-
-        def work() -> None:
-            fit()
-
-        self.from_main(work)
+    def copy_from_main(self, module: nn.Module) -> None:
+        """Give every process the main one's weights. Two machines need not round alike in fitting them."""
         if self.count > 1:
             for tensor in module.state_dict().values():
                 copy = tensor.contiguous()

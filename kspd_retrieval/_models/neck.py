@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import KSPDError
-from .._pooling import MAX_WEIGHTS, random_signs, signed_sqrt, unit
+from .._pooling import random_signs, signed_sqrt, unit
 
 # The earlier stage tells textures and parts apart, but at equal weight it drowns out what the object is.
 _EARLIER_WEIGHT = 0.6
 _MOMENTUM = 0.1
+# Room for the paper's frozen pipeline, which projects 131,328 values to 4,096.
+MAX_WEIGHTS = 600_000_000
 
 
 def require_room(layer: str, inputs: int, outputs: int, remedy: str) -> None:
@@ -115,9 +117,12 @@ class Neck(nn.Module):
         padded = nn.functional.pad(x * self.signs, (0, -x.shape[1] % self.folded))
         return padded.unflatten(1, (-1, self.folded)).sum(1)
 
-    def forward(self, descriptors: Tensor) -> Tensor:
+    def project(self, descriptors: Tensor) -> Tensor:
+        """The output, before it is scaled to unit length."""
         with torch.autocast(descriptors.device.type, enabled=False):
             x = self.sketch(descriptors)
-            if self.projection is not None:
-                return unit(nn.functional.linear(x, self.projection.weight.to(x.dtype)))
-            return unit(x) if self.norm == "centre" else x
+            return x if self.projection is None else nn.functional.linear(x, self.projection.weight.to(x.dtype))
+
+    def forward(self, descriptors: Tensor) -> Tensor:
+        x = self.project(descriptors)
+        return x if self.projection is None and self.norm != "centre" else unit(x)

@@ -1,13 +1,12 @@
 """Pools: a feature map (B, C, H, W) in, one descriptor (B, out_features) out."""
 
-from .base import MAX_WEIGHTS, Pool
+from .base import Pool
 from .horde import HORDEPool
 from .kspd import KSPDPool
 from .registry import create_pool, list_pools, pool_options
 from .vectors import random_signs, signed_sqrt, unit
 
 __all__ = [
-    "MAX_WEIGHTS",
     "HORDEPool",
     "KSPDPool",
     "Pool",

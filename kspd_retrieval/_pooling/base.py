@@ -10,6 +10,7 @@ from .vectors import local_descriptors
 
 MAX_OUT_FEATURES = 2**22
 MAX_WEIGHTS = 2**28
+_WITHIN_IMAGES = 0.01
 
 
 class Pool(nn.Module):
@@ -55,12 +56,19 @@ class Pool(nn.Module):
     def fit(self, descriptors: Tensor) -> None:
         """Start codebooks or mixtures from real local descriptors, (n, channels)."""
 
+    @property
+    def needs_data(self) -> bool:
+        return self.reduction is not None or type(self).fit is not Pool.fit
+
     @torch.no_grad()
     def initialize(self, maps: Tensor) -> None:
         """Start from the feature maps of training images whatever the pool takes from data."""
         descriptors = local_descriptors(maps.float()).flatten(0, 1)
         if self.reduction is not None:
-            directions = torch.linalg.eigh((descriptors.T @ descriptors).cpu().double()).eigenvectors
+            # The directions in which whole images differ matter most. Those within an image fill up the rest.
+            means = maps.float().mean((2, 3))
+            moment = means.T @ means / len(means) + _WITHIN_IMAGES * descriptors.T @ descriptors / len(descriptors)
+            directions = torch.linalg.eigh(moment.cpu().double()).eigenvectors
             self.reduction.copy_(directions.flip(1)[:, : self.channels].T)
             descriptors = descriptors @ self.reduction.T
         self.fit(descriptors)

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from .._errors import require_choice
+from .._errors import KSPDError, require_choice
 from .base import Pool
 from .bilinear import BilinearPool
 from .bow import BagOfWordsPool
@@ -58,6 +58,8 @@ def pool_options(name: str) -> dict[str, Any]:
 def create_pool(name: str, in_channels: int, **options: Any) -> Pool:
     """The pool `name` for maps of `in_channels` channels. Its output has `pool.out_features` values."""
     known = pool_options(name)
-    for option in options:
+    for option, value in options.items():
         require_choice(f"option of the {name} pool", option, known)
+        if isinstance(known[option], bool) and not isinstance(value, bool):
+            raise KSPDError(f"{option} must be true or false, not {value!r}.")
     return _POOLS[name](in_channels, **options)

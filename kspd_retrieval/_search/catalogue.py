@@ -109,7 +109,9 @@ class Catalogue:
         if labels is None:
             cursor = self._sql.execute("SELECT row, vector FROM vectors WHERE row > ? ORDER BY row", [after])
         else:
-            query = "SELECT row, vector FROM items JOIN vectors USING (row) WHERE label IN (SELECT value FROM json_each(?))"
+            query = (
+                "SELECT row, vector FROM items JOIN vectors USING (row) WHERE label IN (SELECT value FROM json_each(?))"
+            )
             cursor = self._sql.execute(query, [json.dumps(list(labels))])
         while found := cursor.fetchmany(max(1, _VALUES_IN_A_CHUNK // self.settings.dim)):
             yield self._as_arrays(found)
@@ -130,7 +132,9 @@ class Catalogue:
         self.settings.changes += 1
 
     def update(self, items: Iterable[Item]) -> None:
-        query = "UPDATE items SET id = ?, path = ?, label = ?, meta = ?, stamp = ?, digest = ?, source = ? WHERE row = ?"
+        query = (
+            "UPDATE items SET id = ?, path = ?, label = ?, meta = ?, stamp = ?, digest = ?, source = ? WHERE row = ?"
+        )
         self._sql.executemany(query, ((*item[1:], item.row) for item in items))
 
     def set_vector(self, row: int, vector: np.ndarray) -> None:
@@ -164,7 +168,9 @@ def _explained(folder: Path) -> Iterator[None]:
         if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")):
             remedy = "Nothing was changed. Free some space on its disk, and check that you may write there."
             raise KSPDError(f"Cannot write the index {folder} ({error}). {remedy}") from error
-        raise KSPDError(f"The index {folder} is damaged ({error}). Restore it from a copy, or build it again.") from error
+        raise KSPDError(
+            f"The index {folder} is damaged ({error}). Restore it from a copy, or build it again."
+        ) from error
 
 
 def require_index(folder: Path) -> None:

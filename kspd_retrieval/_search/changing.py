@@ -123,7 +123,9 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
 
         def begin() -> list[Sample]:
             if not begun:
-                create_catalogue(staging, Settings(store_model(model, staging), model.embedding_size, preset, str(folder)))
+                create_catalogue(
+                    staging, Settings(store_model(model, staging), model.embedding_size, preset, str(folder))
+                )
                 write_text(staging / _REQUEST, json.dumps(request))
             writer.catalogue = stack.enter_context(transaction(staging))
             writer.catalogue.settings.preset = preset

@@ -162,7 +162,9 @@ class Update:
         self.changes.removed += len(gone)
 
 
-def rows_to_remove(catalogue: Catalogue, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]) -> set[int]:
+def rows_to_remove(
+    catalogue: Catalogue, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]
+) -> set[int]:
     """A path may be a folder, or failing that an id. Whatever names nothing is an error."""
     found: dict[str, list[Item]] = {}
     for name in paths:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from .._console import warn
@@ -27,7 +28,7 @@ def as_vectors(vectors: object, dim: int) -> np.ndarray:
     return unit_vectors(array, dim, "A query's vectors")
 
 
-def cropped(image: Query, box: Box) -> Query:
+def cropped(image: Query, box: Box) -> Image.Image:
     """`box` is (left, top, right, bottom) in pixels of the upright picture. What lies outside it is cut off."""
     if is_vector(image):
         raise KSPDError("A box crops an image, and this query is a vector. Leave the box out.")

@@ -161,7 +161,9 @@ def write_snapshot(catalogue: Catalogue) -> None:
     if not settings.count:
         return
     index = empty_index(settings.preset, settings.count, settings.dim)
-    info = SnapshotInfo(f"snapshot-{uuid.uuid4().hex}.faiss", choose(settings.preset, settings.count), settings.last_row)
+    info = SnapshotInfo(
+        f"snapshot-{uuid.uuid4().hex}.faiss", choose(settings.preset, settings.count), settings.last_row
+    )
     shuffled = np.random.default_rng(0).permutation(catalogue.rows())
     try:
         if not index.is_trained:

@@ -1,0 +1,59 @@
+"""The `kspd` command: it parses, calls a workflow and prints. A command imports its workflow when it runs."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from .._console import is_main
+from .._errors import KSPDError
+from .commands import app
+from .index import index
+
+app.command(index)
+
+_USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+
+
+def _fail(message: str, status: int = _USER_ERROR) -> NoReturn:
+    if not is_main():
+        # Most errors strike every process. The launcher ends this one as soon as the main one has spoken.
+        time.sleep(10)
+    print(f"kspd: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):  # A file's name need not fit the terminal's encoding.
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    for library in ("huggingface_hub", "accelerate"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    if not sys.stderr.isatty():
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        _fail(f"{error} See --help.")
+    except KSPDError as error:
+        _fail(str(error))
+    except KeyboardInterrupt:
+        _fail("Interrupted.", _INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_BROKEN_PIPE)
+    except OSError as error:
+        _fail(f"{error}. Check the path, its permissions and the free space on its disk.")
+    finally:
+        from torch import distributed
+
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.destroy_process_group()

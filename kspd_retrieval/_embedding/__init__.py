@@ -1,0 +1,32 @@
+"""Images to vectors, on one process or many, and fitting a compression."""
+
+from .cache import Cache, CachedFeed, cache_descriptors
+from .compression import by_classes, principal_directions
+from .feed import Feed, View, collect
+from .fitting import MAX_FITTED, fit_neck, fit_to_collection, initialize_pools, some_of
+from .processes import Processes
+from .samples import embed_samples, unreadable
+from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
+
+__all__ = [
+    "MAX_FITTED",
+    "Cache",
+    "CachedFeed",
+    "Chunk",
+    "Feed",
+    "Processes",
+    "VectorFile",
+    "View",
+    "by_classes",
+    "cache_descriptors",
+    "collect",
+    "embed_samples",
+    "fit_neck",
+    "fit_to_collection",
+    "initialize_pools",
+    "principal_directions",
+    "some_of",
+    "unit_vectors",
+    "unreadable",
+    "write_vectors",
+]

@@ -1,0 +1,48 @@
+"""Which regions of two images carry their similarity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .._data import ImageSource
+from .._embedding import Feed, View, collect
+from .._matching import Keypoints, match_keypoints
+from .._pooling import unit
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The query, then the match: the pixels that the model saw (2, H, W, 3), and their heat (2, h, w), from 0 to 1."""
+
+    pixels: np.ndarray
+    heat: np.ndarray
+    keypoints: Keypoints | None
+
+
+def explain(
+    feed: Feed, query: ImageSource, matches: Sequence[ImageSource], keypoints: bool
+) -> list[Explanation | None]:
+    """A position's heat is how much the similarity grows when its local descriptor does: gradient times input.
+
+    A match that cannot be read gets None.
+    """
+    model, sources = feed.model, [query, *matches]
+    found = collect(feed.apply(lambda maps: maps, [View(source) for source in sources], "Explaining"))
+    explanations: list[Explanation | None] = [None] * len(matches)
+    for row, position in enumerate(found.positions[1:], 1):
+        maps = [m[[0, row]].to(feed.processes.device).requires_grad_() for m in found.tensors]
+        with torch.enable_grad():
+            # The lengths are held fixed, or two equal images would have no gradient at all.
+            features = model.neck.project(model.describe(maps))
+            gradients = torch.autograd.grad((features * unit(features.detach()).flip(0)).sum(), maps)
+        heats = [(m.detach() * gradient).sum(1, keepdim=True) for m, gradient in zip(maps, gradients, strict=True)]
+        heat = sum(torch.nn.functional.adaptive_avg_pool2d(h, maps[-1].shape[2:]) * h[0].numel() for h in heats)
+        heat = torch.as_tensor(heat)[:, 0].clamp_min(0)
+        explanations[position - 1] = Explanation(
+            np.stack([feed.preprocessing.pixels(sources[i]) for i in (0, position)]),
+            (heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu().numpy(),
+            match_keypoints(*maps[-1]) if keypoints else None,
+        )
+    return explanations

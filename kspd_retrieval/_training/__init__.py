@@ -1,0 +1,20 @@
+"""Recipes, losses, the loop and its checkpoints. pytorch-metric-learning is imported nowhere else."""
+
+from .job import Job
+from .recipe import Recipe
+from .recipe_files import as_toml, find_recipe, load_recipe, parse_overrides, require_same, with_overrides
+from .setup import Caches, read_splits, without_unreadable
+
+__all__ = [
+    "Caches",
+    "Job",
+    "Recipe",
+    "as_toml",
+    "find_recipe",
+    "load_recipe",
+    "parse_overrides",
+    "read_splits",
+    "require_same",
+    "with_overrides",
+    "without_unreadable",
+]

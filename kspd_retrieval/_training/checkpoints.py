@@ -1,0 +1,83 @@
+"""A run's whole state in one safetensors file, replaced atomically and free of pickle."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .._errors import KSPDError, require_format
+from .._files import atomically
+
+FORMAT_VERSION = 1
+LAST, BEST = "last.safetensors", "best.safetensors"
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the recipe's seed, this fixes every later batch and random number.
+
+    Attributes:
+        step: The steps done in `stage`.
+        sums: Of each term of the loss, over the current epoch's steps.
+        history: A row of figures for each finished epoch.
+        best: The highest validation score so far.
+    """
+
+    stage: int = 1
+    step: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)
+    best: float | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`optimizer` is the "state" of torch's optimizers: each parameter's number to its values by name."""
+
+    weights: dict[str, Tensor]
+    optimizer: dict[int, dict[str, Any]]
+    scaler: dict[str, Any]
+    progress: Progress
+
+
+def save_checkpoint(file: Path, checkpoint: Checkpoint) -> None:
+    tensors = {f"weights.{name}": value for name, value in checkpoint.weights.items()}
+    if not all(value.sum().isfinite() for value in tensors.values()):
+        raise KSPDError(
+            "The weights are not finite. The last good checkpoint is kept. Lower train.lr or train.head_lr."
+        )
+    plain = {}
+    for number, state in checkpoint.optimizer.items():
+        for name, value in state.items():
+            (tensors if isinstance(value, Tensor) else plain)[f"optimizer.{number}.{name}"] = value
+    state = {"plain": plain, "scaler": checkpoint.scaler, "progress": asdict(checkpoint.progress)}
+    metadata = {"format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
+    with atomically(file) as partial:
+        try:
+            save_file({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, partial, metadata)
+        except SafetensorError as error:
+            raise KSPDError(f"Cannot write {file} ({error}). Free some space, and go on with --resume.") from error
+
+
+def load_checkpoint(file: Path) -> Checkpoint:
+    try:
+        with safe_open(file, "pt") as stored:
+            require_format(str(file), int(stored.metadata()["format_version"]), FORMAT_VERSION)
+            state = json.loads(stored.metadata()["state"])
+            # Copied out of the mapped file, which the next checkpoint replaces.
+            values = {name: stored.get_tensor(name).clone() for name in stored.keys()} | state["plain"]  # noqa: SIM118
+        weights, optimizer = {}, dict[int, dict[str, Any]]()
+        for key, value in values.items():
+            kind, _, name = key.partition(".")
+            if kind == "weights":
+                weights[name] = value
+            else:
+                number, _, name = name.partition(".")
+                optimizer.setdefault(int(number), {})[name] = value
+        return Checkpoint(weights, optimizer, state["scaler"], Progress(**state["progress"]))
+    except (SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise KSPDError(f"{file} is damaged ({error}). Restore it, or delete it to start the run again.") from error

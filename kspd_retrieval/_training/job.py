@@ -1,0 +1,33 @@
+"""One recipe on one split of the data."""
+
+from pathlib import Path
+
+from .._data import Splits
+from .._embedding import Cache, Processes
+from .launch import require_trackers
+from .loop import Trainer
+from .recipe import Recipe
+from .setup import Caches, build_feed, build_model, build_objective
+from .svm import fit_svm
+
+
+class Job:
+    """Making one checks the recipe and builds its model, and `run` does the slow work.
+
+    Args:
+        caches: Lets jobs with the same frozen front share its outputs.
+    """
+
+    def __init__(self, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches | None = None) -> None:
+        require_trackers(recipe)
+        self.recipe, self.splits, self.model = recipe, splits, build_model(recipe, splits)
+        self.feed, self._cut = build_feed(self.model, recipe, processes, {} if caches is None else caches)
+        self._objective = None if recipe.train.method == "svm" else build_objective(self.feed, recipe, splits)
+
+    def run(self, folder: Path | None = None, descriptors: Cache | None = None) -> list[dict[str, float]]:
+        """Train `model`, with checkpoints in `folder`. Returns a row of figures for each epoch."""
+        if self._objective is None:
+            fit_svm(self.feed, self.splits.train)
+            return []
+        objective, per_class = self._objective
+        return Trainer(objective, self._cut, self.recipe, self.splits, per_class, folder).run(descriptors).history

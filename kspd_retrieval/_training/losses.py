@@ -1,0 +1,87 @@
+"""pytorch-metric-learning's losses and miners, by name."""
+
+import inspect
+from types import ModuleType
+from typing import Any
+
+import torch
+from pytorch_metric_learning import distances, losses, miners
+from torch import Tensor, nn
+
+from .._errors import KSPDError, require_choice
+from .._matching import emd, mmd
+from .recipe import MetricLoss
+
+_SET_DISTANCES = {"mmd": mmd, "emd": lambda a, b: emd(a, b, blur=0.05)}
+
+
+def _classes(module: ModuleType) -> dict[str, type]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, nn.Module) and not name.startswith("Base")
+    }
+
+
+def _create(kind: str, module: ModuleType, name: str, options: dict[str, Any], **offered: Any) -> Any:
+    """`offered` arguments go to the classes that ask for them."""
+    require_choice(kind, name, classes := _classes(module))
+    asked = {key for base in classes[name].__mro__ for key in inspect.signature(base).parameters}
+    try:
+        return classes[name](**{key: value for key, value in offered.items() if key in asked} | options)
+    except (TypeError, ValueError, AssertionError) as error:
+        own = [key for key in inspect.signature(classes[name]).parameters if key not in ("args", "kwargs")]
+        raise KSPDError(f"Cannot make the {kind} {name}: {error}. Its options are: {', '.join(own)}.") from error
+
+
+class _SetDistance(distances.BaseDistance):
+    """A distance between feature maps. The library takes only rows, so a map comes flattened."""
+
+    def __init__(self, name: str, channels: int) -> None:
+        super().__init__(normalize_embeddings=False)
+        self.between, self.channels = _SET_DISTANCES[name], channels
+
+    def _maps(self, rows: Tensor) -> Tensor:
+        return rows.view(len(rows), self.channels, -1, 1)
+
+    def compute_mat(self, query_emb: Tensor, ref_emb: Tensor) -> Tensor:
+        return self.between(self._maps(query_emb)[:, None], self._maps(ref_emb)[None])
+
+    def pairwise_distance(self, query_emb: Tensor, ref_emb: Tensor) -> Tensor:
+        return self.between(self._maps(query_emb), self._maps(ref_emb))
+
+
+class Metric(nn.Module):
+    """One metric loss with its miner. It takes embeddings, or under a set distance flattened maps."""
+
+    position: Tensor
+
+    def __init__(self, name: str, settings: MetricLoss, classes: int, size: int, channels: int) -> None:
+        super().__init__()
+        self.weight, self.on_maps = settings.weight, settings.distance in _SET_DISTANCES
+        shared = {}
+        if settings.distance is not None:
+            require_choice("distance", settings.distance, [*_SET_DISTANCES, *_classes(distances)])
+            if self.on_maps:
+                shared["distance"] = _SetDistance(settings.distance, channels)
+            else:
+                shared["distance"] = _create("distance", distances, settings.distance, {})
+        sizes = {"num_classes": classes, "embedding_size": size}
+        self.loss = _create("loss", losses, name, settings.options | shared, **sizes)
+        self.miner = settings.miner and _create("miner", miners, settings.miner, settings.miner_options | shared)
+        self.needs_pairs = not any(p.ndim > 1 for p in self.loss.parameters())  # Proxies stand in for pairs.
+        if self.on_maps and (settings.memory or not self.needs_pairs):
+            raise KSPDError(f"The distance {settings.distance} needs a pair loss with no memory, as ContrastiveLoss.")
+        if settings.memory:
+            require_choice("loss with a memory", name, losses.CrossBatchMemory.supported_losses())
+            self.loss, self.miner = losses.CrossBatchMemory(self.loss, size, settings.memory, self.miner), None
+        # The library keeps its queue's position outside `state_dict`, where a resume would lose it.
+        self.register_buffer("position", torch.zeros(2, dtype=torch.long))
+
+    def forward(self, x: Tensor, targets: Tensor) -> Tensor:
+        if not isinstance(self.loss, losses.CrossBatchMemory):
+            return self.loss(x, targets, self.miner(x, targets)) if self.miner else self.loss(x, targets)
+        self.loss.queue_idx, self.loss.has_been_filled = self.position.tolist()
+        value = self.loss(x, targets)
+        self.position.copy_(torch.tensor([self.loss.queue_idx, self.loss.has_been_filled]))
+        return value

@@ -1,0 +1,87 @@
+"""What a recipe can say. docs/recipes.md explains each key."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Data(Section):
+    root: str | None = None
+    protocol: Literal["seen", "unseen"] = "seen"
+    image_size: int | None = Field(None, ge=32, le=4096)
+    crop_pct: float | None = Field(None, gt=0, le=1)
+    crop_mode: Literal["center", "squash"] = "center"
+    augment: Literal["crop", "flip", "none"] = "flip"
+    val_fraction: Share = 0.1
+
+
+class Model(Section):
+    backbone: str = "vgg16"
+    pretrained: bool = True
+    head: Literal["tuned", "paper"] = "tuned"
+    pool: str = "kspd"
+    pool_options: dict[str, Any] = {}
+    stages: int | None = None
+    norm: str | None = None
+    embed_dim: Count = 512
+    sketch_dim: Count | None = None
+    horde: dict[str, Any] | None = None
+
+
+class MetricLoss(Section):
+    weight: Amount = 1.0
+    options: dict[str, Any] = {}
+    miner: str | None = None
+    miner_options: dict[str, Any] = {}
+    distance: str | None = None
+    memory: Count = 0
+
+
+class Loss(Section):
+    softmax: Amount = 1.0
+    label_smoothing: Share = 0.0
+    metric: dict[str, MetricLoss] = {}
+
+
+class Train(Section):
+    method: Literal["gradient", "svm"] = "gradient"
+    head_epochs: Count = 5
+    epochs: Count = 10
+    batch_size: int = Field(32, ge=2)
+    per_class: int = Field(4, ge=1)
+    optimizer: str = "adamw"
+    lr: Amount = 1e-4
+    neck_lr: Amount = 1e-4
+    head_lr: Amount = 1e-3
+    weight_decay: Amount = 0.01
+    whitening: Amount = 2.0
+    trained_stages: Count | Literal["all"] = "all"
+    cache: bool = True
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    grad_checkpointing: bool = False
+    seed: int = Field(0, ge=0, lt=2**32)
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+
+
+class Recipe(Section):
+    format_version: int = FORMAT_VERSION
+    description: str = ""
+    data: Data = Data()
+    model: Model = Model()
+    loss: Loss = Loss()
+    train: Train = Train()
+
+    @property
+    def metric_losses(self) -> dict[str, MetricLoss]:
+        """A weight of 0 drops a loss that an extended recipe has."""
+        return {name: loss for name, loss in self.loss.metric.items() if loss.weight}

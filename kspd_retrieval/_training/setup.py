@@ -1,0 +1,126 @@
+"""From a recipe to its data, model and feed. What a user can get wrong is refused here, before the slow work."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import timm
+import torch
+
+from .._data import Splits, classes_of, read_data, split_by_protocol
+from .._embedding import Cache, CachedFeed, Feed, Processes, unreadable
+from .._errors import KSPDError
+from .._models import Cut, PooledNet
+from .objective import Objective
+from .optimizer import require_optimizer
+from .recipe import Recipe
+
+Caches = dict[Hashable, Cache]
+
+
+def read_splits(recipe: Recipe) -> Splits:
+    if recipe.data.root is None:
+        raise KSPDError("The recipe names no data. Add data.root=FOLDER.")
+    splits = split_by_protocol(read_data(recipe.data.root), recipe.data.protocol)
+    require_classes(splits, recipe)
+    return splits
+
+
+def require_classes(splits: Splits, recipe: Recipe) -> None:
+    if (count := len(classes_of(splits.train))) < 2:
+        half = " The unseen protocol trains on half of the classes." if recipe.data.protocol == "unseen" else ""
+        raise KSPDError(
+            f"Training needs two classes or more, and {recipe.data.root} gives {count}. "
+            f"Put each class in a sub-folder of it, or of its train/.{half}"
+        )
+
+
+def without_unreadable(splits: Splits, recipe: Recipe, processes: Processes) -> Splits:
+    damaged = unreadable([*splits.train, *splits.val, *splits.test], processes)
+    kept = Splits(*([s for s in part if s.path not in damaged] for part in (splits.train, splits.val, splits.test)))
+    require_classes(kept, recipe)
+    return kept
+
+
+def build_model(recipe: Recipe, splits: Splits) -> PooledNet:
+    classes = classes_of(splits.train)
+    settings: dict[str, Any] = recipe.model.model_dump()
+    if recipe.train.method == "svm":
+        if not settings["embed_dim"]:
+            raise KSPDError("The svm method keeps model.embed_dim principal components. Set it above 0.")
+        # Standardising as many components as images would make all the images equally far apart.
+        settings["embed_dim"] = min(settings["embed_dim"], max(len(classes), len(splits.train) // 2))
+    classifies = recipe.loss.softmax > 0 or recipe.train.method == "svm"
+    overlay = recipe.data.model_dump(include={"crop_pct", "crop_mode"}, exclude_none=True)
+    torch.manual_seed(recipe.train.seed)
+    model: Any = timm.create_model(
+        "kspd_net",
+        num_classes=len(classes) if classifies else 0,
+        img_size=recipe.data.image_size,
+        pretrained_cfg_overlay=overlay | ({"label_names": classes} if classifies else {}),
+        **settings,
+    )
+    model.set_grad_checkpointing(recipe.train.grad_checkpointing)
+    return model.eval()
+
+
+def precision_of(recipe: Recipe, device: torch.device) -> str:
+    """`auto` follows `accelerate launch --mixed_precision`, and otherwise the hardware."""
+    if recipe.train.precision == "fp16" and device.type == "cpu":
+        raise KSPDError("train.precision=fp16 needs a GPU. On the CPU use bf16 or fp32.")
+    if recipe.train.precision != "auto":
+        return recipe.train.precision
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if launched == "bf16" or (launched == "fp16" and device.type != "cpu"):
+        return launched
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def build_feed(model: PooledNet, recipe: Recipe, processes: Processes, caches: Caches) -> tuple[Feed, Cut]:
+    """With no random crops, the backbone's frozen front runs once for each view, and `caches` keeps that."""
+    settings, precision = recipe.train, precision_of(recipe, processes.device)
+    feed = Feed(model, processes, precision)
+    cut = Cut(model.backbone, None if settings.trained_stages == "all" else settings.trained_stages)
+    probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
+    if not settings.cache or (recipe.data.augment == "crop" and settings.epochs) or not cut.is_clean(probe):
+        return feed, cut
+    weights = recipe.model.backbone, recipe.model.pretrained or settings.seed
+    key = weights, feed.preprocessing, precision, cut.trained_stages or -len(model.pools)
+    return CachedFeed(model, processes, precision, cut, caches.setdefault(key, Cache(processes))), cut
+
+
+def build_objective(feed: Feed, recipe: Recipe, splits: Splits) -> tuple[Objective, int]:
+    """The objective, and how many images of one class come together in a batch."""
+    settings, count = recipe.train, feed.processes.count
+    require_optimizer(settings.optimizer)
+    if settings.batch_size % count:
+        raise KSPDError(
+            f"train.batch_size is {settings.batch_size} over all processes, which {count} processes cannot share "
+            f"evenly. Set it to a multiple of {count}, such as {-(-settings.batch_size // count) * count}."
+        )
+    sizes = Counter(sample.label for sample in splits.train)
+    objective = Objective(feed, recipe, len(sizes))
+    metrics: list[Any] = list(objective.metrics.values())
+    if not metrics and not recipe.loss.softmax:
+        raise KSPDError("Every loss has the weight 0. Raise loss.softmax, or add a metric loss.")
+    if recipe.model.horde is not None and all(metric.on_maps for metric in metrics):
+        raise KSPDError("HORDE applies the metric loss to each order, and the recipe has none on embeddings. Add one.")
+    for name, loss in recipe.metric_losses.items():
+        if 0 < loss.memory < settings.batch_size:
+            raise KSPDError(f"The memory of {name} is smaller than a batch. Raise it to {settings.batch_size} or more.")
+    if not (paired := [name for name, m in zip(objective.metrics, metrics, strict=True) if m.needs_pairs]):
+        return objective, 1
+    if max(sizes.values()) < 2:
+        raise KSPDError(
+            f"No class has two images, so {paired[0]} has no positive pair to learn from. "
+            f"Add images, or drop that loss with loss.metric.{paired[0]}.weight=0."
+        )
+    # A batch needs a second class for its negatives.
+    if (per_class := min(settings.per_class, settings.batch_size // 2)) < 2:
+        raise KSPDError(
+            f"{paired[0]} needs pairs. Set train.per_class to 2 or more, and train.batch_size to 4 or more."
+        )
+    return objective, per_class

@@ -1,0 +1,159 @@
+"""Several pools under one backbone, budget, search and set of seeds."""
+
+import hashlib
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._console import say
+from .._data import hold_out
+from .._embedding import Cache, Processes, View
+from .._errors import KSPDError, require_choice, require_count, require_format
+from .._files import StrPath, absolute, require_unused, write_text
+from .._pooling import list_pools, pool_options
+from .._reports import PoolRow, comparison_page
+from .._training import Caches, Job, Recipe, load_recipe, read_splits, require_same, with_overrides, without_unreadable
+from .train import data_fingerprint, final_evaluation, queries_and_gallery
+
+FORMAT_VERSION = 1
+_SETTINGS = "comparison.json"
+_RATES = ("train.lr", "train.neck_lr", "train.head_lr")
+
+
+def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dict[str, Any]]]:
+    """The search, one setting after another. What the user has set is left alone."""
+    train = recipe.train
+    if train.method == "svm":
+        return
+    if not fixed.keys() & _RATES:
+        rates = dict(zip(_RATES, (train.lr, train.neck_lr, train.head_lr), strict=True))
+        yield [{key: float(f"{rate * factor:.3g}") for key, rate in rates.items()} for factor in (3, 1 / 3)]
+    if "train.whitening" not in fixed and recipe.model.embed_dim:
+        yield [{"train.whitening": (train.whitening or 1) * factor} for factor in (4, 1 / 4)]
+    if "model.stages" not in fixed:
+        yield [{"model.stages": 3 - (recipe.model.stages or (2 if recipe.model.head == "tuned" else 1))}]
+
+
+class _Comparison:
+    def __init__(self, recipe: Recipe, fixed: Mapping[str, Any], folder: Path, processes: Processes) -> None:
+        self.recipe, self.fixed, self.folder, self.processes = recipe, fixed, folder, processes
+        self.whole = read_splits(recipe)
+        self.caches: Caches = {}
+
+    def recipe_of(self, pool: str, settings: Mapping[str, Any]) -> Recipe:
+        """A pool takes those of the given pool options that it has."""
+        base = self.recipe.model_dump()
+        options = {key: value for key, value in self.recipe.model.pool_options.items() if key in pool_options(pool)}
+        return with_overrides(base | {"model": base["model"] | {"pool": pool, "pool_options": options}}, settings)
+
+    def remembered(self, kind: str, recipe: Recipe, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Each finished trial is a file, which is all that resuming needs."""
+        key = hashlib.sha256(recipe.model_dump_json(exclude={"data": {"root"}}).encode()).hexdigest()[:12]
+        file = self.folder / "trials" / f"{recipe.model.pool}-{kind}-{key}.json"
+        if (found := self.processes.from_main(lambda: file.is_file() and json.loads(file.read_bytes()))) is False:
+            found = work() | {"recipe": recipe.model_dump()}
+            self.processes.from_main(lambda: write_text(file, json.dumps(found, indent=2)))
+        return found
+
+    def search(self, pool: str) -> dict[str, Any]:
+        """The settings that validate best. The test split has no part in this."""
+        data, best = self.recipe.data, dict[str, Any]()
+        splits = hold_out(self.whole, data.protocol, data.val_fraction, self.recipe.train.seed)
+        descriptors: dict[int | None, Cache] = {}
+
+        def score(settings: dict[str, Any]) -> float:
+            recipe = self.recipe_of(pool, settings)
+
+            def work() -> dict[str, Any]:
+                cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
+                history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
+                figure = history[-1].get("val score", 0.0) if history else 0.0
+                say(f"{pool} with {settings or 'the recipe'} validates at {figure:.1%}.")
+                return {"score": figure}
+
+            return self.remembered("search", recipe, work)["score"]
+
+        for alternatives in _alternatives(self.recipe, self.fixed) if splits.val else []:
+            best = max([best, *(best | other for other in alternatives)], key=score)
+        return best
+
+    def trial(self, recipe: Recipe) -> dict[str, Any]:
+        """With a test split, the images that validated the search train too."""
+        data = recipe.data
+        splits = hold_out(self.whole, data.protocol, 0 if self.whole.test else data.val_fraction, recipe.train.seed + 1)
+        job = Job(recipe, splits, self.processes, self.caches)
+        # The frozen front serves every pool, so it counts towards no pool's time.
+        flips = (False,) if data.augment == "none" else (False, True)
+        job.feed.prepare([View(sample.path, flip) for flip in flips for sample in splits.train])
+        job.feed.prepare([View(sample.path) for part in queries_and_gallery(self.whole, splits) for sample in part])
+        start = time.perf_counter()
+        job.run()
+        if (evaluation := final_evaluation(job.feed, self.whole, splits)) is None:
+            raise KSPDError(f"{data.root} has too few images of each class to measure. Add more, or a test split.")
+        metrics = {key: value for key, value in evaluation.metrics.items() if isinstance(value, float)}
+        say(f"{recipe.model.pool}, seed {recipe.train.seed}: " + "  ".join(f"{k} {v:.1%}" for k, v in metrics.items()))
+        sizes = {"dim": job.model.embedding_size, "descriptor_dim": sum(job.model.neck.sizes)}
+        return sizes | {"figures": metrics | {"seconds": time.perf_counter() - start}}
+
+    def row(self, pool: str, seeds: int) -> PoolRow:
+        settings, trials = self.search(pool), []
+        for seed in range(self.recipe.train.seed, self.recipe.train.seed + seeds):
+            recipe = self.recipe_of(pool, settings | {"train.seed": seed})
+            trials.append(self.remembered("seed", recipe, lambda recipe=recipe: self.trial(recipe)))  # type: ignore[misc]
+        values = {name: [trial["figures"][name] for trial in trials] for name in trials[0]["figures"]}
+        means = {name: statistics.fmean(figures) for name, figures in values.items()}
+        spreads = {name: statistics.stdev(figures) if seeds > 1 else 0.0 for name, figures in values.items()}
+        return PoolRow(pool, trials[0]["dim"], trials[0]["descriptor_dim"], means, spreads, settings)
+
+    def begin(self) -> None:
+        file = self.folder / _SETTINGS
+        now = self.recipe.model_dump() | {"images": data_fingerprint(self.whole)}
+        if file.is_file():
+            earlier = json.loads(file.read_bytes())
+            require_format(str(file), earlier.get("format_version"), FORMAT_VERSION)
+            require_same(earlier["settings"], now, f"The comparison in {self.folder}", "Use another --out.")
+        write_text(file, json.dumps({"format_version": FORMAT_VERSION, "settings": now}, indent=2))
+
+
+def as_json(rows: Sequence[PoolRow]) -> list[dict[str, Any]]:
+    return [
+        {"pool": row.pool, "dim": row.dim, "descriptor_dim": row.descriptor_dim, **row.means}
+        | {"spread": row.spreads, "settings": row.settings}
+        for row in rows
+    ]
+
+
+def compare(
+    data: StrPath, overrides: Mapping[str, Any], pools: Sequence[str], seeds: int, out: StrPath, device: str | None
+) -> list[PoolRow]:
+    """Writes `compare.html` and `results.json` in `out`. The same call goes on where it stopped."""
+    require_count("--seeds", seeds)
+    require_count("The number of --pools", len(pools))
+    recipe = load_recipe("compare", {**overrides, "data.root": str(absolute(data))})
+    for pool in pools:
+        require_choice("pool", pool, list_pools())
+    for option in recipe.model.pool_options:
+        require_choice("option of these pools", option, {name for pool in pools for name in pool_options(pool)})
+    folder, processes = absolute(out), Processes.launched(device)
+    processes.from_main(lambda: None if (folder / _SETTINGS).is_file() else require_unused(folder))
+    comparison = _Comparison(recipe, overrides, folder, processes)
+    for pool in pools:  # A mistake in the last pool's settings must not wait for the others' hours.
+        Job(comparison.recipe_of(pool, {}), comparison.whole, processes)
+    comparison.whole = without_unreadable(comparison.whole, recipe, processes)
+    processes.from_main(comparison.begin)
+
+    rows = [comparison.row(pool, seeds) for pool in pools]
+    note = (
+        f"{recipe.model.backbone} on the {recipe.data.protocol} classes of {absolute(data).name}. Seeds: {seeds}. "
+        "The time is that of training and measuring, without the backbone's cached front."
+    )
+
+    def write() -> None:
+        write_text(folder / "results.json", json.dumps(as_json(rows), indent=2) + "\n")
+        write_text(folder / "compare.html", comparison_page("Pools compared", note, rows))
+
+    processes.from_main(write)
+    return rows

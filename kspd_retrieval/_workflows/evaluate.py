@@ -1,0 +1,84 @@
+"""Measuring a stored model."""
+
+import tomllib
+from collections.abc import Sequence
+
+from torch import nn
+
+from .._data import PROTOCOLS, Dataset, Sample, labelled, read_data, split_by_protocol
+from .._embedding import Feed, Processes
+from .._errors import KSPDError, require_choice
+from .._files import StrPath, absolute
+from .._models import ModelSource, own_model
+from .._search import measure, require_reranker
+
+RECIPE = "recipe.toml"
+
+
+def _protocol_of(model: ModelSource) -> str:
+    """The protocol of the run that `model` names, or that it lies in."""
+    if not isinstance(model, nn.Module):
+        folder = absolute(str(model).removeprefix("local-dir:"))
+        file = (folder.parent if folder.name == "model" else folder) / RECIPE
+        if file.is_file():
+            try:
+                return tomllib.loads(file.read_text(encoding="utf-8-sig"))["data"]["protocol"]
+            except (ValueError, KeyError) as error:
+                raise KSPDError(f"{file} names no protocol ({error}). Give one with --protocol.") from None
+    return "seen"
+
+
+def _labelled(dataset: Dataset, samples: Sequence[Sample]) -> list[Sample]:
+    if not (kept := labelled(samples)):
+        raise KSPDError(
+            f"{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
+        )
+    return kept
+
+
+def _queries_and_gallery(
+    data: StrPath, gallery: StrPath | None, protocol: str, split: str | None
+) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    whole = read_data(data)
+    chosen = whole if split is None else read_data(data, split)
+    if gallery is not None:
+        held = read_data(gallery)
+        queries = chosen.samples if split else whole.split("test") or whole.samples
+        return _labelled(whole, queries), _labelled(held, held.split("train") or held.samples)
+    if protocol == "unseen":
+        queries = split_by_protocol(chosen, protocol).test
+        return queries, queries
+    queries = _labelled(whole, chosen.samples if split else whole.split("test") or whole.split("val") or whole.samples)
+    train = labelled(whole.split("train"))
+    # Where the splits share no class, as in Stanford Online Products, the test images search each other.
+    shared = {sample.label for sample in train} & {sample.label for sample in queries}
+    return queries, train if shared else queries
+
+
+def evaluate(
+    model: ModelSource,
+    data: StrPath,
+    gallery: StrPath | None = None,
+    *,
+    protocol: str | None = None,
+    rerank: str | None = None,
+    split: str | None = None,
+    device: str | None = None,
+) -> dict[str, float]:
+    """`recall@1`, `recall@2`, `recall@4`, `recall@8` and `map@r`, and `top1` where the model knows the classes.
+
+    They are fractions. `queries` counts the images that were ranked, and `skipped` those that could not be read.
+
+    Args:
+        model: See `load_model`.
+        gallery: What DATA's images search. Without it the protocol decides.
+        protocol: "seen" reads the test split against the train split, and DATA with no splits against itself.
+            "unseen" ranks the second half of the classes against each other. The default is the run's own.
+        rerank: See `Index.query`.
+        split: The queries' split, in place of the test split.
+    """
+    require_reranker(rerank)
+    protocol = protocol or _protocol_of(model)
+    require_choice("protocol", protocol, PROTOCOLS)
+    queries, held = _queries_and_gallery(data, gallery, protocol, split)
+    return measure(Feed(own_model(model), Processes.launched(device)), queries, held, rerank).metrics

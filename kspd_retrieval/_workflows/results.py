@@ -1,0 +1,38 @@
+"""The page of queries beside their matches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._data import ImageSource
+from .._embedding import Feed, Processes
+from .._files import StrPath
+from .._models import load_model
+from .._reports import Card, Row, gallery_page
+from .._search import Result, explain
+
+_EXPLAINED = 10
+_NOTE = (
+    "The figure is the cosine with the query. Under a match are the query and that match as the model saw them, "
+    "lit where they carry their similarity."
+)
+
+
+def results_page(
+    index: StrPath,
+    queries: Sequence[tuple[Path, ImageSource]],
+    results: Sequence[Result],
+    rerank: str | None = None,
+    device: str | None = None,
+) -> str:
+    """`queries` has each query's file, and the picture that was searched for, which may be a crop of it."""
+    feed, rows, keypoints = Feed(load_model(Path(index)), Processes.single(device)), [], rerank == "keypoints"
+    for (file, picture), result in zip(queries, results, strict=True):
+        reasons = iter(explain(feed, picture, [match.path for match in result.matches[:_EXPLAINED]], keypoints))
+        cards = [Card(picture, "Query", [str(Path(*file.parts[-2:]))], is_query=True)]
+        for match in result.matches:
+            lines = [Path(match.path).name, *(f"{key}: {value}" for key, value in match.meta.items() if value)]
+            cards.append(Card(match.path, f"{match.score:.3f} {match.label or ''}", lines, why=next(reasons, None)))
+        vote = f": {result.label}, with {result.confidence:.0%} of the vote" if result.label is not None else ""
+        rows.append(Row(file.name + vote, cards))
+    note = _NOTE + (" Lines join the keypoints that agree." if keypoints else "")
+    return gallery_page("Search results", note + (f" The order is that of {rerank}." if rerank else ""), rows)
