@@ -31,7 +31,7 @@ def accelerating(feed: Feed, recipe: Recipe, folder: Path | None) -> Iterator[Ac
         cpu=feed.processes.device.type == "cpu",
         device_placement=False,
         mixed_precision="no" if feed.precision == "fp32" else feed.precision,
-        log_with=list(recipe.train.trackers) if folder else None,
+        log_with=list(recipe.train.trackers) or None if folder else None,
         project_dir=folder,
         # The only buffers that change are computed from the global batch.
         kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 FORMAT_VERSION = 1
 
@@ -14,6 +14,13 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_a_number(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key does not take true or false")
+        return value
+
 
 class Data(Section):
     root: str | None = None
@@ -23,6 +30,13 @@ class Data(Section):
     crop_mode: Literal["center", "squash"] = "center"
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
+
+    @field_validator("root")
+    @classmethod
+    def _no_escapes(cls, root: str | None) -> str | None:
+        if root and any(character < " " for character in root):
+            raise ValueError("TOML has read a backslash as an escape; put a Windows path in 'single' quotes")
+        return root
 
 
 class Model(Section):

@@ -78,7 +78,7 @@ def _explain(error: ValidationError) -> KSPDError:
     first = error.errors()[0]
     key = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and part != "constrained-int")
     if first["type"] != "extra_forbidden":
-        return KSPDError(f"The recipe's {key} is {first['input']!r}. {first['msg']}.")
+        return KSPDError(f"The recipe's {key} is {first['input']!r}: {first['msg'].removeprefix('Value error, ')}.")
     keys = [name for name, _ in flattened(Recipe().model_dump())]
     if len(first["loc"]) > 3:
         keys = [f"{key.rpartition('.')[0]}.{name}" for name in MetricLoss.model_fields]

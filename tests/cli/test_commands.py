@@ -1,0 +1,142 @@
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import skimage.data
+import timm
+import torch
+from PIL import Image
+
+import kspd_retrieval as kr
+from tests.launching import KSPD, finish, start
+from tests.photographs import TINY, words
+
+
+def test_from_a_run_to_a_search(kspd, run, photos, tmp_path):
+    query, index = photos / "test/class2/0.jpg", tmp_path / "index"
+    assert json.loads(kspd("evaluate", run, photos, "--json")[1]) == json.loads((run / "metrics.json").read_text())
+    assert (
+        json.loads(kspd("evaluate", run, photos, "--protocol", "unseen", "--rerank", "mmd", "--json")[1])["queries"]
+        == 18
+    )
+    (prediction,) = json.loads(kspd("predict", run, query, "--json")[1])
+    assert sum(guess["probability"] for guess in prediction["classes"]) == pytest.approx(1)
+
+    assert kspd("embed", run, photos, "--split", "train", "--out", tmp_path / "train.npz")[0] == 0
+    with np.load(tmp_path / "train.npz") as arrays:
+        assert (arrays["embeddings"].shape, arrays["labels"][0]) == ((24, 16), "class0")
+    assert kspd("index", "build", index, tmp_path / "train.npz", "--model", run)[0] == 0
+    assert "Added 12" in kspd("index", "add", index, photos / "test")[2]
+    assert "Removed 10" in kspd("index", "remove", index, query, "--label", "class0")[2]
+    assert kspd("index", "rebuild", index, "--preset", "half")[0] == 0
+    info = json.loads(kspd("index", "info", index, "--json")[1])
+    assert [info[key] for key in ("count", "dim", "preset", "format_version")] == [26, 16, "half", 1]
+    (result,) = json.loads(kspd("index", "query", index, query, "-k", 5, "--one-per-label", "--json")[1])
+    assert (result["query"], result["label"], len(result["matches"])) == (str(query), "class2", 3)
+    assert "class2, with" in kspd("index", "query", index, query, "--box", "0,0,70,70", "--rerank", "qe")[1]
+    assert kr.evaluate(index, photos) == kr.evaluate(run, photos)
+
+
+def test_compare_searches_on_validation_and_goes_on_where_it_stopped(kspd, photos, tmp_path):
+    settings = words(TINY | {"train.epochs": 0, "train.whitening": 1})
+    command = "compare", photos, *settings, "--seeds", 2, "--out", tmp_path / "pools", "--json", "--pools"
+    _, out, err = kspd(*command, "avg")
+    assert (err.count("validates"), err.count("avg, seed")) == (4, 2)
+    _, both, err = kspd(*command, "avg,kspd")
+    assert "avg" not in err
+    assert json.loads(both)[0] == json.loads(out)[0]
+    assert {"pool", "dim", "seconds", "top1", "recall@1", "map@r", "spread"} <= json.loads(both)[1].keys()
+    assert "train.seed was 0" in kspd(*command, "avg", "train.seed=5")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trian"], "train"),
+        (["train", "cpu"], "--out"),
+        (["train", "cpu", "photos", "--out", "run"], "KEY=VALUE"),
+        (["train", "cpu", "--out", "run"], "data.root"),
+        (["recipes", "defualt"], "Did you mean 'default'"),
+        (["index", "info", "."], "not an index"),
+        (["index", "query", ".", "a.jpg", "--html", "a.jpg"], "results.html"),
+        (["export", "resnet81", "--onnx", "a.onnx"], "Did you mean"),
+        (["embed", "resnet18", ".", "--out", "a.npz", "--device", "gpu"], "Cannot use the device"),
+    ],
+    ids=str,
+)
+def test_a_mistake_ends_in_status_2_and_one_message(arguments, message, kspd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = kspd(*arguments)
+    assert (status, out, err.count("kspd: "), list(tmp_path.iterdir())) == (2, "", 1, [])
+    assert message in err
+
+
+def test_help_and_the_layer_load_no_heavy_library():
+    script = (
+        "import sys, timm, kspd_retrieval; timm.create_model('kspd_resnet18'); first = set(sys.modules)\n"
+        "from kspd_retrieval._cli import main; main(['--version']); main(['index', 'query', '--help'])\n"
+        "heavy = {'faiss', 'pytorch_metric_learning', 'accelerate', 'pydantic', 'matplotlib', 'sklearn', 'pillow_heif'}\n"
+        "assert not heavy & set(sys.modules) and 'cyclopts' not in first"
+    )
+    out, _ = finish(start(sys.executable, "-c", script))
+    assert out.startswith(kr.__version__) and "Example" in out
+
+
+@pytest.mark.slow
+def test_ctrl_c_and_a_closed_pipe_leave_no_traceback_and_a_log_no_bars(photos, tmp_path):
+    process = start(*KSPD, "recipes")
+    process.stdout.close()
+    assert (process.wait(), process.stderr.read()) == (141, "")
+    settings = words(TINY | {"data.root": photos, "train.epochs": 999})
+    process = start(*KSPD, "train", "cpu", *settings, "--out", tmp_path / "run")
+    assert any("Stage 2" in line for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    err = finish(process, 130)[1]
+    assert err.endswith("kspd: Interrupted.\n") and "Traceback" not in err and "%|" not in err
+
+
+SPAWNED = """
+import multiprocessing, sys
+import kspd_retrieval as kr
+from tests.photographs import TINY
+
+def ask(index, image):
+    return kr.Index.open(index).query(image).label
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    photos, out = sys.argv[1:]
+    kr.train("cpu", TINY | {"data.root": photos}, out=out + "/run")
+    kr.Index.build(out + "/index", photos, out + "/run")
+    with multiprocessing.Pool(1) as pool:
+        print(pool.apply(ask, (out + "/index", photos + "/test/class1/0.jpg")))
+"""
+
+
+@pytest.mark.slow
+def test_the_api_works_under_spawn(photos, tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNED)
+    assert (
+        finish(start(sys.executable, tmp_path / "script.py", photos, tmp_path, stdin=subprocess.DEVNULL))[0]
+        == "class1\n"
+    )
+
+
+def test_onnx_runtime_agrees_with_torch_on_photographs(kspd, pretrained, tmp_path):
+    photographs = [Image.fromarray(load()) for load in (skimage.data.chelsea, skimage.data.coffee, skimage.data.rocket)]
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(pretrained))
+    pixels, model = torch.stack([transform(image) for image in photographs]), kr.load_model("resnet18")
+    with torch.no_grad():  # Centred, since uncentred embeddings are all nearly parallel.
+        model.neck.fit_statistics(model.describe(model.backbone(pixels)))
+        expected = model.embed(pixels).numpy()
+    kr.save_model(model, tmp_path / "model")
+    assert kspd("export", tmp_path / "model", "--onnx", tmp_path / "model.onnx")[0] == 0
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["input_size"]) == [3, 224, 224]
+    for size in (1, 3):
+        (found,) = session.run(["embedding"], {"pixels": pixels[:size].numpy()})
+        assert (found * expected[:size]).sum(1).min() >= 0.9999

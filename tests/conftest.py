@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+
+import kspd_retrieval as kr
+from kspd_retrieval._cli import main
+from tests.photographs import TINY, write_classes
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Four classes, with six training and three test images each. Tests that change them make a copy."""
+    root = tmp_path_factory.mktemp("photos")
+    write_classes(root / "train", 4, 6)
+    write_classes(root / "test", 4, 3, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def run(photos, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "tiny"
+    kr.train("cpu", TINY | {"data.root": photos, "data.val_fraction": 0.3}, out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """An untrained model of 16 values, which embeds in a moment."""
+    torch.manual_seed(0)
+    model = timm.create_model("kspd_net", backbone="test_resnet", pool="avg", embed_dim=16, num_classes=0, img_size=32)
+    folder = tmp_path_factory.mktemp("models") / "small"
+    kr.save_model(model, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    try:
+        return kr.load_model("resnet18")
+    except kr.KSPDError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def kspd(capsys):
+    """Runs the command in this process, and returns its exit status, stdout and stderr."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parents[1]

@@ -1,0 +1,69 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+import kspd_retrieval as kr
+from kspd_retrieval._data import read_image
+from kspd_retrieval._embedding import Feed, Processes, View, collect
+
+
+def odd_forms(folder):
+    """Pairs of files: an odd form, and the same picture saved plainly."""
+    colour = Image.fromarray(skimage.data.chelsea())
+    grey, palette = colour.convert("L"), colour.quantize()
+    alpha = Image.new("L", colour.size, 255)
+    alpha.paste(0, (0, 0, 150, 300))
+    on_white = Image.composite(colour, Image.new("RGB", colour.size, "white"), alpha)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    sideways = colour.transpose(Image.Transpose.ROTATE_90)
+    forms = {
+        "turned.jpg": (sideways, {"exif": turned}, colour),
+        "turned.tiff": (sideways, {"exif": turned, "quality": None}, colour),
+        "turned.heic": (sideways, {"exif": turned.tobytes()}, colour),
+        "grey.JPG": (grey, {}, grey),
+        "cmyk.jpg": (colour.convert("CMYK"), {}, colour),
+        "palette.gif": (palette, {}, palette),
+        "deep.png": (Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), {}, grey),
+        "clear.png": (Image.merge("RGBA", (*colour.split(), alpha)), {}, on_white),
+        "png-inside.jpg": (colour, {"format": "PNG"}, colour),
+        **{f"plain.{kind}": (colour, {}, colour) for kind in ("webp", "bmp", "avif", "HEIC")},
+    }
+    for name, (image, options, plain) in forms.items():
+        image.save(folder / name, **{k: v for k, v in ({"quality": 98} | options).items() if v is not None})
+        plain.convert("RGB").save(folder / f"{name}.png")
+        yield folder / name, folder / f"{name}.png"
+
+
+def test_each_odd_form_is_the_picture_that_a_person_sees(pretrained, tmp_path):
+    pairs = list(odd_forms(tmp_path))
+    for odd, plain in pairs:
+        assert np.abs(np.asarray(read_image(odd), float) - np.asarray(Image.open(plain))).mean() < 2.5, odd.name
+    views = [View(file) for pair in pairs for file in pair]
+    (vectors,) = collect(Feed(pretrained, Processes.single("cpu")).embed(views)).tensors
+    assert (vectors[::2] * vectors[1::2]).sum(1).min() >= 0.99
+
+
+def test_a_200_megapixel_photograph_works(tmp_path):
+    Image.new("L", (16_320, 12_240), 90).save(tmp_path / "large.jpg")
+    assert read_image(tmp_path / "large.jpg", min_side=672).getpixel((5, 5)) == (90, 90, 90)
+
+
+def test_too_many_pixels_are_refused_from_the_header(tmp_path):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0))
+    with pytest.raises(kr.KSPDError, match="megapixels"):
+        read_image(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
+
+
+@pytest.mark.parametrize("keep", [0, 20, 900])
+def test_a_truncated_file_is_named(keep, photos, tmp_path):
+    (tmp_path / "cut.jpg").write_bytes((photos / "train/class0/0.jpg").read_bytes()[:keep])
+    with pytest.raises(kr.KSPDError, match=r"cut\.jpg"):
+        read_image(tmp_path / "cut.jpg")

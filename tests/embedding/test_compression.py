@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.decomposition import PCA
+
+from kspd_retrieval._embedding.compression import by_classes, by_variance, principal_directions
+
+
+@pytest.mark.parametrize("shape", [(20, 300), (300, 20)])
+def test_principal_directions_agree_with_scikit_learn(shape):
+    x = torch.randn(shape).double() * torch.linspace(1, 3, shape[1])
+    directions, variances = principal_directions(x - x.mean(0), 5)
+    pca = PCA(5, svd_solver="full").fit(x)
+    np.testing.assert_allclose(np.abs(directions.numpy() @ pca.components_.T), np.eye(5), atol=1e-6)
+    np.testing.assert_allclose(variances * len(x) / (len(x) - 1), pca.explained_variance_)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_a_few_images_give_a_compression_that_keeps_later_ones_apart(count):
+    weight, later = by_variance(torch.randn(count, 2000), 256), torch.randn(10, 2000)
+    ratios = torch.pdist(later @ weight.T) / torch.pdist(later)
+    assert 0.8 < ratios.min() < ratios.max() < 1.2
+
+
+def test_what_varies_within_classes_is_damped():
+    targets = torch.arange(200) % 10
+    x = torch.randn(10, 8)[targets] + 0.1 * torch.randn(200, 8)
+    x[:, 0] += 5 * torch.randn(200)
+    gains = by_classes(x, targets, 8, whitening=2).norm(dim=0)
+    assert gains[0] == pytest.approx(17**-0.5, abs=0.01)  # It holds nearly all of the variance: λ = 8 · mean λ.
+    assert gains[1:].min() > 0.95

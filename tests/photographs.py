@@ -1,0 +1,41 @@
+"""Small labelled images, and the recipe settings that train on them in a second."""
+
+import numpy as np
+from PIL import Image
+
+TINY = {
+    "model.backbone": "test_resnet",
+    "model.pretrained": False,
+    "model.embed_dim": 16,
+    "data.image_size": 64,
+    "train.head_epochs": 2,
+    "train.epochs": 2,
+    "train.batch_size": 8,
+    "train.precision": "fp32",
+}
+
+
+def picture(number, seed):
+    """Noisy stripes, whose colour and direction tell the class."""
+    rng, colour = np.random.default_rng([number, seed]), np.random.default_rng(number).uniform(0.1, 1, 3)
+    y, x = np.mgrid[:72, :80]
+    stripes = np.sin((x * np.cos(number) + y * np.sin(number)) / 2 + rng.uniform(0, 6))
+    pixels = (128 + 100 * stripes[..., None]) * colour + rng.normal(0, 12, (72, 80, 3))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def write_picture(path, number, seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture(number, seed).save(path)
+    return path
+
+
+def write_classes(root, classes, each, seed=0):
+    for number in range(classes):
+        for i in range(each):
+            write_picture(root / f"class{number}" / f"{i}.jpg", number, 1000 * seed + i)
+    return root
+
+
+def words(settings):
+    return [f"{key}={value}" for key, value in settings.items()]

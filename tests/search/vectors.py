@@ -1,0 +1,44 @@
+"""Indexes of made-up vectors, which need no image."""
+
+import numpy as np
+
+import kspd_retrieval as kr
+from kspd_retrieval._models import fingerprint
+
+DIM = 16
+PRESETS = ["exact", "half", "hnsw", "ivf-sq", "ivf-pq", "IVF4,Flat"]
+
+
+def vectors_of(numbers):
+    rows = np.stack([np.random.default_rng(number).normal(size=DIM) for number in numbers])
+    return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
+
+
+def label_of(number):
+    return f"label{number % 7}"
+
+
+def writer(model_folder):
+    """A function that writes the `.npz` of some numbers, in which image n is /photos/n.jpg."""
+    known = fingerprint(kr.load_model(model_folder))
+
+    def write(file, numbers, **changes):
+        arrays = {
+            "embeddings": vectors_of(numbers),
+            "paths": [f"/photos/{number}.jpg" for number in numbers],
+            "labels": [label_of(number) for number in numbers],
+            "format_version": 1,
+            "fingerprint": known,
+        }
+        np.savez(file, **arrays | changes)
+        return file
+
+    return write
+
+
+def number_of(match):
+    return int(match.path.rpartition("/")[2].removesuffix(".jpg"))
+
+
+def contents(index):
+    return {number_of(match) for match in index.search(vectors_of([0]), 100_000)[0].matches}
