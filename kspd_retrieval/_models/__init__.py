@@ -2,12 +2,13 @@
 
 from .export import export_onnx
 from .factory import swap_pool
-from .model import PooledNet
+from .model import Classifier, PooledNet
 from .stages import Cut
 from .storage import CATALOGUE, ModelSource, fingerprint, load_model, names_backbone, own_model, save_model
 
 __all__ = [
     "CATALOGUE",
+    "Classifier",
     "Cut",
     "ModelSource",
     "PooledNet",

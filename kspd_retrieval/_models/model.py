@@ -29,6 +29,10 @@ class Classifier(nn.Linear):
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input.to(self.weight.dtype) * self.scale)
 
+    def set_linear(self, weight: Tensor, bias: Tensor) -> None:
+        """From now on, the logits are `input @ weight.T + bias`."""
+        self.load_state_dict({"weight": weight / self.scale, "bias": bias})
+
 
 class PooledNet(nn.Module):
     """A timm model whose feature maps go through one of the registry's pools."""

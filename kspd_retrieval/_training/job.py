@@ -29,5 +29,11 @@ class Job:
         if self._objective is None:
             fit_svm(self.feed, self.splits.train)
             return []
+        trainer = self.trainer(folder)
+        trainer.prepare(descriptors)
+        return trainer.train().history
+
+    def trainer(self, folder: Path | None = None) -> Trainer:
+        assert self._objective is not None, "The svm method takes no gradient steps."
         objective, per_class = self._objective
-        return Trainer(objective, self._cut, self.recipe, self.splits, per_class, folder).run(descriptors).history
+        return Trainer(objective, self._cut, self.recipe, self.splits, per_class, folder)

@@ -16,31 +16,21 @@ from torch import Tensor
 
 from .._console import duration, progress, say
 from .._data import Splits, balanced_batches, classes_of
-from .._embedding import (
-    MAX_FITTED,
-    Cache,
-    View,
-    by_classes,
-    cache_descriptors,
-    collect,
-    fit_neck,
-    initialize_pools,
-    some_of,
-)
+from .._embedding import Cache, View, cache_descriptors, collect, initialize_pools
 from .._errors import KSPDError
 from .._models import Cut
 from .._pooling import unit
 from .checkpoints import BEST, LAST, Checkpoint, Progress, load_checkpoint, save_checkpoint
 from .launch import accelerating, watching_sigterm
 from .objective import Objective
-from .optimizer import begin_stage
+from .optimizer import begin_stage, restore
 from .recipe import Recipe
+from .start import fit_head
 from .validation import Validation
 
 _SIGTERM_STATUS = 143
 _OVERFLOWS_IN_A_ROW = 20
 _CACHED_BATCH = 64
-_FITTED_TOGETHER = 8
 
 
 @dataclass(frozen=True)
@@ -72,14 +62,15 @@ class Trainer:
         self.steps = len(balanced_batches(self.targets, recipe.train.batch_size, per_class, [0]))
         self.progress = Progress()
         self.descriptors: Cache | None = None
+        self._resumed: Checkpoint | None = None
 
-    def run(self, cache: Cache | None = None) -> Progress:
-        """Afterwards the model holds the weights that validated best, or with no validation the last.
+    def prepare(self, cache: Cache | None = None) -> None:
+        """Load the last checkpoint, or with none fit the pools and the head to the images.
 
         Args:
             cache: The descriptors of an earlier run that had the same backbone, pools, images and seed.
         """
-        resumed = self._load(LAST)
+        resumed = self._resumed = self._load(LAST)
         if resumed:
             self.progress = resumed.progress
             say(f"Going on from step {self.progress.step:,} of stage {self.progress.stage}.")
@@ -91,7 +82,13 @@ class Trainer:
                 self.feed, self.views + self.validation.views, cache or Cache(self.processes)
             )
         if not resumed:
-            self._fit_neck()
+            targets, whitening = np.tile(self.targets, len(self.flips)), self.recipe.train.whitening
+            fit_head(self.model, lambda rows: self._described([self.views[i] for i in rows]), targets, whitening)
+            self.processes.copy_from_main(self.objective)
+
+    def train(self) -> Progress:
+        """Afterwards the model holds the weights that validated best, or with no validation the last."""
+        resumed, self._resumed = self._resumed, None
         with accelerating(self.feed, self.recipe, self.folder) as accelerator, watching_sigterm() as stop:
             for stage in range(self.progress.stage, 3):
                 if stage > self.progress.stage:
@@ -145,16 +142,6 @@ class Trainer:
         cache, starts = self.descriptors, range(0, len(views), _CACHED_BATCH)
         return (cache.get(views[start : start + _CACHED_BATCH])[0] for start in starts)
 
-    def _fit_neck(self) -> None:
-        """The sample is made of groups from one class, so that even tiny classes show how a class varies."""
-        groups = balanced_batches(np.tile(self.targets, len(self.flips)), 1, _FITTED_TOGETHER, [0]).ravel()
-        chosen = some_of(list(dict.fromkeys(groups.tolist()))[:MAX_FITTED], MAX_FITTED)
-        targets = torch.from_numpy(self.targets[np.array(chosen) % len(self.paths)])
-        size, whitening = self.model.neck.out_features, self.recipe.train.whitening
-        descriptors = self._described([self.views[i] for i in chosen])
-        fit_neck(self.model, descriptors, lambda sketches: by_classes(sketches, targets, size, whitening))
-        self.processes.copy_from_main(self.objective)
-
     def _batches(self, stage: int, epoch: int) -> list[_Batch]:
         settings, crops = self.recipe.train, stage == 2 and self.recipe.data.augment == "crop"
         order = balanced_batches(self.targets, settings.batch_size, self.per_class, [settings.seed, stage, epoch])
@@ -186,7 +173,7 @@ class Trainer:
         if optimizer is None:
             return
         if resumed:
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": resumed.optimizer})
+            restore(optimizer, resumed.optimizer)
             if accelerator.scaler and resumed.scaler:
                 accelerator.scaler.load_state_dict(resumed.scaler)
         # Prepared for each stage: DDP knows only the weights that were trainable when it was made.

@@ -57,3 +57,12 @@ def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, ste
     warmup = int(_WARMUP * steps)
     # Counted from 1, so that neither the first step nor the last has a rate of 0.
     return optimizer, CosineLRScheduler(optimizer, steps + 1, warmup_t=warmup, t_in_epochs=False)
+
+
+def restore(optimizer: torch.optim.Optimizer, state: dict[int, dict[str, Any]]) -> None:
+    """A checkpoint stores tensors contiguously, and a fused step needs each laid out as its channels-last weight."""
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for parameter, values in optimizer.state.items():
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                values[name] = torch.empty_like(parameter).copy_(value)

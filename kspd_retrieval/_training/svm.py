@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._data import Sample
 from .._embedding import Feed, View, fit_neck, initialize_pools, principal_directions, some_of
+from .._models import Classifier
 from .._pooling import unit
 
 
@@ -17,7 +18,7 @@ def fit_svm(feed: Feed, samples: Sequence[Sample]) -> None:
 
     model, samples = feed.model, some_of(samples, len(samples))
     projection, classes, views = model.neck.projection, model.classes, [View(sample.path) for sample in samples]
-    assert projection is not None and classes is not None
+    assert projection is not None and classes is not None and isinstance(model.classifier, Classifier)
     initialize_pools(feed, views)
 
     def standardised(x: Tensor) -> Tensor:
@@ -33,6 +34,5 @@ def fit_svm(feed: Feed, samples: Sequence[Sample]) -> None:
         weight, bias = torch.from_numpy(svm.coef_), torch.from_numpy(svm.intercept_)
         if len(classes) == 2:  # Two classes share one hyperplane.
             weight, bias = torch.cat([-weight, weight]), torch.cat([-bias, bias])
-        classifier = model.get_classifier()
-        classifier.load_state_dict({"weight": weight / classifier.scale, "bias": bias})  # type: ignore[operator]
+        model.classifier.set_linear(weight, bias)
     feed.processes.copy_from_main(model)

@@ -17,6 +17,7 @@ def test_principal_directions_agree_with_scikit_learn(shape):
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_a_few_images_give_a_compression_that_keeps_later_ones_apart(count):
+    torch.manual_seed(1)  # With 0, the images would be the rows of the compression's own random projection.
     weight, later = by_variance(torch.randn(count, 2000), 256), torch.randn(10, 2000)
     ratios = torch.pdist(later @ weight.T) / torch.pdist(later)
     assert 0.8 < ratios.min() < ratios.max() < 1.2

@@ -126,7 +126,8 @@ def test_fisher_holds_the_gradients_of_scikit_learns_mixture(maps):
     from skimage.feature import fisher_vector
 
     x = sets(maps)[0].numpy()
-    mixture = GaussianMixture(2, covariance_type="diag", random_state=0, reg_covar=0.05).fit(np.concatenate(sets(maps)))
+    mixture = GaussianMixture(2, covariance_type="diag", random_state=0, reg_covar=0.05)
+    mixture.fit(np.concatenate([one.numpy() for one in sets(maps)]))
     pool = pool_of("fisher", codewords=2)
     pool.means.copy_(torch.from_numpy(mixture.means_))
     pool.log_variances.copy_(torch.from_numpy(mixture.covariances_).log())

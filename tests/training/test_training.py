@@ -73,8 +73,10 @@ def test_caching_and_checkpointing_change_no_result(trained, settings):
         ({"loss.metric.ProxyAnchorLoss.weight": 0.5}, "ProxyAnchorLoss"),
         ({"loss.metric.ArcFaceLoss.options.margin": 10, "train.precision": "bf16"}, "ArcFaceLoss"),
         ({"loss.metric.TripletMarginLoss.miner": "BatchHardMiner", "data.augment": "crop"}, "TripletMarginLoss"),
-        ({"loss.metric.ContrastiveLoss.distance": "mmd"}, "ContrastiveLoss"),
-        ({"loss.metric.ContrastiveLoss.distance": "emd"}, "ContrastiveLoss"),
+        *(
+            ({"loss.metric.ContrastiveLoss.distance": d, "loss.softmax": 0, f"{PAIRS}.weight": 0}, "ContrastiveLoss")
+            for d in ("mmd", "emd")
+        ),
         *(
             ({"model.horde": {"dim": 32, "order": 3, "projections": p}}, "horde")
             for p in ("fixed", "trained", "cascade")
@@ -163,7 +165,7 @@ def test_damaged_images_are_named_first_and_counted_and_changed_data_is_no_resum
     [
         ({"data.root": "nowhere"}, "does not exist"),
         ({"model.backbone": "resnet81"}, "Unknown backbone"),
-        ({"loss.metric.TripletLoss.weight": 1}, "Did you mean 'TripletMarginLoss'"),
+        ({"loss.metric.TripletMarginLos.weight": 1}, "Did you mean 'TripletMarginLoss'"),
         ({f"{PAIRS}.miner": "Nothing"}, "Unknown miner"),
         ({f"{PAIRS}.options.gamma": 1}, "alpha, beta, base"),
         ({"model.pool": "maclaurin", "model.pool_options.dim": 10**8}, "Lower its option"),
