@@ -1,6 +1,5 @@
 """Matching local descriptors, and keeping those that agree on one motion."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from .._errors import KSPDError
 from .sets import as_sets, cosines
 
-_TRIALS = 100
+_TRIALS = 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,21 @@ def _centres(indices: Tensor, width: int) -> np.ndarray:
     return torch.stack([indices % width, indices // width], 1).cpu().numpy() + 0.5
 
 
+def _ransac(z: np.ndarray, w: np.ndarray, tolerance: float) -> np.ndarray:
+    """The most pairs that fit one motion `w = s·z + t` of the complex plane. Any two do, which is no evidence.
+
+    All trials are one array: a re-ranker asks 20 times a query, and scikit-image's loop would take most of its time.
+    """
+    if len(z) > 2:
+        rng = np.random.default_rng(0)
+        i = rng.integers(len(z), size=(_TRIALS, 1))
+        j = (i + rng.integers(1, len(z), size=(_TRIALS, 1))) % len(z)
+        fits = abs(w[i] + (w[j] - w[i]) / (z[j] - z[i]) * (z - z[i]) - w) < tolerance
+        if (best := fits[fits.sum(1).argmax()]).sum() > 2:
+            return best
+    return np.zeros(len(z), bool)
+
+
 def match_keypoints(a: Tensor, b: Tensor, max_distance: float = 0.5, tolerance: float = 1.0) -> Keypoints:
     """Mutual nearest descriptors of two maps (C, H, W) that agree on one shift, scale and rotation.
 
@@ -38,9 +52,6 @@ def match_keypoints(a: Tensor, b: Tensor, max_distance: float = 0.5, tolerance: 
         max_distance: The largest cosine distance of a match.
         tolerance: How far a match may lie from where the motion puts it, in positions of b.
     """
-    from skimage.measure import ransac
-    from skimage.transform import SimilarityTransform
-
     if a.ndim != 3 or b.ndim != 3:
         raise KSPDError(f"match_keypoints takes two single maps (C, H, W), not {tuple(a.shape)} and {tuple(b.shape)}.")
     similarity = cosines(*as_sets(a.detach(), b.detach()))
@@ -49,18 +60,5 @@ def match_keypoints(a: Tensor, b: Tensor, max_distance: float = 0.5, tolerance: 
     (kept,) = (mutual & (best >= 1 - max_distance)).nonzero(as_tuple=True)
     first, second = _centres(kept, a.shape[2]), _centres(nearest[kept], b.shape[2])
 
-    inliers = None
-    if len(kept) > 2:  # Any two pairs fit some motion.
-        with warnings.catch_warnings(action="ignore"):  # Finding no motion is an answer, not a fault.
-            _, inliers = ransac(
-                (first, second),
-                SimilarityTransform,
-                2,
-                tolerance,
-                max_trials=_TRIALS,
-                stop_probability=0.999,
-                rng=0,
-            )
-    if inliers is None or inliers.sum() <= 2:
-        inliers = np.zeros(len(kept), bool)
+    inliers = _ransac(first @ (1, 1j), second @ (1, 1j), tolerance)
     return Keypoints(first[inliers] / (a.shape[2], a.shape[1]), second[inliers] / (b.shape[2], b.shape[1]))

@@ -27,7 +27,7 @@ class Evaluation:
     predicted: Sequence[str] | None
 
 
-def _reorder(
+def reordering(
     name: str, samples: list[Sample], vectors: np.ndarray, maps: Cache, asked: list[int], held: list[int]
 ) -> Reorder:
     def reorder(query: int, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
@@ -82,7 +82,7 @@ def measure(
         found: dict[str, float] = {"top1": sum(right) / len(right)} if right else {}
         if 0 < len(right) < len(queries):
             warn(f"top1 leaves out {len(queries) - len(right):,} images of classes that the model does not know.")
-        reorder = _reorder(reranker, samples, vectors, maps, asked, held) if reranker else None
+        reorder = reordering(reranker, samples, vectors, maps, asked, held) if reranker else None
         try:
             found |= retrieval_metrics(queries, vectors[asked], gallery, vectors[held], reorder)
         except KSPDError as error:

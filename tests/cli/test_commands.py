@@ -79,7 +79,8 @@ def test_help_and_the_layer_load_no_heavy_library():
     script = (
         "import sys, timm, kspd_retrieval; timm.create_model('kspd_resnet18'); first = set(sys.modules)\n"
         "from kspd_retrieval._cli import main; main(['--version']); main(['index', 'query', '--help'])\n"
-        "heavy = {'faiss', 'pytorch_metric_learning', 'accelerate', 'pydantic', 'matplotlib', 'sklearn', 'pillow_heif'}\n"
+        "heavy = {'faiss', 'pytorch_metric_learning', 'accelerate', 'pydantic',\n"
+        "         'matplotlib', 'sklearn', 'pillow_heif'}\n"
         "assert not heavy & set(sys.modules) and 'cyclopts' not in first"
     )
     out, _ = finish(start(sys.executable, "-c", script))

@@ -72,8 +72,8 @@ def test_fifty_kills_leave_the_index_whole_and_never_trouble_a_reader(index, wri
             else:
                 lengths[step[0]] = time.monotonic() - began
             reopened = kr.Index.open(folder)
-            assert (now := contents(reopened)) in ((before, after) if process.exitcode else (after,))
-            assert len(reopened) == len(before := now)
+            allowed, before = (before, after) if process.exitcode else (after,), contents(reopened)
+            assert before in allowed and len(reopened) == len(before)
     finally:
         done.set()
         reader.join()

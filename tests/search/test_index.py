@@ -1,5 +1,6 @@
 import io
 import os
+from pathlib import Path
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -144,7 +145,7 @@ def test_a_few_unlabelled_photographs_need_no_training(count, pretrained, tmp_pa
 def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, shop, caplog):
     index, query = kr.Index.open(shop / "index"), picture(1, 5)
     first = index.query(query, 9).matches
-    os.unlink(first[1].path)
+    Path(first[1].path).unlink()
     second = index.query(query, 9, rerank=name).matches
     assert {match.id: match.score for match in second} == {match.id: match.score for match in first}
     scores = [match.rerank_score for match in second if match.rerank_score is not None]

@@ -1,0 +1,37 @@
+"""The default head with each of its changes undone, on a frozen ResNet-18.
+
+python -m benchmarks.ablation DATA PROTOCOL
+"""
+
+import argparse
+from typing import Any
+
+from benchmarks.measuring import print_table
+from benchmarks.runs import FROZEN, job_of, metrics_of, percent
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "the default head": {},
+    "channels at unit length": {"model.pool_options.softness": 0.0},
+    "the last stage alone": {"model.stages": 1},
+    "no whitening within classes": {"train.whitening": 0.0},
+    "the whole descriptor": {"model.embed_dim": 0},
+}
+
+
+def row(name: str, settings: dict[str, Any]) -> list[str]:
+    (job := job_of("cpu", settings | VARIANTS[name])).run()
+    metrics = metrics_of(job)
+    return [name, *(percent(metrics[key]) if key in metrics else "" for key in ("top1", "recall@1", "map@r"))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("protocol", choices=["seen", "unseen"])
+    arguments = parser.parse_args()
+    settings = FROZEN | {"data.root": arguments.data, "data.protocol": arguments.protocol}
+    print_table(["head", "top-1", "recall@1", "MAP@R"], (row(name, settings) for name in VARIANTS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""The paper's comparisons with ResNet-18, and its claim that autograd through `eigh` is unstable.
+
+python -m benchmarks.paper DATA [KEY=VALUE ...]
+"""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import kspd_retrieval as kr
+from benchmarks.matrix import both_passes, kernels, through_eigh
+from benchmarks.measuring import print_table
+from benchmarks.runs import job_of, percent
+from kspd_retrieval._embedding import View, some_of
+from kspd_retrieval._search import measure
+from kspd_retrieval._training import parse_overrides
+
+SETTINGS = {
+    "model.backbone": "resnet18",
+    "data.image_size": 224,
+    "data.crop_pct": 0.95,
+    "data.augment": "none",
+    "train.trained_stages": 1,
+    "train.head_epochs": 10,
+    "train.epochs": 2,
+    "train.lr": 1e-4,
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "power, batch norm": {},
+    "logarithm, batch norm": {"model.pool_options.function": "log"},
+    "covariance, batch norm": {"model.pool": "cov"},
+    "power, signed square root": {"model.norm": "sqrt"},
+    "power, nothing": {"model.norm": "none"},
+}
+BATCHES, BATCH = 20, 20
+
+
+def frozen_and_fine_tuned(settings: dict[str, Any]) -> Iterator[str]:
+    """One run, measured after each stage."""
+    job = job_of("paper", settings)
+    trainer = job.trainer()
+    trainer.prepare()
+    for epochs in (0, job.recipe.train.epochs):
+        trainer.epochs[2] = epochs
+        trainer.train()
+        yield percent(measure(job.feed, job.splits.test, job.splits.test).metrics["top1"])
+
+
+def unstable_batches(settings: dict[str, Any]) -> Iterator[list[object]]:
+    job = job_of("paper", settings)
+    views = some_of([View(sample.path) for sample in job.splits.train], BATCHES * BATCH)
+    maps = torch.cat([batch.tensors[0] for batch in job.feed.apply(lambda maps: maps, views, "Sampling")])
+    for name, root in {"autograd through eigh": through_eigh, "ours": lambda K: kr.matrix_power(K, 0.5)}.items():
+        failed = 0
+        for K in map(kernels, maps.split(BATCH)):
+            try:
+                failed += not both_passes(root, K, torch.randn_like(K))[1].isfinite().all()
+            except torch.linalg.LinAlgError:
+                failed += 1
+        yield [name, f"{failed} of {BATCHES}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("settings", nargs="*", help="KEY=VALUE")
+    arguments = parser.parse_args()
+    settings = SETTINGS | parse_overrides(arguments.settings) | {"data.root": arguments.data}
+    print_table(["square root", "batches with a non-finite gradient"], unstable_batches(settings))
+    rows = ([name, *frozen_and_fine_tuned(settings | variant)] for name, variant in VARIANTS.items())
+    print_table(["top-1, %", "frozen", "fine-tuned"], rows)
+
+
+if __name__ == "__main__":
+    main()

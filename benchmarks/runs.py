@@ -1,0 +1,29 @@
+"""Training runs that are held in memory, and share the outputs of their frozen stages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kspd_retrieval._data import Splits
+from kspd_retrieval._embedding import Processes
+from kspd_retrieval._training import Caches, Job, load_recipe, read_splits
+from kspd_retrieval._workflows.train import final_evaluation
+
+FROZEN = {"data.augment": "none", "train.epochs": 0, "train.trained_stages": 0}
+
+_caches: Caches = {}
+
+
+def job_of(recipe: str, settings: Mapping[str, Any], device: str | None = None) -> Job:
+    """It trains on the whole train split."""
+    resolved = load_recipe(recipe, settings)
+    return Job(resolved, read_splits(resolved), Processes.single(device), _caches)
+
+
+def metrics_of(job: Job) -> dict[str, float]:
+    evaluation = final_evaluation(job.feed, job.splits, Splits([], [], []))
+    assert evaluation is not None, "The data has no test split."
+    return evaluation.metrics
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}"

@@ -1,0 +1,26 @@
+"""An epoch of the paper's first stage with ResNet-18, from cached descriptors and from the images.
+
+python -m benchmarks.stage_one DATA
+"""
+
+import argparse
+
+from benchmarks.measuring import print_table, seconds
+from benchmarks.runs import job_of
+
+SETTINGS = {"model.backbone": "resnet18", "data.image_size": 224, "data.augment": "none", "train.epochs": 0}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    settings = SETTINGS | {"data.root": parser.parse_args().data, "train.head_epochs": 1}
+    cached, uncached = (job_of("paper", settings | {"train.cache": cache}).trainer() for cache in (True, False))
+    times = {"filling the cache, once": seconds(cached.prepare)}
+    times |= {"a cached epoch": seconds(cached.train), "an uncached epoch": seconds(uncached.train)}
+    rows = ([name, f"{time:.1f}", f"{time / times['a cached epoch']:.1f}"] for name, time in times.items())
+    print_table(["stage one", "seconds", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

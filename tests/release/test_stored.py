@@ -1,0 +1,78 @@
+"""What earlier releases wrote must open whole. Never write a folder of stored/ again: add one for a new format.
+
+python -m tests.release.test_stored tests/release/stored/VERSION
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kspd_retrieval as kr
+from kspd_retrieval._training import load_recipe
+from kspd_retrieval._training.checkpoints import load_checkpoint
+from kspd_retrieval._workflows.embed import embed
+from tests.photographs import TINY, picture, write_classes, write_picture
+
+RELEASES = sorted(Path(__file__).with_name("stored").glob("*"))
+SMALLEST = {"model.backbone": "test_efficientnet", "model.pool_options.reduce_to": 6, "model.embed_dim": 8}
+
+
+def answer(index):
+    return [[m.id, Path(m.path).name, m.label, dict(m.meta), m.score] for m in index.query(picture(1, 9), 99).matches]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_an_index_answers_as_it_did_and_can_be_changed(stored):
+    index, expected = kr.Index.open(stored / "index"), json.loads((stored / "answer.json").read_text())
+    assert answer(index) == [[*match[:-1], pytest.approx(match[-1], abs=2e-3)] for match in expected]
+    assert all(Path(match.path).is_relative_to(stored) for match in index.query(picture(0, 0), 99).matches)
+    assert index.add(write_picture(stored / "new.png", 2)).added == 1
+    index.rebuild(preset="exact")
+    assert len(index) == len(expected) + 1
+
+
+def test_a_model_gives_the_embeddings_that_it_gave(stored):
+    embed(stored / "run", stored / "photos", stored / "now.npz", None, "cpu")
+    with np.load(stored / "photos.npz") as then, np.load(stored / "now.npz") as now:
+        np.testing.assert_allclose(now["embeddings"], then["embeddings"], atol=2e-3)
+        assert now["fingerprint"] == then["fingerprint"]
+    assert len(kr.Index.build(stored / "again", stored / "photos.npz", stored / "run")) == 8
+    assert kr.load_model(stored / "run").classes == ["class0", "class1"]
+
+
+def test_a_run_resumes_from_its_recipe_and_checkpoint(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    weights = (stored / "run/model/model.safetensors").read_bytes()
+    assert load_checkpoint(stored / "run/checkpoints/last.safetensors").progress.stage == 1
+    assert load_recipe("run/recipe.toml").model.embed_dim == 8
+    shutil.rmtree("run/model")
+    kr.train("run/recipe.toml", {"data.root": "photos"}, out="run", resume=True)
+    assert (stored / "run/model/model.safetensors").read_bytes() == weights
+
+
+def store(folder):
+    photos = write_classes(folder / "photos", 2, 4)
+    kr.train(
+        "cpu", TINY | SMALLEST | {"data.root": photos, "data.val_fraction": 0, "train.epochs": 0}, out=folder / "run"
+    )
+    (folder / "run/report.html").unlink()
+    embed(folder / "run", photos, folder / "photos.npz", None, "cpu")
+    rows = [f"photos/class{n % 2}/{n // 2}.jpg,class{n % 2},sku-{n},{n}.50" for n in range(6)]
+    (folder / "table.csv").write_text("\n".join(["path,label,id,price", *rows]))
+    # One removal and one addition lie outside the snapshot.
+    index = kr.Index.build(folder / "index", folder / "table.csv", folder / "run", preset="hnsw")
+    index.remove(id="sku-2")
+    index.add(photos / "class1/3.jpg", label="late")
+    (folder / "answer.json").write_text(json.dumps(answer(index)) + "\n")
+
+
+if __name__ == "__main__":
+    store(Path(sys.argv[1]).absolute())
