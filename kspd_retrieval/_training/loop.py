@@ -95,9 +95,9 @@ class Trainer:
                     self.progress.stage, self.progress.step, self.descriptors, resumed = stage, 0, None, None
                 if self.progress.step < self.epochs[stage] * self.steps:
                     self._train_stage(accelerator, resumed, stop)
-                    # A DDP wrapper's hooks stay on the weights for as long as the wrapper lives.
-                    accelerator.free_memory()
-                    gc.collect()
+                    if self.processes.count > 1:  # A DDP wrapper's hooks stay on the weights as long as it lives.
+                        accelerator.free_memory()
+                        gc.collect()
         if self.progress.best is not None:
             self._load(BEST)
         self.model.eval()

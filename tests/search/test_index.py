@@ -1,10 +1,10 @@
 import io
 import os
-from pathlib import Path
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
