@@ -15,7 +15,7 @@ def balanced_batches(targets: np.ndarray, batch_size: int, per_class: int, seed:
     shuffled = rng.permutation(len(targets))
     if per_class > 1:
         by_class = shuffled[np.argsort(targets[shuffled], kind="stable")]
-        groups, times = [], []
+        groups, times = list[np.ndarray](), list[float]()
         for members in np.split(by_class, np.flatnonzero(np.diff(targets[by_class])) + 1):
             count = -(-len(members) // per_class)
             groups.extend(np.resize(members, (count, min(per_class, len(members)))))

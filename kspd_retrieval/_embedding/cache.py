@@ -49,7 +49,7 @@ class Cache:
             if view not in self._offsets:
                 self._offsets[view] = self._file.seek(0, 2) if i in mine else None
                 if i in mine:
-                    self._file.write(rows[i - mine.start].numpy())
+                    self._file.write(rows[i - mine.start].numpy().data)
 
     def get(self, views: Sequence[View]) -> list[Tensor]:
         """The whole batch, on every process."""

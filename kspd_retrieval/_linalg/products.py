@@ -6,6 +6,7 @@ A kernel matrix has eigenvalues five orders of magnitude apart. TF32 and bf16 pr
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ _ONEDNN_FROM = 192
 
 _lock = threading.Lock()
 _users = 0
-_lowered: list[tuple[object, str]] = []
+_lowered: list[tuple[Any, str]] = []
 
 
 @contextmanager

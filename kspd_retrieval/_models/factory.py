@@ -110,30 +110,30 @@ def _create(
 
 
 @register_model
-def kspd_net(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+def kspd_net(pretrained: bool = False, backbone: str = "vgg16", **kwargs: Any) -> PooledNet:
     """Any timm `backbone` under any `pool`. `pretrained` means a pretrained backbone under a new head."""
-    return _create("kspd_net", pretrained, **{"backbone": "vgg16"} | kwargs)
+    return _create("kspd_net", pretrained, backbone=backbone, **kwargs)
 
 
 @register_model
-def kspd_vgg16(pretrained: bool = False, **kwargs: Any) -> PooledNet:
+def kspd_vgg16(pretrained: bool = False, backbone: str = "vgg16", **kwargs: Any) -> PooledNet:
     """The paper's model: VGG-16 up to conv5_3, at 448 px."""
-    return _create("kspd_vgg16", pretrained, **{"backbone": "vgg16"} | kwargs)
+    return _create("kspd_vgg16", pretrained, backbone=backbone, **kwargs)
 
 
 @register_model
-def kspd_vgg19(pretrained: bool = False, **kwargs: Any) -> PooledNet:
-    return _create("kspd_vgg19", pretrained, **{"backbone": "vgg19"} | kwargs)
+def kspd_vgg19(pretrained: bool = False, backbone: str = "vgg19", **kwargs: Any) -> PooledNet:
+    return _create("kspd_vgg19", pretrained, backbone=backbone, **kwargs)
 
 
 @register_model
-def kspd_resnet18(pretrained: bool = False, **kwargs: Any) -> PooledNet:
-    return _create("kspd_resnet18", pretrained, **{"backbone": "resnet18"} | kwargs)
+def kspd_resnet18(pretrained: bool = False, backbone: str = "resnet18", **kwargs: Any) -> PooledNet:
+    return _create("kspd_resnet18", pretrained, backbone=backbone, **kwargs)
 
 
 @register_model
-def kspd_resnet50(pretrained: bool = False, **kwargs: Any) -> PooledNet:
-    return _create("kspd_resnet50", pretrained, **{"backbone": "resnet50"} | kwargs)
+def kspd_resnet50(pretrained: bool = False, backbone: str = "resnet50", **kwargs: Any) -> PooledNet:
+    return _create("kspd_resnet50", pretrained, backbone=backbone, **kwargs)
 
 
 def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet:
@@ -145,7 +145,8 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
         options: The pool's own, and `num_classes`, `embed_dim`, `head`, `stages`, `norm` or `sketch_dim`.
     """
     num_classes = options.pop("num_classes", getattr(model, "num_classes", 0))
-    settings = {"head": "tuned", "pool": pool} | {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
+    settings: dict[str, Any] = {"head": "tuned", "pool": pool}
+    settings |= {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
     settings["pool_options"] = settings.get("pool_options", {}) | options
     net = model.backbone.net if isinstance(model, PooledNet) else model
     swapped = _assemble(copy.deepcopy(net), "kspd_net", settings, num_classes, 0.0)

@@ -23,7 +23,7 @@ class HORDE(nn.Module):
         super().__init__()
         pool = create_pool("horde", channels, **options)
         assert isinstance(pool, HORDEPool)
-        self.pool, self.joined = pool, joined
+        self.pool, self.joined, self.embed_dim = pool, joined, embed_dim
         self.projections = nn.ModuleList(nn.Linear(pool.dim, embed_dim, bias=False) for _ in range(pool.order - 1))
         self.out_features = embed_dim * len(self.projections)
 

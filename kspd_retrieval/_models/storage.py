@@ -55,7 +55,7 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
     with atomically(target) as partial:
         partial.mkdir()
         labels = {"label_names": names} if names and model.num_classes else {}
-        save_config_for_hf(model, partial / CONFIG, labels)
+        save_config_for_hf(model, str(partial / CONFIG), labels)
         # timm adds the live model's own notion of its arguments; ours are complete, and name no other folder.
         config = json.loads((partial / CONFIG).read_text()) | {"model_args": arguments}
         config["pretrained_cfg"].pop("label_names", None)

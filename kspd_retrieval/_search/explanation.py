@@ -38,8 +38,9 @@ def explain(
             features = model.neck.project(model.describe(maps))
             gradients = torch.autograd.grad((features * unit(features.detach()).flip(0)).sum(), maps)
         heats = [(m.detach() * gradient).sum(1, keepdim=True) for m, gradient in zip(maps, gradients, strict=True)]
-        heat = sum(torch.nn.functional.adaptive_avg_pool2d(h, maps[-1].shape[2:]) * h[0].numel() for h in heats)
-        heat = torch.as_tensor(heat)[:, 0].clamp_min(0)
+        size = maps[-1].shape[2], maps[-1].shape[3]
+        pooled = [torch.nn.functional.adaptive_avg_pool2d(h, size) * h[0].numel() for h in heats]
+        heat = torch.cat(pooled, 1).sum(1).clamp_min(0)
         explanations[position - 1] = Explanation(
             np.stack([feed.preprocessing.pixels(sources[i]) for i in (0, position)]),
             (heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu().numpy(),

@@ -68,7 +68,8 @@ class Snapshot:
 
     def __init__(self, index: Any, info: SnapshotInfo) -> None:
         self.index, self.info = index, info
-        self._on_gpus, self._gpu_lock = None, threading.Lock()
+        self._on_gpus: Any = None
+        self._gpu_lock = threading.Lock()
         for name, value in info.parameters.items():
             faiss.ParameterSpace().set_index_parameter(index, name, value)
 
@@ -85,7 +86,7 @@ class Snapshot:
                     file.stat()  # Raises if a writer has just replaced it.
                     raise
             else:
-                index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
+                index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
         snapshot = cls(index, info)
         if gpus and faiss.get_num_gpus() > 0 and info.parameters.get("nprobe", 1) <= _GPU_MAX_K:
             with suppress(RuntimeError):  # HNSW and most PQ sizes have no GPU form, and memory may be short.
@@ -178,5 +179,5 @@ def write_snapshot(catalogue: Catalogue) -> None:
         info = _tune(index, info, catalogue, shuffled[-_QUERIES:])
     file = catalogue.folder / info.file
     with atomically(file) as partial, partial.open("wb") as stream:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))  # type: ignore[attr-defined]
     settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=_checksum(file)))

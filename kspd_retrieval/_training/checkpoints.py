@@ -50,7 +50,7 @@ def save_checkpoint(file: Path, checkpoint: Checkpoint) -> None:
         raise KSPDError(
             "The weights are not finite. The last good checkpoint is kept. Lower train.lr or train.head_lr."
         )
-    plain = {}
+    plain: dict[str, Any] = {}
     for number, state in checkpoint.optimizer.items():
         for name, value in state.items():
             (tensors if isinstance(value, Tensor) else plain)[f"optimizer.{number}.{name}"] = value

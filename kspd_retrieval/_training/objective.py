@@ -40,8 +40,8 @@ class Objective(nn.Module):
         self.metrics, self.of_orders = nn.ModuleDict(), nn.ModuleList()
         for name, settings in recipe.metric_losses.items():
             self.metrics[name] = Metric(name, settings, classes, model.neck.out_features, channels)
-        for projection in model.horde.projections if model.horde else []:
-            own = {n: Metric(n, s, classes, len(projection.weight), channels) for n, s in recipe.metric_losses.items()}
+        for size in [model.horde.embed_dim] * len(model.horde.projections) if model.horde else []:
+            own = {n: Metric(n, s, classes, size, channels) for n, s in recipe.metric_losses.items()}
             self.of_orders.append(nn.ModuleDict({name: metric for name, metric in own.items() if not metric.on_maps}))
         self.to(feed.processes.device)
 
@@ -56,7 +56,7 @@ class Objective(nn.Module):
         torch.manual_seed(seed)  # From here on every process must draw alike.
         with torch.autocast(targets.device.type, enabled=False):  # bf16 would also round a loss's proxies, in place.
             features = model.neck(tensors[0] if described else self._gathered(model.describe(maps)))
-            terms = {}
+            terms: dict[str, Any] = {}
             if self.settings.softmax:
                 smoothing = self.settings.label_smoothing
                 entropy = nn.functional.cross_entropy(model.classify(features), targets, label_smoothing=smoothing)

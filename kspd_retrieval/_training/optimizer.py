@@ -16,7 +16,7 @@ _FUSED = ("adam", "adamw", "sgd")
 
 
 def require_optimizer(name: str) -> None:
-    require_choice("optimizer", name, list_optimizers())
+    require_choice("optimizer", name, list(map(str, list_optimizers())))
 
 
 def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, steps: int) -> tuple[Any, Any]:
@@ -45,6 +45,7 @@ def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, ste
             groups.setdefault((lr, parameter.ndim > 1 and name not in undecayed), []).append(parameter)
     if not groups:
         return None, None
+    options: dict[str, Any] = {"fused": True} if settings.optimizer in _FUSED else {}
     optimizer = create_optimizer_v2(
         [
             {"params": parameters, "lr": lr, "weight_decay": settings.weight_decay * decayed}
@@ -52,7 +53,7 @@ def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, ste
         ],
         settings.optimizer,
         settings.lr,
-        **({"fused": True} if settings.optimizer in _FUSED else {}),
+        **options,
     )
     warmup = int(_WARMUP * steps)
     # Counted from 1, so that neither the first step nor the last has a rate of 0.

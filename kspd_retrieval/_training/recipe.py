@@ -25,8 +25,8 @@ class Section(BaseModel):
 class Data(Section):
     root: str | None = None
     protocol: Literal["seen", "unseen"] = "seen"
-    image_size: int | None = Field(None, ge=32, le=4096)
-    crop_pct: float | None = Field(None, gt=0, le=1)
+    image_size: int | None = Field(default=None, ge=32, le=4096)
+    crop_pct: float | None = Field(default=None, gt=0, le=1)
     crop_mode: Literal["center", "squash"] = "center"
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
@@ -71,8 +71,8 @@ class Train(Section):
     method: Literal["gradient", "svm"] = "gradient"
     head_epochs: Count = 5
     epochs: Count = 10
-    batch_size: int = Field(32, ge=2)
-    per_class: int = Field(4, ge=1)
+    batch_size: int = Field(default=32, ge=2)
+    per_class: int = Field(default=4, ge=1)
     optimizer: str = "adamw"
     lr: Amount = 1e-4
     neck_lr: Amount = 1e-4
@@ -83,7 +83,7 @@ class Train(Section):
     cache: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     grad_checkpointing: bool = False
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
 
 

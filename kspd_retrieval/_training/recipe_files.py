@@ -93,7 +93,7 @@ def _explain(error: ValidationError) -> KSPDError:
 
 def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
     for key, value in flattened(overrides):
-        plain = str(value) if isinstance(value, Path) else value
+        plain: Any = str(value) if isinstance(value, Path) else value
         settings = _merged(settings, functools.reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], plain))
     try:
         return Recipe.model_validate(settings)
