@@ -63,12 +63,13 @@ class Pool(nn.Module):
     @torch.no_grad()
     def initialize(self, maps: Tensor) -> None:
         """Start from the feature maps of training images whatever the pool takes from data."""
-        descriptors = local_descriptors(maps.float()).flatten(0, 1)
+        descriptors = local_descriptors(maps.float()).flatten(0, 1).contiguous()
         if self.reduction is not None:
             # The directions in which whole images differ matter most. Those within an image fill up the rest.
-            means = maps.float().mean((2, 3))
-            moment = means.T @ means / len(means) + _WITHIN_IMAGES * descriptors.T @ descriptors / len(descriptors)
-            directions = torch.linalg.eigh(moment.cpu().double()).eigenvectors
+            # In fp32, the rounding of the strongest would turn the weakest.
+            means = descriptors.unflatten(0, (len(maps), -1)).mean(1).cpu().double()
+            within = (descriptors.T @ descriptors).cpu().double() / len(descriptors)
+            directions = torch.linalg.eigh(means.T @ means / len(means) + _WITHIN_IMAGES * within).eigenvectors
             self.reduction.copy_(directions.flip(1)[:, : self.channels].T)
             descriptors = descriptors @ self.reduction.T
         self.fit(descriptors)

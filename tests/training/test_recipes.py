@@ -1,4 +1,6 @@
 import pytest
+import timm
+import torch
 
 import kspd_retrieval as kr
 from kspd_retrieval._files import shipped
@@ -76,10 +78,21 @@ FEW_STEPS = {"model.pretrained": False, "train.head_epochs": 1, "train.epochs": 
     ids=str,
 )
 def test_every_shipped_recipe_runs_on_its_layout(name, overrides, tmp_path):
-    """`paper-cub` keeps its 448 px, so VGG-16 takes real steps at the paper's size."""
     data = LAYOUTS.get(name.rpartition("-")[2], layouts.cub)(tmp_path / "data")
-    size = {} if name == "paper-cub" else {"data.image_size": 64}
-    metrics = kr.train(name, FEW_STEPS | size | overrides | {"data.root": data}, out=tmp_path / "run")
+    metrics = kr.train(name, FEW_STEPS | overrides | {"data.root": data, "data.image_size": 48}, out=tmp_path / "run")
     assert metrics["queries"] == 8
     assert ("top1" in metrics) == (not name.startswith("retrieval"))
     assert kr.load_model(tmp_path / "run").head.pool == load_recipe(name, overrides).model.pool
+
+
+@pytest.mark.slow
+def test_vgg16_takes_training_steps_at_the_papers_size():
+    model, images, losses = timm.create_model("kspd_vgg16", num_classes=2, embed_dim=0), torch.randn(2, 3, 448, 448), []
+    first = model.backbone.net.features[0].weight
+    optimizer, before = torch.optim.Adam(model.parameters(), 1e-5), first.detach().clone()
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.cross_entropy(model(images), torch.arange(2))).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[1] < losses[0] and not first.equal(before)
