@@ -19,12 +19,13 @@ from kspd_retrieval._training import parse_overrides
 
 SETTINGS = {
     "model.backbone": "resnet18",
+    "model.pool_options.reduce_to": 256,
     "data.image_size": 224,
     "data.crop_pct": 0.95,
     "data.augment": "none",
     "train.trained_stages": 1,
     "train.head_epochs": 10,
-    "train.epochs": 2,
+    "train.epochs": 1,
     "train.lr": 1e-4,
 }
 VARIANTS: dict[str, dict[str, Any]] = {

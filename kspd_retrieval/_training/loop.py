@@ -82,8 +82,8 @@ class Trainer:
                 self.feed, self.views + self.validation.views, cache or Cache(self.processes)
             )
         if not resumed:
-            targets, whitening = np.tile(self.targets, len(self.flips)), self.recipe.train.whitening
-            fit_head(self.model, lambda rows: self._described([self.views[i] for i in rows]), targets, whitening)
+            targets = np.tile(self.targets, len(self.flips))
+            fit_head(self.model, lambda rows: self._described([self.views[i] for i in rows]), targets, self.recipe)
             self.processes.copy_from_main(self.objective)
 
     def train(self) -> Progress:

@@ -69,7 +69,7 @@ class Loss(Section):
 
 class Train(Section):
     method: Literal["gradient", "svm"] = "gradient"
-    head_epochs: Count = 5
+    head_epochs: Count = 3
     epochs: Count = 10
     batch_size: int = Field(default=32, ge=2)
     per_class: int = Field(default=4, ge=1)

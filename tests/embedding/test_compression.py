@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
 
-from kspd_retrieval._embedding.compression import by_classes, by_variance, principal_directions
+from kspd_retrieval._embedding.compression import by_classes, by_variance, principal_directions, ridge
 
 
 @pytest.mark.parametrize("shape", [(20, 300), (300, 20)])
@@ -27,6 +28,15 @@ def test_what_varies_within_classes_is_damped():
     targets = torch.arange(200) % 10
     x = torch.randn(10, 8)[targets] + 0.1 * torch.randn(200, 8)
     x[:, 0] += 5 * torch.randn(200)
-    gains = by_classes(x, targets, 8, whitening=2).norm(dim=0)
+    gains = by_classes(x, targets, 16, whitening=2, emphasis=0).norm(dim=0)
     assert gains[0] == pytest.approx(17**-0.5, abs=0.01)  # It holds nearly all of the variance: λ = 8 · mean λ.
     assert gains[1:].min() > 0.95
+
+
+@pytest.mark.parametrize("shape", [(20, 300), (300, 20)])
+def test_ridge_agrees_with_scikit_learn_and_survives_the_compression(shape):
+    x, targets = torch.randn(shape), torch.arange(shape[0]) % 3
+    expected = Ridge(alpha=x.square().sum().item() / shape[1], fit_intercept=False).fit(x, torch.eye(3)[targets]).coef_
+    np.testing.assert_allclose(ridge(x, targets, 3), expected, atol=1e-5)
+    projection = by_classes(x, targets, 8, whitening=2, emphasis=0.5)
+    np.testing.assert_allclose(ridge(x, targets, 3, projection) @ projection, expected, atol=1e-4)
