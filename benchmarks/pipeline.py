@@ -4,10 +4,14 @@ python -m benchmarks.pipeline DATA [--device cuda]
 """
 
 import argparse
+import io
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import timm
 import torch
 from PIL import Image
@@ -18,7 +22,7 @@ from torch.utils.data import DataLoader
 
 import kspd_retrieval as kr
 from benchmarks.measuring import Work, interleaved, peak_megabytes, print_table
-from kspd_retrieval._data import Sample, Splits, classes_of, read_data
+from kspd_retrieval._data import ImageSource, Sample, Splits, classes_of, read_data
 from kspd_retrieval._embedding import Feed, Processes, View, collect, fit_to_collection
 from kspd_retrieval._training import Job, load_recipe
 
@@ -62,10 +66,10 @@ class Plain(torch.utils.data.Dataset):
             self.optimizer.zero_grad()
 
 
-def our_epoch(samples: Sequence[Sample], processes: Processes, precision: str) -> Work:
+def our_epoch(samples: Sequence[Sample], processes: Processes) -> Work:
     """Stage two of the default recipe, with every stage trained and nothing cached."""
     settings = {"model.backbone": BACKBONE, "data.image_size": 224, "train.head_epochs": 0, "train.epochs": 1}
-    recipe = load_recipe("default", settings | {"train.batch_size": BATCH, "train.precision": precision})
+    recipe = load_recipe("default", settings | {"train.batch_size": BATCH})
     trainer = Job(recipe, Splits(samples, [], []), processes).trainer()
     trainer.prepare()
 
@@ -83,6 +87,29 @@ def rows(peers: dict[str, Work], images: int, rounds: int, device: torch.device)
         yield [name, f"{1000 * time / images:.1f}", f"{times['plain'] / time:.2f}", f"{memory[name]:.0f}"]
 
 
+def mosaic(samples: Sequence[Sample], seed: int) -> bytes:
+    """A JPEG of 2,688 px with real detail at every scale, which is decoded at exactly a quarter."""
+    rng, canvas = random.Random(seed), Image.new("RGB", (2688, 2688))
+    for corner in itertools.product(range(0, 2688, 336), repeat=2):
+        canvas.paste(Image.open(rng.choice(samples).path).resize((336, 336)), corner)
+    canvas.save(content := io.BytesIO(), "JPEG", quality=90)
+    return content.getvalue()
+
+
+def embed(feed: Feed, sources: Iterable[ImageSource]) -> Tensor:
+    return collect(feed.embed([View(source) for source in sources])).tensors[0]
+
+
+def shortcuts(feed: Feed, samples: Sequence[Sample]) -> Iterator[list[str]]:
+    paths, large = [sample.path for sample in samples[::4][:16]], [mosaic(samples, seed) for seed in range(8)]
+    pairs = {
+        "bf16": (embed(feed, paths), embed(Feed(feed.model, feed.processes, "bf16"), paths)),
+        "decoding at reduced size": (embed(feed, large), embed(feed, (Image.open(io.BytesIO(b)) for b in large))),
+    }
+    for name, pair in pairs.items():
+        yield [name, f"{cosine_similarity(*pair).min():.4f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
@@ -90,26 +117,20 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=192, help="half as many train")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    processes, dataset = Processes.single(arguments.device), read_data(arguments.data)
-    groups = [[sample for sample in dataset.samples if sample.label == name] for name in dataset.classes]
-    samples = [
-        group[i] for start in range(0, 24, 4) for group in groups for i in range(start, start + 4) if i < len(group)
-    ]
-    samples, device, header = samples[: arguments.images], processes.device, ["ms an image", "speed", "peak MB"]
+    processes, everything = Processes.single(arguments.device), read_data(arguments.data).samples
+    # Four images at a time from one class, so that a batch has pairs.
+    starts = np.linspace(0, len(everything) - 4, arguments.images // 4, dtype=int)
+    samples = [sample for start in starts for sample in everything[start : start + 4]]
+    device, header = processes.device, ["ms an image", "speed", "peak MB"]
 
-    model, views = kr.load_model(BACKBONE), [View(sample.path) for sample in samples]
-    fit_to_collection(Feed(model, processes), samples)  # So that the embeddings are centred.
-    ours = {
-        p: partial(lambda p: collect(Feed(model, processes, p).embed(views)).tensors[0], p) for p in ("fp32", "bf16")
-    }
-    peers = {"plain": Plain(samples, False, device).embed} | {f"ours, {name}": work for name, work in ours.items()}
+    feed = Feed(kr.load_model(BACKBONE), processes)
+    fit_to_collection(feed, samples)  # So that the embeddings are centred.
+    peers = {"plain": Plain(samples, False, device).embed, "ours": partial(embed, feed, [s.path for s in samples])}
     print_table(["embedding", *header], rows(peers, len(samples), arguments.rounds, device))
-    cosines = cosine_similarity(ours["fp32"](), ours["bf16"]())
-    print(f"\nCosine of bf16 with fp32: mean {cosines.mean():.4f}, least {cosines.min():.4f}")
+    print_table(["shortcut", "least cosine with the plain way"], shortcuts(feed, samples))
 
     samples = samples[: len(samples) // 2]
-    peers = {"plain": Plain(samples, True, device).epoch}
-    peers |= {f"ours, {precision}": our_epoch(samples, processes, precision) for precision in ("auto", "fp32")}
+    peers = {"plain": Plain(samples, True, device).epoch, "ours": our_epoch(samples, processes)}
     print_table(["training", *header], rows(peers, len(samples), arguments.rounds, device))
 
 
