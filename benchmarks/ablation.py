@@ -11,10 +11,12 @@ from benchmarks.runs import FROZEN, job_of, metrics_of, percent
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "the default head": {},
-    "channels at unit length": {"model.pool_options.softness": 0.0},
     "the last stage alone": {"model.stages": 1},
     "no whitening within classes": {"train.whitening": 0.0},
+    "batch norm": {"model.norm": "batch"},
     "the whole descriptor": {"model.embed_dim": 0},
+    "channels at unit length": {"model.pool_options.softness": 0.0},
+    "512 channels": {"model.pool_options.reduce_to": 512},
 }
 
 
@@ -28,9 +30,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("protocol", choices=["seen", "unseen"])
+    parser.add_argument("--skip", nargs="*", default=[], choices=VARIANTS)
     arguments = parser.parse_args()
     settings = FROZEN | {"data.root": arguments.data, "data.protocol": arguments.protocol}
-    print_table(["head", "top-1", "recall@1", "MAP@R"], (row(name, settings) for name in VARIANTS))
+    print_table(
+        ["head", "top-1", "recall@1", "MAP@R"], (row(name, settings) for name in VARIANTS if name not in arguments.skip)
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from .._errors import require_choice
 from .._matching import emd, match_kernel, match_keypoints, mmd
 
 DEPTH = 20
-_WEIGHT = 0.5
+_WEIGHT = 0.25
 _EXPANSION_NEIGHBOURS = 5
 
 _SIMILARITIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
