@@ -25,7 +25,7 @@ SETTINGS = {
     "loss.metric.ContrastiveLoss.weight": 1.0,
     "train.trained_stages": 1,
     "train.head_epochs": 0,
-    "train.epochs": 3,
+    "train.epochs": 2,
 }
 HORDE = {"model.horde.dim": 2048, "model.horde.order": 5, "model.horde.joined": True}
 
