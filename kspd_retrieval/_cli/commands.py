@@ -28,7 +28,7 @@ To do the same with your own photographs, in one sub-folder for each class:
 
 @app.command
 def demo(*, out: str | None = None, device: Device = None) -> None:
-    """Train, measure, index and search on bundled photographs, in about a minute.
+    """Train, measure, index and search on bundled photographs, in a minute or two.
 
     Example: `kspd demo --out kspd-demo`
 

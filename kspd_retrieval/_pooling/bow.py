@@ -19,7 +19,7 @@ class BagOfWordsPool(Pool):
         *,
         reduce_to: int = 0,
         codewords: int = 1024,
-        gamma: float = 10.0,
+        gamma: float = 20.0,
         hard: bool = False,
     ) -> None:
         super().__init__(in_channels, reduce_to)

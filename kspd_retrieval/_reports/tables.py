@@ -21,15 +21,21 @@ def figure(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
 
 
+def _with_spread(row: PoolRow, name: str, scale: int, digits: int) -> str:
+    """One seed has no spread, which is not the same as a spread of 0."""
+    mean = f"{scale * row.means[name]:.{digits}f}"
+    return f"{mean} ± {scale * row.spreads[name]:.{digits}f}" if any(row.spreads.values()) else mean
+
+
 def comparison_table(rows: Sequence[PoolRow]) -> list[list[str]]:
     names = [name for name in ("top1", "recall@1", "recall@8", "map@r") if name in rows[0].means]
     return [["pool", *(f"{name}, %" for name in names), "dim", "descriptor", "seconds"]] + [
         [
             row.pool,
-            *(f"{100 * row.means[name]:.1f} ± {100 * row.spreads[name]:.1f}" for name in names),
+            *(_with_spread(row, name, 100, 1) for name in names),
             f"{row.dim:,}",
             f"{row.descriptor_dim:,}",
-            f"{row.means['seconds']:.0f} ± {row.spreads['seconds']:.0f}",
+            _with_spread(row, "seconds", 1, 0),
         ]
         for row in rows
     ]

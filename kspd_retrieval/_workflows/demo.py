@@ -25,9 +25,9 @@ _PHOTOGRAPHS = {
     "motorcycle": lambda: skimage_data.stereo_motorcycle()[0],
     "tissue": skimage_data.immunohistochemistry,
 }
-_QUERIED = ("cat", "motorcycle", "gravel", "tissue", "coffee")
+_QUERIED = ("motorcycle", "gravel", "tissue", "coffee", "cat")
 _GRID, _TILE = 4, 128
-_SETTINGS = {"data.image_size": _TILE, "train.head_epochs": 5, "train.epochs": 2}
+_SETTINGS = {"data.image_size": _TILE}
 
 
 def cut_tiles(folder: Path) -> None:

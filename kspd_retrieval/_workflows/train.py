@@ -128,7 +128,7 @@ def train(
         write_text(folder / _METRICS, json.dumps(metrics, indent=2) + "\n")
         feed = Feed(model, Processes(processes.device))
         report = describe_run(summary, as_toml(settings), history, evaluation, feed)
-        write_text(folder / "report.html", run_page(f"Run {folder.name}", report))
+        write_text(folder / "report.html", run_page(f"Training report: {folder.name}", report))
 
     processes.from_main(write_results)
     return metrics
