@@ -44,6 +44,9 @@ def _divided_differences(values: Tensor, alpha: float | None) -> Tensor:
 
     `λ_j^(α-1) expm1(αu) / expm1(u)` for the power, and `λ_j^-1 u / expm1(u)` for the logarithm.
     """
+    if alpha == 0.5:  # The square root has a form with no exponential.
+        roots = values.sqrt()
+        return (roots[:, :, None] + roots[:, None, :]).reciprocal_()
     logs = values.log()
     # On a tie, a u just below 0 gives the quotient its limit.
     u = (logs[:, :, None] - logs[:, None, :]).abs_().clamp_min_(1e-18).neg_()

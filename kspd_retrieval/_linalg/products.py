@@ -11,8 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# MKL takes a slow path on AMD's processors, where oneDNN is twice as fast.
-_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+# MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. Without AVX-512, MKL is faster.
+_ONEDNN = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 _ONEDNN_FROM = 192
 
 _lock = threading.Lock()
