@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,8 @@ def accelerating(feed: Feed, recipe: Recipe, folder: Path | None) -> Iterator[Ac
         # The only buffers that change are computed from the global batch.
         kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
     )
+    # torch has renamed that argument, and Accelerate cannot pass the new name.
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
     accelerator.init_trackers("kspd", {key: str(value) for key, value in flattened(recipe.model_dump())})
     try:
         yield accelerator
