@@ -88,9 +88,9 @@ def rows(peers: dict[str, Work], images: int, rounds: int, device: torch.device)
 
 
 def mosaic(samples: Sequence[Sample], seed: int) -> bytes:
-    """A JPEG of 2,688 px with real detail at every scale, which is decoded at exactly half."""
-    rng, canvas = random.Random(seed), Image.new("RGB", (2688, 2688))
-    for corner in itertools.product(range(0, 2688, 336), repeat=2):
+    """A JPEG of 5,376 px with real detail at every scale, which is decoded at exactly half."""
+    rng, canvas = random.Random(seed), Image.new("RGB", (5376, 5376))
+    for corner in itertools.product(range(0, 5376, 336), repeat=2):
         canvas.paste(Image.open(rng.choice(samples).path).resize((336, 336)), corner)
     canvas.save(content := io.BytesIO(), "JPEG", quality=90)
     return content.getvalue()

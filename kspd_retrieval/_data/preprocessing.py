@@ -14,7 +14,7 @@ from torch import Tensor
 from .images import ImageSource, read_image
 
 # A JPEG is decoded small only while it stays this many times the model's size. Less shows in the embedding.
-DECODE_MARGIN = 6
+DECODE_MARGIN = 12
 _MIN_AREA = 0.4
 _MAX_STRETCH = 4 / 3
 
