@@ -3,17 +3,15 @@
 python -m benchmarks.horde DATA [KEY=VALUE ...]
 """
 
-import argparse
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from benchmarks.measuring import print_table
-from benchmarks.runs import job_of, percent
+from benchmarks.runs import given_settings, job_of, percent
 from kspd_retrieval._embedding import View, collect
 from kspd_retrieval._search import retrieval_metrics
-from kspd_retrieval._training import parse_overrides
 
 SETTINGS = {
     "data.protocol": "unseen",
@@ -42,11 +40,7 @@ def rows(name: str, settings: dict[str, Any]) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("settings", nargs="*", help="KEY=VALUE")
-    arguments = parser.parse_args()
-    settings = SETTINGS | parse_overrides(arguments.settings) | {"data.root": arguments.data}
+    settings = SETTINGS | given_settings(__doc__)
     runs = {"baseline": settings, "HORDE": HORDE | settings}
     print_table(["embedding", "recall@1", "MAP@R"], (row for run in runs.items() for row in rows(*run)))
 

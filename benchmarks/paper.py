@@ -3,7 +3,6 @@
 python -m benchmarks.paper DATA [KEY=VALUE ...]
 """
 
-import argparse
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +11,9 @@ import torch
 import kspd_retrieval as kr
 from benchmarks.matrix import both_passes, kernels, through_eigh
 from benchmarks.measuring import print_table
-from benchmarks.runs import job_of, percent
+from benchmarks.runs import given_settings, job_of, percent
 from kspd_retrieval._embedding import View, some_of
 from kspd_retrieval._search import measure
-from kspd_retrieval._training import parse_overrides
 
 SETTINGS = {
     "model.backbone": "resnet18",
@@ -64,11 +62,7 @@ def unstable_batches(settings: dict[str, Any]) -> Iterator[list[object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("settings", nargs="*", help="KEY=VALUE")
-    arguments = parser.parse_args()
-    settings = SETTINGS | parse_overrides(arguments.settings) | {"data.root": arguments.data}
+    settings = SETTINGS | given_settings(__doc__)
     print_table(["square root", "batches with a non-finite gradient"], unstable_batches(settings))
     rows = ([name, *frozen_and_fine_tuned(settings | variant)] for name, variant in VARIANTS.items())
     print_table(["top-1, %", "frozen", "fine-tuned"], rows)

@@ -3,24 +3,18 @@
 python -m benchmarks.rerank DATA [KEY=VALUE ...]
 """
 
-import argparse
 import time
 
 from benchmarks.measuring import print_table
-from benchmarks.runs import FROZEN, job_of, percent
+from benchmarks.runs import FROZEN, given_settings, job_of, percent
 from kspd_retrieval._embedding import Cache, Processes, View, collect
 from kspd_retrieval._search import retrieval_metrics
 from kspd_retrieval._search.evaluation import reordering
 from kspd_retrieval._search.rerank import RERANKERS
-from kspd_retrieval._training import parse_overrides
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("settings", nargs="*", help="KEY=VALUE")
-    arguments = parser.parse_args()
-    settings = FROZEN | {"data.root": arguments.data, "data.protocol": "unseen"} | parse_overrides(arguments.settings)
+    settings = FROZEN | {"data.protocol": "unseen"} | given_settings(__doc__)
     (job := job_of("cpu", settings)).run()
     images, maps = list(job.splits.test), Cache(Processes.single("cpu"))
     views, places = [View(image.path) for image in images], list(range(len(images)))

@@ -1,11 +1,12 @@
 """Training runs that are held in memory, and share the outputs of their frozen stages."""
 
+import argparse
 from collections.abc import Mapping
 from typing import Any
 
 from kspd_retrieval._data import Splits
 from kspd_retrieval._embedding import Processes
-from kspd_retrieval._training import Caches, Job, load_recipe, read_splits
+from kspd_retrieval._training import Caches, Job, load_recipe, parse_overrides, read_splits
 from kspd_retrieval._workflows.train import final_evaluation
 
 FROZEN = {"data.augment": "none", "train.epochs": 0, "train.trained_stages": 0}
@@ -13,10 +14,19 @@ FROZEN = {"data.augment": "none", "train.epochs": 0, "train.trained_stages": 0}
 _caches: Caches = {}
 
 
-def job_of(recipe: str, settings: Mapping[str, Any], device: str | None = None) -> Job:
+def given_settings(description: str | None) -> dict[str, Any]:
+    """The command line's `DATA [KEY=VALUE ...]`, as recipe keys."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data")
+    parser.add_argument("settings", nargs="*", help="KEY=VALUE")
+    arguments = parser.parse_args()
+    return parse_overrides(arguments.settings) | {"data.root": arguments.data}
+
+
+def job_of(recipe: str, settings: Mapping[str, Any]) -> Job:
     """It trains on the whole train split."""
     resolved = load_recipe(recipe, settings)
-    return Job(resolved, read_splits(resolved), Processes.single(device), _caches)
+    return Job(resolved, read_splits(resolved), Processes.single(None), _caches)
 
 
 def metrics_of(job: Job) -> dict[str, float]:

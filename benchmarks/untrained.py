@@ -1,18 +1,18 @@
 """Retrieval with no training: the compression that `index build` fits, under each pool and on unseen classes.
 
 python -m benchmarks.untrained DATA [KEY=VALUE ...]
+
+DATA has at most 4,096 images in the second half of its classes.
 """
 
-import argparse
 from typing import Any
 
 import numpy as np
 
 from benchmarks.measuring import print_table
-from benchmarks.runs import FROZEN, job_of, percent
+from benchmarks.runs import FROZEN, given_settings, job_of, percent
 from kspd_retrieval._embedding import fit_to_collection
 from kspd_retrieval._search import retrieval_metrics
-from kspd_retrieval._training import parse_overrides
 
 HEADS = [("avg", 1), ("gem", 1), ("avg", 2), ("gem", 2), ("kspd", 2)]
 
@@ -26,11 +26,7 @@ def row(settings: dict[str, Any], pool: str, stages: int) -> list[object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="with at most 4,096 images in the second half of its classes")
-    parser.add_argument("settings", nargs="*", help="KEY=VALUE")
-    arguments = parser.parse_args()
-    settings = FROZEN | {"data.root": arguments.data, "data.protocol": "unseen"} | parse_overrides(arguments.settings)
+    settings = FROZEN | {"data.protocol": "unseen"} | given_settings(__doc__)
     print_table(["pool", "stages", "recall@1", "MAP@R"], (row(settings, *head) for head in HEADS))
 
 
