@@ -17,8 +17,8 @@ from tests.photographs import TINY, picture, words
 
 pytestmark = pytest.mark.slow
 
-# Adam would magnify rounding.
-SGD = TINY | {"train.optimizer": "sgd", "train.lr": 0.01, "train.neck_lr": 0.01, "train.head_lr": 0.01}
+# The thread count changes the rounding. Adam would magnify that, and so would long steps once it flips a ReLU.
+SGD = TINY | {"train.optimizer": "sgd", "train.lr": 0.001, "train.neck_lr": 0.01, "train.head_lr": 0.01}
 MODULE = ("-m", "kspd_retrieval")
 
 
@@ -40,7 +40,7 @@ def test_two_processes_train_as_one(settings, photos, tmp_path):
     out, err = on_two_processes(*MODULE, "train", "cpu", *words(settings), "--out", tmp_path / "two")
     assert (err.count("Processes: 2"), err.count("Stage 2, epoch 2/2"), out.count("recall@1")) == (1, 1, 1)
     one, two = last_weights(tmp_path / "one"), last_weights(tmp_path / "two")
-    torch.testing.assert_close(one, two, atol=2e-4, rtol=0)
+    torch.testing.assert_close(one, two, atol=5e-5, rtol=0)
     kr.train("cpu", settings | {"train.epochs": 0}, out=tmp_path / "half")
     moved = max(
         (value - one[key]).abs().max() for key, value in last_weights(tmp_path / "half").items() if "backbone" in key
