@@ -12,11 +12,13 @@ from benchmarks.runs import FROZEN, job_of, metrics_of, percent
 VARIANTS: dict[str, dict[str, Any]] = {
     "the default head": {},
     "the last stage alone": {"model.stages": 1},
+    "no focus": {"model.focus": False},
     "no whitening within classes": {"train.whitening": 0.0},
     "batch norm": {"model.norm": "batch"},
     "the whole descriptor": {"model.embed_dim": 0},
     "channels at unit length": {"model.pool_options.softness": 0.0},
-    "512 channels": {"model.pool_options.reduce_to": 512},
+    "256 channels": {"model.pool_options.reduce_to": 256},
+    "a sketch of 8,192": {"model.sketch_dim": 8192},
 }
 
 

@@ -1,7 +1,7 @@
 """Starting a model's pools and neck from images."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +19,9 @@ T = TypeVar("T")
 MAX_FITTED = 4096
 _DESCRIPTORS_FOR_POOLS = 25_088
 _VALUES_FOR_STATISTICS = 2**26
+_IMAGES_FOR_WINDOWS = 512
+# The sides of four overlapping windows, as parts of the map's. They avoid its rim, which is mostly background.
+_WINDOW_SPANS = ((1 / 7, 4 / 7), (3 / 7, 6 / 7))
 # The embedding has unit length, so the weights' scale only sets how fast an optimizer changes them.
 _WEIGHT_SCALE = 0.05
 
@@ -36,7 +39,7 @@ def initialize_pools(feed: Feed, views: Sequence[View]) -> None:
         return
     positions = feed.preprocessing.height * feed.preprocessing.width // 32**2
     chosen = some_of(views, max(32, _DESCRIPTORS_FOR_POOLS // positions))
-    maps = collect(feed.apply(lambda maps: [maps[stage] for stage, _ in pools], chosen, "Sampling"))
+    maps = collect(feed.apply(lambda maps: [model.focused(maps)[stage] for stage, _ in pools], chosen, "Sampling"))
 
     def fit() -> None:
         for (_, pool), sample in zip(pools, maps.tensors if maps.positions else [], strict=False):
@@ -44,6 +47,23 @@ def initialize_pools(feed: Feed, views: Sequence[View]) -> None:
 
     feed.processes.from_main(fit)
     feed.processes.copy_from_main(model)
+
+
+def describe_windows(feed: Feed, views: Sequence[View]) -> Iterator[Tensor]:
+    """The descriptors of parts of some of the views' maps."""
+
+    def part(side: int, span: tuple[float, float]) -> slice:
+        start = round(side * span[0])
+        return slice(start, max(start + 1, round(side * span[1])))
+
+    def describe(maps: list[Tensor]) -> list[Tensor]:
+        return [
+            feed.model.describe([m[:, :, part(m.shape[2], down), part(m.shape[3], across)] for m in maps])
+            for down, across in itertools.product(_WINDOW_SPANS, repeat=2)
+        ]
+
+    for batch in feed.apply(describe, some_of(views, _IMAGES_FOR_WINDOWS), "Sampling"):
+        yield torch.stack(batch.tensors, 1).flatten(0, 1)
 
 
 @torch.no_grad()

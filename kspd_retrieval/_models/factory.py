@@ -142,7 +142,7 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
     Args:
         model: It is left as it is.
         pool: A name from `list_pools`.
-        options: The pool's own, and `num_classes`, `embed_dim`, `head`, `stages`, `norm` or `sketch_dim`.
+        options: The pool's own, and `num_classes`, `embed_dim`, `head`, `stages`, `focus`, `norm` or `sketch_dim`.
     """
     num_classes = options.pop("num_classes", getattr(model, "num_classes", 0))
     settings: dict[str, Any] = {"head": "tuned", "pool": pool}

@@ -16,6 +16,7 @@ class Head:
 
     Attributes:
         stages: 1 pools the last stage. 2 pools the one before it too, and joins the descriptors.
+        focus: With two stages, weight the earlier one's positions by how strongly the last one fires there.
         norm: What follows the pool; see `Neck`.
         embed_dim: The embedding's size. 0 keeps the whole descriptor.
         sketch_dim: A longer descriptor is folded to this size before the linear layer. 0 never folds.
@@ -25,6 +26,7 @@ class Head:
     pool: str
     pool_options: dict[str, Any]
     stages: int
+    focus: bool
     norm: str
     embed_dim: int
     sketch_dim: int
@@ -34,8 +36,8 @@ class Head:
 HEAD_SETTINGS = ("head", *(field.name for field in fields(Head)))
 
 _HEADS: dict[str, dict[str, Any]] = {
-    "paper": {"stages": 1, "norm": "batch", "spd": {"reduce_to": 512}},
-    "tuned": {"stages": 2, "norm": "centre", "spd": {"reduce_to": 256, "softness": 0.8}},
+    "paper": {"stages": 1, "norm": "batch", "sketch_dim": 8192, "spd": {"reduce_to": 512}},
+    "tuned": {"stages": 2, "norm": "centre", "sketch_dim": 16384, "spd": {"reduce_to": 128, "softness": 0.8}},
 }
 
 
@@ -50,9 +52,10 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
         pool=pool,
         pool_options=options | dict(given.get("pool_options", {})),
         stages=given.get("stages", defaults["stages"]),
+        focus=given.get("focus", True),
         norm=given.get("norm", defaults["norm"]),
         embed_dim=given.get("embed_dim", 512),
-        sketch_dim=given.get("sketch_dim", 8192),
+        sketch_dim=given.get("sketch_dim", defaults["sketch_dim"]),
         horde=dict(given["horde"]) if "horde" in given else None,
     )
     require_choice("norm", head.norm, NORMS)
@@ -60,4 +63,6 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
     require_count("sketch_dim", head.sketch_dim, 0)
     if head.stages not in (1, 2):
         raise KSPDError(f"stages must be 1 or 2, not {head.stages!r}.")
+    if not isinstance(head.focus, bool):
+        raise KSPDError(f"focus must be true or false, not {head.focus!r}.")
     return head

@@ -80,9 +80,21 @@ class PooledNet(nn.Module):
         backbone = {"backbone": self.backbone.architecture, "backbone_args": self.backbone.args}
         return {"format_version": FORMAT_VERSION, **backbone, **head}
 
+    def focused(self, maps: list[Tensor]) -> list[Tensor]:
+        """The backbone's maps as the pools take them.
+
+        An early stage answers to a fence or to gravel as strongly as to the object. The last one knows which is which.
+        """
+        if len(maps) == 1 or not self.head.focus:
+            return maps
+        earlier, last = maps
+        strength = torch.linalg.vector_norm(last, dim=1, keepdim=True)
+        strength = strength / strength.mean((2, 3), keepdim=True).clamp_min(torch.finfo(strength.dtype).tiny ** 0.5)
+        return [earlier * nn.functional.interpolate(strength, earlier.shape[2:], mode="bilinear"), last]
+
     def describe(self, maps: list[Tensor]) -> Tensor:
         """The backbone's maps to the whole descriptor, before the neck."""
-        parts = [pool(m) for pool, m in zip(self.pools, maps, strict=True)]
+        parts = [pool(m) for pool, m in zip(self.pools, self.focused(maps), strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def classify(self, features: Tensor) -> Tensor:

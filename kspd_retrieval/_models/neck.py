@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from .._errors import KSPDError
 from .._pooling import random_signs, signed_sqrt, unit
 
-# The earlier stage tells textures and parts apart, but at equal weight it drowns out what the object is.
-_EARLIER_WEIGHT = 0.6
 _MOMENTUM = 0.1
 # Room for the paper's frozen pipeline, which projects 131,328 values to 4,096.
 MAX_WEIGHTS = 600_000_000
@@ -111,7 +109,7 @@ class Neck(nn.Module):
         parts = self._parts(descriptors)
         if self.statistics:
             parts = [standardise(part) for standardise, part in zip(self.statistics, parts, strict=True)]
-        x = parts[0] if len(parts) == 1 else torch.cat([parts[0] * _EARLIER_WEIGHT, parts[1]], 1)
+        x = parts[0] if len(parts) == 1 else torch.cat(parts, 1) * len(parts) ** -0.5
         if self.signs is None:
             return x
         padded = nn.functional.pad(x * self.signs, (0, -x.shape[1] % self.folded))

@@ -138,7 +138,7 @@ def fingerprint(model: PooledNet) -> str:
     options = {key: value for key, value in model.head.pool_options.items() if key != "solver"}
     config = resolve_model_data_config(model)
     inputs = [config[key] for key in ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")]
-    settings = [model.head.pool, options, model.head.norm, model.embedding_size, inputs]
+    settings = [model.head.pool, options, model.head.focus, model.head.norm, model.embedding_size, inputs]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(model.state_dict().items()):
         if not key.startswith("classifier."):

@@ -83,7 +83,7 @@ class Trainer:
             )
         if not resumed:
             targets = np.tile(self.targets, len(self.flips))
-            fit_head(self.model, lambda rows: self._described([self.views[i] for i in rows]), targets, self.recipe)
+            fit_head(self.feed, self._described, self.views, targets, self.recipe)
             self.processes.copy_from_main(self.objective)
 
     def train(self) -> Progress:

@@ -40,9 +40,10 @@ class Objective(nn.Module):
         self.metrics, self.of_orders = nn.ModuleDict(), nn.ModuleList()
         for name, settings in recipe.metric_losses.items():
             self.metrics[name] = Metric(name, settings, classes, model.neck.out_features, channels)
-        for size in [model.horde.embed_dim] * len(model.horde.projections) if model.horde else []:
-            own = {n: Metric(n, s, classes, size, channels) for n, s in recipe.metric_losses.items()}
-            self.of_orders.append(nn.ModuleDict({name: metric for name, metric in own.items() if not metric.on_maps}))
+        if horde := model.horde:
+            for _ in horde.projections:
+                own = {n: Metric(n, s, classes, horde.embed_dim, channels) for n, s in recipe.metric_losses.items()}
+                self.of_orders.append(nn.ModuleDict({name: loss for name, loss in own.items() if not loss.on_maps}))
         self.to(feed.processes.device)
 
     def _gathered(self, x: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Model(Section):
     pool: str = "kspd"
     pool_options: dict[str, Any] = {}
     stages: int | None = None
+    focus: bool = True
     norm: str | None = None
     embed_dim: Count = 512
     sketch_dim: Count | None = None
@@ -78,7 +79,7 @@ class Train(Section):
     neck_lr: Amount = 1e-4
     head_lr: Amount = 1e-3
     weight_decay: Amount = 0.01
-    whitening: Amount = 2.0
+    whitening: Amount = 4.0
     trained_stages: Count | Literal["all"] = "all"
     cache: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

@@ -80,6 +80,17 @@ def test_swap_pool_keeps_the_weights_and_leaves_the_original_alone(size, tmp_pat
     assert kr.swap_pool(swapped, "gem").global_pool.pool_type == "gem"
 
 
+@pytest.mark.parametrize(("focus", "expected"), [(True, (2 + 1.5) / 4), (False, 0.5)])
+def test_focus_weights_the_earlier_map_by_the_last_ones_strength(focus, expected):
+    model = timm.create_model("kspd_resnet18", pool="avg", stages=2, focus=focus)
+    earlier, last = torch.zeros(2, 256, 2, 4), torch.zeros(2, 512, 1, 2)
+    # Strengths of 2 and 0 spread over the finer grid as 2, 1.5, 0.5 and 0. The second image is blank.
+    earlier[..., :2], last[0, ..., 0] = 1, 7
+    first, blank = model.describe([earlier, last.requires_grad_()])
+    torch.testing.assert_close(first[:256], torch.full((256,), expected))
+    assert torch.autograd.grad(blank.sum(), last)[0].isfinite().all()
+
+
 def test_a_pool_drops_into_a_plain_timm_model():
     resnet = timm.create_model("resnet18")
     resnet.global_pool = kr.KSPDPool(512)
