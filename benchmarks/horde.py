@@ -24,6 +24,8 @@ SETTINGS = {
     "train.trained_stages": 1,
     "train.head_epochs": 0,
     "train.epochs": 2,
+    "train.lr": 1e-4,
+    "train.refit": False,
 }
 HORDE = {"model.horde.dim": 2048, "model.horde.order": 5, "model.horde.joined": True}
 

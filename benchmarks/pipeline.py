@@ -69,7 +69,7 @@ class Plain(torch.utils.data.Dataset):
 def our_epoch(samples: Sequence[Sample], processes: Processes) -> Work:
     """Stage two of the default recipe, with every stage trained and nothing cached."""
     settings = {"model.backbone": BACKBONE, "data.image_size": 224, "train.head_epochs": 0, "train.epochs": 1}
-    recipe = load_recipe("default", settings | {"train.batch_size": BATCH})
+    recipe = load_recipe("default", settings | {"train.batch_size": BATCH, "train.refit": False})
     trainer = Job(recipe, Splits(samples, [], []), processes).trainer()
     trainer.prepare()
 

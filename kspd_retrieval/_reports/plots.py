@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -31,8 +32,9 @@ def curves(title: str, history: Sequence[Mapping[str, float]], names: Sequence[s
     axes = _axes(title)
     for name in names:
         axes.plot(range(1, len(history) + 1), [row.get(name, np.nan) for row in history], ".-", label=name)
-    if 0 < (first_stage := sum(row["stage"] == 1 for row in history)) < len(history):
-        axes.axvline(first_stage + 0.5, color="grey", linestyle="--", linewidth=1)
+    for done, (before, after) in enumerate(pairwise(history), 1):
+        if before["stage"] != after["stage"]:
+            axes.axvline(done + 0.5, color="grey", linestyle="--", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.ticklabel_format(useOffset=False)
     axes.set_xlabel("epoch")

@@ -23,7 +23,7 @@ class Progress:
     Attributes:
         step: The steps done in `stage`.
         sums: Of each term of the loss, over the current epoch's steps.
-        history: A row of figures for each finished epoch.
+        history: A row of figures for each finished epoch, and one for stage three.
         best: The highest validation score so far.
     """
 

@@ -1,4 +1,4 @@
-"""The one training loop: the head, then everything."""
+"""The one training loop: the head, then everything, then the head once more."""
 
 import gc
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._console import duration, progress, say
 from .._data import Splits, balanced_batches, classes_of
-from .._embedding import Cache, View, cache_descriptors, collect, initialize_pools
+from .._embedding import MAX_FITTED, Cache, View, cache_descriptors, collect, initialize_pools
 from .._errors import KSPDError
 from .._models import Cut
 from .._pooling import unit
@@ -60,6 +60,9 @@ class Trainer:
         self.validation = Validation(splits, self.model.classes)
         self.epochs = {1: recipe.train.head_epochs, 2: recipe.train.epochs}
         self.steps = len(balanced_batches(self.targets, recipe.train.batch_size, per_class, [0]))
+        # On more images than a fit can hold, the neck has had enough steps to follow the backbone.
+        small = len(self.paths) <= MAX_FITTED
+        self.refits = bool(recipe.train.refit and recipe.train.epochs and recipe.model.embed_dim and small)
         self.progress = Progress()
         self.descriptors: Cache | None = None
         self._resumed: Checkpoint | None = None
@@ -82,9 +85,11 @@ class Trainer:
                 self.feed, self.views + self.validation.views, cache or Cache(self.processes)
             )
         if not resumed:
-            targets = np.tile(self.targets, len(self.flips))
-            fit_head(self.feed, self._described, self.views, targets, self.recipe)
-            self.processes.copy_from_main(self.objective)
+            self._fit_head()
+
+    def _fit_head(self) -> None:
+        fit_head(self.feed, self._described, self.views, np.tile(self.targets, len(self.flips)), self.recipe)
+        self.processes.copy_from_main(self.objective)
 
     def train(self) -> Progress:
         """Afterwards the model holds the weights that validated best, or with no validation the last."""
@@ -98,6 +103,8 @@ class Trainer:
                     if self.processes.count > 1:  # A DDP wrapper's hooks stay on the weights as long as it lives.
                         accelerator.free_memory()
                         gc.collect()
+        if self.refits and self.progress.stage < 3:
+            self._refit()
         if self.progress.best is not None:
             self._load(BEST)
         self.model.eval()
@@ -122,7 +129,7 @@ class Trainer:
 
     def _estimate(self) -> None:
         """From one timed batch: a training step costs about three passes, and a cached epoch next to nothing."""
-        if self.folder is None:
+        if self.folder is None or self.progress.stage == 3:
             return
         pixels = torch.zeros(self.feed.batch_size, *self.model.pretrained_cfg["input_size"])
         for _ in range(2):  # The first pass warms up.
@@ -132,9 +139,13 @@ class Trainer:
                     maps = self.model.backbone(pixels.to(self.processes.device).normal_())
                 self.model.describe([m.float() for m in maps]).sum().item()
         an_epoch = (time.perf_counter() - start) / len(pixels) * len(self.paths) / self.processes.count
-        first = 0 if self.progress.stage == 2 else len(self.flips) if self.recipe.train.cache else self.epochs[1]
-        second = self.epochs[2] - (self.progress.step / self.steps if self.progress.stage == 2 else 0)
-        say(f"Estimated time: about {duration(an_epoch * (first + 3 * second))}.")
+        stage = self.progress.stage
+        passes = [
+            len(self.flips) if self.recipe.train.cache else self.epochs[1],
+            3 * (self.epochs[2] - (self.progress.step / self.steps if stage == 2 else 0)),
+            len(self.flips) * self.refits,
+        ]
+        say(f"Estimated time: about {duration(an_epoch * sum(passes[stage - 1 :]))}.")
 
     def _described(self, views: Sequence[View]) -> Iterator[Tensor]:
         if self.descriptors is None:
@@ -253,7 +264,7 @@ class Trainer:
         row = {name: value / self.steps for name, value in state.sums.items()}
         # Without checkpoints there is no best epoch to keep, and only the last one's figures matter.
         last = state.step == self.epochs[state.stage] * self.steps
-        row |= {f"val {k}": v for k, v in self.validation(self._predict).items()} if self.folder or last else {}
+        row |= self._validate() if self.folder or last else {}
         for name in ("theta", "alpha"):
             if (value := getattr(self.model.global_pool, name, None)) is not None:
                 row[name] = value.item()
@@ -262,10 +273,31 @@ class Trainer:
         state.history.append({"stage": state.stage, "epoch": epoch + 1, **row, "seconds": seconds})
         accelerator.log({name.replace("@", "_at_"): value for name, value in row.items()}, len(state.history))
         if self.folder:
-            figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "val score")
             left = duration(seconds * (self.epochs[state.stage] - epoch - 1))
-            say(f"Stage {state.stage}, epoch {epoch + 1}/{self.epochs[state.stage]}:  {figures}  ({left} left)")
+            say(f"Stage {state.stage}, epoch {epoch + 1}/{self.epochs[state.stage]}:  {_figures(row)}  ({left} left)")
+        self._keep_if_best(row)
+
+    def _refit(self) -> None:
+        """Stage three. The backbone has moved away from the descriptors that the head was fitted to."""
+        state, start = self.progress, time.perf_counter()
+        self.objective.eval()
+        self._fit_head()
+        state.stage, state.step, row = 3, 0, self._validate()
+        state.history.append({"stage": 3, "epoch": 1, **row, "seconds": time.perf_counter() - start})
+        if self.folder:
+            say(f"Stage 3, the head fitted again.  {_figures(row)}".strip())
+        self._keep_if_best(row)
+        self._save(LAST)
+
+    def _validate(self) -> dict[str, float]:
+        return {f"val {name}": value for name, value in self.validation(self._predict).items()}
+
+    def _keep_if_best(self, row: dict[str, float]) -> None:
         score = self.processes.from_main(lambda: row.get("val score"))
-        if score is not None and score >= (state.best or 0):
-            state.best = score
+        if score is not None and score >= (self.progress.best or 0):
+            self.progress.best = score
             self._save(BEST)
+
+
+def _figures(row: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "val score")

@@ -80,6 +80,7 @@ class Train(Section):
     head_lr: Amount = 1e-3
     weight_decay: Amount = 0.01
     whitening: Amount = 4.0
+    refit: bool = True
     trained_stages: Count | Literal["all"] = "all"
     cache: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

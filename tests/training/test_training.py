@@ -8,13 +8,13 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kspd_retrieval as kr
-from kspd_retrieval._embedding import Processes
+from kspd_retrieval._embedding import Feed, Processes, View, collect
 from kspd_retrieval._training import Job, load_recipe, read_splits
 from kspd_retrieval._training.checkpoints import load_checkpoint
 from kspd_retrieval._training.objective import Objective
 from tests.photographs import TINY, write_classes
 
-PAIRS = "loss.metric.MultiSimilarityLoss"
+PAIRS, TRIPLET = "loss.metric.MultiSimilarityLoss", "loss.metric.TripletMarginLoss"
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def trained(photos):
     """Trains with no folder, and returns the model and the history."""
 
     def train(settings):
-        recipe = load_recipe("cpu", TINY | {"data.root": photos} | settings)
+        recipe = load_recipe("cpu", TINY | {"data.root": photos, "train.refit": False} | settings)
         job = Job(recipe, read_splits(recipe), Processes.single("cpu"))
         return job.model, job.run()
 
@@ -56,6 +56,20 @@ def test_stage_one_trains_the_head_and_stage_two_the_last_stages_and_the_pool(tr
     assert not any("running" in key for key in second)
 
 
+def test_stage_three_fits_the_head_to_the_backbone_as_it_now_is(trained, photos):
+    settings = {"train.lr": 1e-2, "data.augment": "none"}
+    (stale, _), (refitted, history) = (trained(settings | {"train.refit": refit}) for refit in (False, True))
+    assert [row["stage"] for row in history] == [1, 1, 2, 2, 3]
+    torch.testing.assert_close(refitted.backbone.state_dict(), stale.backbone.state_dict(), atol=0, rtol=0)
+
+    def off_centre(model):
+        views = [View(path) for path in (photos / "train").glob("*/*.jpg")]
+        (descriptors,) = collect(Feed(model, Processes.single("cpu")).describe(views)).tensors
+        return model.neck.sketch(descriptors).mean(0).norm()
+
+    assert off_centre(refitted) < off_centre(stale) / 2
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"train.cache": False}, {"train.grad_checkpointing": True}, {"train.cache": False, "train.trained_stages": 0}],
@@ -72,7 +86,10 @@ def test_caching_and_checkpointing_change_no_result(trained, settings):
     [
         ({"loss.metric.ProxyAnchorLoss.weight": 0.5}, "ProxyAnchorLoss"),
         ({"loss.metric.ArcFaceLoss.options.margin": 10, "train.precision": "bf16"}, "ArcFaceLoss"),
-        ({"loss.metric.TripletMarginLoss.miner": "BatchHardMiner", "data.augment": "crop"}, "TripletMarginLoss"),
+        (
+            {f"{TRIPLET}.miner": "BatchHardMiner", f"{TRIPLET}.options.margin": 1.5, "data.augment": "crop"},
+            "TripletMarginLoss",
+        ),
         *(
             ({"loss.metric.ContrastiveLoss.distance": d, "loss.softmax": 0, f"{PAIRS}.weight": 0}, "ContrastiveLoss")
             for d in ("mmd", "emd")
