@@ -4,16 +4,20 @@ python -m benchmarks.ablation DATA PROTOCOL
 """
 
 import argparse
+from contextlib import nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.measuring import print_table
 from benchmarks.runs import FROZEN, job_of, metrics_of, percent
+from kspd_retrieval._embedding import compression
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "the default head": {},
     "the last stage alone": {"model.stages": 1},
     "no focus": {"model.focus": False},
     "no whitening within classes": {"train.whitening": 0.0},
+    "no windows": {},
     "batch norm": {"model.norm": "batch"},
     "the whole descriptor": {"model.embed_dim": 0},
     "channels at unit length": {"model.pool_options.softness": 0.0},
@@ -23,7 +27,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def row(name: str, settings: dict[str, Any]) -> list[str]:
-    (job := job_of("cpu", settings | VARIANTS[name])).run()
+    job = job_of("cpu", settings | VARIANTS[name])
+    with patch.object(compression, "_WINDOWS_SHARE", 0) if name == "no windows" else nullcontext():
+        job.run()
     metrics = metrics_of(job)
     return [name, *(percent(metrics[key]) if key in metrics else "" for key in ("top1", "recall@1", "map@r"))]
 
