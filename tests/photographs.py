@@ -11,6 +11,7 @@ TINY = {
     "train.head_epochs": 2,
     "train.epochs": 2,
     "train.batch_size": 8,
+    "train.lr": 1e-4,
     "train.precision": "fp32",
 }
 
