@@ -93,6 +93,7 @@ def test_ctrl_c_and_a_closed_pipe_leave_no_traceback_and_a_log_no_bars(photos, t
     process.stdout.close()
     assert (process.wait(), process.stderr.read()) == (141, "")
     settings = words(TINY | {"data.root": photos, "train.epochs": 999})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would pass on "ignore".
     process = start(*KSPD, "train", "cpu", *settings, "--out", tmp_path / "run")
     assert any("Stage 2" in line for line in process.stderr)
     process.send_signal(signal.SIGINT)
