@@ -42,7 +42,8 @@ def test_from_a_run_to_a_search(kspd, run, photos, tmp_path):
 
 
 def test_compare_searches_on_validation_and_goes_on_where_it_stopped(kspd, photos, tmp_path):
-    settings = words(TINY | {"train.epochs": 0, "train.whitening": 1})
+    free_rates = {key: value for key, value in TINY.items() if not key.endswith("lr")}
+    settings = words(free_rates | {"train.epochs": 0, "train.whitening": 1})
     command = "compare", photos, *settings, "--seeds", 2, "--out", tmp_path / "pools", "--json", "--pools"
     _, out, err = kspd(*command, "avg")
     assert (err.count("validates"), err.count("avg, seed")) == (4, 2)
