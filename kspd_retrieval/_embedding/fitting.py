@@ -39,7 +39,12 @@ def initialize_pools(feed: Feed, views: Sequence[View]) -> None:
         return
     positions = feed.preprocessing.height * feed.preprocessing.width // 32**2
     chosen = some_of(views, max(32, _DESCRIPTORS_FOR_POOLS // positions))
-    maps = collect(feed.apply(lambda maps: [model.focused(maps)[stage] for stage, _ in pools], chosen, "Sampling"))
+
+    def inputs_of_pools(maps: list[Tensor]) -> list[Tensor]:
+        focused = model.focused(maps)
+        return [focused[stage] for stage, _ in pools]
+
+    maps = collect(feed.apply(inputs_of_pools, chosen, "Sampling"))
 
     def fit() -> None:
         for (_, pool), sample in zip(pools, maps.tensors if maps.positions else [], strict=False):

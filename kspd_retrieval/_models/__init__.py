@@ -2,6 +2,7 @@
 
 from .export import export_onnx
 from .factory import swap_pool
+from .head import resolve_head
 from .model import Classifier, PooledNet
 from .stages import Cut
 from .storage import CATALOGUE, ModelSource, fingerprint, load_model, names_backbone, own_model, save_model
@@ -17,6 +18,7 @@ __all__ = [
     "load_model",
     "names_backbone",
     "own_model",
+    "resolve_head",
     "save_model",
     "swap_pool",
 ]

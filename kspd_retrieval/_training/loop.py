@@ -55,7 +55,7 @@ class Trainer:
         numbers = {name: number for number, name in enumerate(classes_of(splits.train))}
         self.paths = [sample.path for sample in splits.train]
         self.targets = np.array([numbers[sample.label or ""] for sample in splits.train])
-        self.flips = [False] if recipe.data.augment == "none" else [False, True]
+        self.flips = recipe.data.flips
         self.views = [View(path, flip) for flip in self.flips for path in self.paths]
         self.validation = Validation(splits, self.model.classes)
         self.epochs = {1: recipe.train.head_epochs, 2: recipe.train.epochs}

@@ -38,6 +38,11 @@ class Data(Section):
             raise ValueError("TOML has read a backslash as an escape; put a Windows path in 'single' quotes")
         return root
 
+    @property
+    def flips(self) -> list[bool]:
+        """For each view of a training image, whether it is mirrored."""
+        return [False] if self.augment == "none" else [False, True]
+
 
 class Model(Section):
     backbone: str = "vgg16"

@@ -13,6 +13,7 @@ from .._data import hold_out
 from .._embedding import Cache, Processes, View
 from .._errors import KSPDError, require_choice, require_count, require_format
 from .._files import StrPath, absolute, require_unused, write_text
+from .._models import resolve_head
 from .._pooling import list_pools, pool_options
 from .._reports import PoolRow, comparison_page
 from .._training import Caches, Job, Recipe, load_recipe, read_splits, require_same, with_overrides, without_unreadable
@@ -34,7 +35,7 @@ def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dic
     if "train.whitening" not in fixed and recipe.model.embed_dim:
         yield [{"train.whitening": (train.whitening or 1) * factor} for factor in (4, 1 / 4)]
     if "model.stages" not in fixed:
-        yield [{"model.stages": 3 - (recipe.model.stages or (2 if recipe.model.head == "tuned" else 1))}]
+        yield [{"model.stages": 3 - resolve_head(recipe.model.model_dump()).stages}]
 
 
 class _Comparison:
@@ -86,8 +87,7 @@ class _Comparison:
         splits = hold_out(self.whole, data.protocol, 0 if self.whole.test else data.val_fraction, recipe.train.seed + 1)
         job = Job(recipe, splits, self.processes, self.caches)
         # The frozen front serves every pool, so it counts towards no pool's time.
-        flips = (False,) if data.augment == "none" else (False, True)
-        job.feed.prepare([View(sample.path, flip) for flip in flips for sample in splits.train])
+        job.feed.prepare([View(sample.path, flip) for flip in data.flips for sample in splits.train])
         job.feed.prepare([View(sample.path) for part in queries_and_gallery(self.whole, splits) for sample in part])
         start = time.perf_counter()
         job.run()
