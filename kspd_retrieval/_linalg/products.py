@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. Without AVX-512, MKL is faster.
+# MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. Elsewhere MKL is faster.
 _ONEDNN = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 )
 _ONEDNN_FROM = 192
 

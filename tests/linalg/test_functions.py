@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kspd_retrieval as kr
+from kspd_retrieval._linalg import products
 
 D = 12
 
@@ -155,3 +156,13 @@ def test_it_works_after_a_fork():
 def test_what_cannot_work_is_refused(K, options):
     with pytest.raises(kr.KSPDError):
         kr.matrix_power(K, 0.5, **options)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_library_of_products_agrees_with_fp64(onednn, monkeypatch):
+    monkeypatch.setattr(products, "_ONEDNN", onednn)
+    x = torch.randn(3, 200, 400, dtype=torch.float64)
+    K, weights = x @ x.mT, torch.randn(3, 200, 200, dtype=torch.float64)
+    for found, exact in zip(*(value_and_gradient(m, 0.5, weights) for m in (K.float(), K)), strict=True):
+        assert error(found, exact) < 1e-4
