@@ -1,7 +1,7 @@
 """Images to vectors, on one process or many, and fitting a compression."""
 
 from .cache import Cache, CachedFeed, cache_descriptors
-from .compression import by_classes, principal_directions, ridge_within
+from .compression import by_classes, principal_directions, ridge, ridge_within
 from .feed import Feed, View, collect
 from .fitting import MAX_FITTED, describe_windows, fit_neck, fit_to_collection, initialize_pools, some_of
 from .processes import Processes
@@ -26,6 +26,7 @@ __all__ = [
     "fit_to_collection",
     "initialize_pools",
     "principal_directions",
+    "ridge",
     "ridge_within",
     "some_of",
     "unit_vectors",

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .._data import balanced_batches
-from .._embedding import MAX_FITTED, Feed, View, by_classes, describe_windows, fit_neck, ridge_within, some_of
+from .._embedding import MAX_FITTED, Feed, View, by_classes, describe_windows, fit_neck, ridge, ridge_within, some_of
 from .._models import Classifier
 from .recipe import Recipe
 
 _FITTED_TOGETHER = 8
+_VALUES_FOR_CLASSIFIER = 2**27
 # Ridge regression aims at 1 for the right class and 0 for the others. As logits, this margin is fairly sure.
 _MARGIN = 8.0
 # What separates the training classes is worth less to a search among other ones.
@@ -28,7 +29,7 @@ def fit_head(
 ) -> None:
     """`describe` gives the descriptors of some of `views`, whose classes are in `targets`.
 
-    With no projection, as in the paper, only the neck's statistics are fitted.
+    The paper's head with no projection has only its statistics fitted, and its classifier starts at random.
     """
     # The sample is made of groups from one class, so that even tiny classes show how a class varies.
     groups = balanced_batches(targets, 1, _FITTED_TOGETHER, [0]).ravel()
@@ -45,8 +46,16 @@ def fit_head(
         return by_classes(x, classes, neck.out_features, recipe.train.whitening, emphasis, windows)
 
     sketches = fit_neck(model, describe(views), compress)
-    if neck.projection is not None and isinstance(model.classifier, Classifier):
+    if not isinstance(model.classifier, Classifier):
+        return
+    if neck.projection is not None:
         projection = neck.projection.weight.cpu()
         length = (sketches @ projection.T).norm(dim=1).mean()  # The classifier gets its input at unit length.
         weight = ridge_within(sketches, classes, model.num_classes, projection) * (length * _MARGIN)
-        model.classifier.set_linear(weight, torch.zeros(len(weight)))
+    elif recipe.model.head == "tuned":
+        most = _VALUES_FOR_CLASSIFIER // neck.out_features
+        features = torch.cat([neck(batch).cpu() for batch in describe(views[:most])])
+        weight = ridge(features, classes[:most], model.num_classes) * _MARGIN
+    else:
+        return
+    model.classifier.set_linear(weight, torch.zeros(len(weight)))

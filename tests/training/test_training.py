@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.linear_model import Ridge
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kspd_retrieval as kr
@@ -54,6 +55,15 @@ def test_stage_one_trains_the_head_and_stage_two_the_last_stages_and_the_pool(tr
     assert {key.split(".")[2] for key in second if key.startswith("backbone")} == {"layer3", "layer4"}
     assert {"global_pool.log_theta", "global_pool.raw_alpha"} <= second
     assert not any("running" in key for key in second)
+
+
+def test_on_the_whole_descriptor_the_classifier_starts_as_a_ridge_regression(trained, photos):
+    model, _ = trained({"model.embed_dim": 0, "data.augment": "none", "train.head_epochs": 0, "train.epochs": 0})
+    paths = sorted((photos / "train").glob("*/*.jpg"))
+    (x,) = collect(Feed(model, Processes.single("cpu")).embed([View(path) for path in paths])).tensors
+    targets = torch.eye(4)[[model.classes.index(path.parent.name) for path in paths]]
+    expected = Ridge(alpha=0.3, fit_intercept=False).fit(x, 8 * targets).predict(x)
+    torch.testing.assert_close(model.classify(x), torch.from_numpy(expected).float(), atol=1e-2, rtol=0)
 
 
 def test_stage_three_fits_the_head_to_the_backbone_as_it_now_is(trained, photos):
