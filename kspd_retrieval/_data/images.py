@@ -3,11 +3,13 @@
 import functools
 import io
 import os
+from contextlib import nullcontext
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from .._errors import KSPDError
 from .._files import StrPath
@@ -33,11 +35,22 @@ EXTENSIONS = frozenset(
     )
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 pillow_heif.register_heif_opener()
 # Pillow's limit is global, and below what phones take. Ours is checked before any pixel is decoded.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+# An editor's history in a PNG can pass Pillow's 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)
 
 
 def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
@@ -53,15 +66,15 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
     too_large = f"it has over {MAX_PIXELS // 10**6} megapixels. Shrink it first."
     try:
         if isinstance(source, Image.Image):
-            return _as_seen(ImageOps.exif_transpose(source))
-        with Image.open(source, formats=_FORMATS) as image:
+            return _as_seen(_upright(source)).copy()
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
+        opened = Path(source).open("rb") if isinstance(source, str | os.PathLike) else nullcontext(source)  # noqa: SIM115
+        with opened as stream, Image.open(stream, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if min_side is not None:
                 image.draft(None, (min_side, min_side))
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_seen(image)
+            return _as_seen(_upright(image))
     except Image.DecompressionBombError:
         cause = too_large
     except FileNotFoundError:
@@ -100,12 +113,24 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         return None
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` writes the other tags back, and fails on a camera's malformed one."""
+    image.load()
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is None:
+        return image
+    turned = image.transpose(turn)
+    turned.info = {key: value for key, value in image.info.items() if key in ("icc_profile", "transparency")}
+    return turned
+
+
 def _as_seen(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these to white.
         values = np.asarray(image, dtype=np.float32)
         peak = values.max()
-        white = 65535 if image.mode.startswith("I;16") or peak > 255 else 1 if peak <= 1 else 255
+        white = 65535 if image.mode.startswith("I;16") or peak > 255 else 1 if peak < 2 else 255
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+            values = white - values
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

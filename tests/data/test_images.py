@@ -4,11 +4,12 @@ import zlib
 import numpy as np
 import pytest
 import skimage.data
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_image
 from kspd_retrieval._embedding import Feed, Processes, View, collect
+from tests.photographs import picture
 
 
 def odd_forms(folder):
@@ -21,14 +22,22 @@ def odd_forms(folder):
     turned = Image.Exif()
     turned[0x0112] = 6
     sideways = colour.transpose(Image.Transpose.ROTATE_90)
+    history = PngImagePlugin.PngInfo()
+    history.add_itxt("XML:com.adobe.xmp", " " * 2**21, zip=True)
+    deep, glaring = np.asarray(grey).astype(np.uint16) * 257, np.asarray(grey, np.float32) / 255
+    glaring[0, 0] = 1.01
     forms = {
+        "turned-grey.tiff": (sideways.convert("L"), {"exif": turned, "quality": None}, grey),
+        "float.tiff": (Image.fromarray(glaring), {"quality": None}, grey),
+        "negative.tiff": (Image.fromarray(~deep), {"tiffinfo": {262: 0}, "quality": None}, grey),
+        "edited.png": (colour, {"pnginfo": history}, colour),
         "turned.jpg": (sideways, {"exif": turned}, colour),
         "turned.tiff": (sideways, {"exif": turned, "quality": None}, colour),
         "turned.heic": (sideways, {"exif": turned.tobytes()}, colour),
         "grey.JPG": (grey, {}, grey),
         "cmyk.jpg": (colour.convert("CMYK"), {}, colour),
         "palette.gif": (palette, {}, palette),
-        "deep.png": (Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), {}, grey),
+        "deep.png": (Image.fromarray(deep), {}, grey),
         "clear.png": (Image.merge("RGBA", (*colour.split(), alpha)), {}, on_white),
         "png-inside.jpg": (colour, {"format": "PNG"}, colour),
         **{f"plain.{kind}": (colour, {}, colour) for kind in ("webp", "bmp", "avif", "HEIC")},
@@ -46,6 +55,18 @@ def test_each_odd_form_is_the_picture_that_a_person_sees(pretrained, tmp_path):
     views = [View(file) for pair in pairs for file in pair]
     (vectors,) = collect(Feed(pretrained, Processes.single("cpu")).embed(views)).tensors
     assert (vectors[::2] * vectors[1::2]).sum(1).min() >= 0.99
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_picture_is_turned_once_even_beside_a_malformed_tag(orientation, tmp_path):
+    sound = struct.pack("<HHIHH", 0x0112, 3, 1, orientation, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    for name, tags in {"sound.jpg": [sound], "odd.jpg": [sound, resolution_as_text]}.items():
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + bytes(4)
+        picture(1, 0).save(tmp_path / name, exif=exif)
+    expected, once = ImageOps.exif_transpose(Image.open(tmp_path / "sound.jpg")), read_image(tmp_path / "odd.jpg")
+    for found in (once, read_image(once), read_image(Image.open(tmp_path / "odd.jpg"))):
+        assert np.array_equal(found, expected)
 
 
 def test_a_200_megapixel_photograph_works(tmp_path):
