@@ -31,11 +31,12 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`classes` is in the official order where there is one, and sorted otherwise."""
+    """`classes` is in the official order where there is one, and sorted otherwise. Only a table has `columns`."""
 
     root: Path
     samples: Sequence[Sample]
     classes: Sequence[str]
+    columns: Sequence[str] = ()
 
     def split(self, name: str | None) -> list[Sample]:
         return [sample for sample in self.samples if sample.split == name]

@@ -4,7 +4,6 @@ import csv
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
 from .._console import warn
 from .._errors import KSPDError
@@ -17,17 +16,23 @@ _HEADER_WITHIN = 20
 _KNOWN = ("path", "label", "split", "id")
 
 
-def _find_header(stream: TextIO, table: Path) -> tuple[int, str, list[str]]:
-    """Read up to the header. Returns its line number, its delimiter and its column names."""
-    for number, line in enumerate(itertools.islice(stream, _HEADER_WITHIN), 1):
-        # The header is the one line whose content is known, so it settles the delimiter without a guess.
-        for delimiter in ",;\t":
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            names = [cell.lower() if cell.lower() in _KNOWN else cell for cell in cells]
-            if "path" in names:
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise KSPDError(f"{table} has two columns named {twice[0]!r}. Rename or delete one.")
-                return number, delimiter, names
+def _find_header(lines: list[str], table: Path) -> tuple[int, str, list[str]]:
+    """The number of the header's last line, its delimiter and its column names."""
+    found = []
+    # The header is the one row whose content is known, so it settles the delimiter without a guess.
+    for start, delimiter in itertools.product(range(len(lines)), ",;\t"):
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(reader)]
+        names = [cell.lower() if cell.lower() in _KNOWN else cell for cell in cells]
+        if "path" in names:
+            while not names[-1]:
+                names.pop()
+            found.append((start + reader.line_num, delimiter, names))
+    if found:
+        number, delimiter, names = max(found, key=lambda header: len(set(header[2]) & set(_KNOWN)))
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise KSPDError(f"{table} has two columns named {twice[0]!r}. Rename or delete one.")
+        return number, delimiter, names
     raise KSPDError(
         f"{table} has no header with a `path` column in its first {_HEADER_WITHIN} lines. "
         "Start it with the line `path,label`, separated by commas, semicolons or tabs."
@@ -36,16 +41,21 @@ def _find_header(stream: TextIO, table: Path) -> tuple[int, str, list[str]]:
 
 def _rows(table: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row that is not blank, with its place for a message."""
-    with table.open(encoding="utf-8-sig", newline="") as stream:
-        header_line, delimiter, names = _find_header(stream, table)
+    with table.open(encoding="utf-8", newline="") as stream:
+        lines = (line.removeprefix("\ufeff") for line in stream)  # Joined tables have a byte-order mark each.
+        first = list(itertools.islice(lines, _HEADER_WITHIN))
+        header_line, delimiter, names = _find_header(first, table)
         if "label" not in names and any(name and name not in _KNOWN for name in names):
             warn(f"{table} has no `label` column, so its images are unlabelled.")
-        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+        body = itertools.chain(first[header_line:], lines)
+        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
         for row in reader:
             place = f"{table}, line {header_line + reader.line_num}"
             cells = [cell.strip() for cell in row]
             if any(cells[len(names) :]):
-                raise KSPDError(f"{place} has more cells than the header. Quote a cell that holds {delimiter!r}.")
+                raise KSPDError(
+                    f"{place} has more cells than the header. Name the column, or quote a cell with {delimiter!r}."
+                )
             values = {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
             if any(values.values()) and values["path"].lower() != "path":  # Joined tables repeat the header.
                 yield place, values
@@ -54,13 +64,16 @@ def _rows(table: Path) -> Iterator[tuple[str, dict[str, str]]]:
 def _sample(place: str, values: dict[str, str], folder: Path) -> Sample:
     if not values["path"]:
         raise KSPDError(f"{place} has no path. Fill it in, or delete the row.")
+    if "\0" in values["path"]:
+        raise KSPDError(f"{place} holds zero bytes, so the table is damaged. Save it again.")
     if values.get("id") == "":
         raise KSPDError(f"{place} has no id. Fill it in, or delete the `id` column.")
     split = values.get("split", "").lower()
     if split and split not in SPLITS:
         raise KSPDError(f"{place} has the split {values['split']!r}. Use train, val or test.")
+    path = values["path"].replace("\\", "/")
     return Sample(
-        path=absolute(folder / values["path"].replace("\\", "/")),
+        path=absolute((folder.resolve() if path.startswith("../") else folder) / path),  # Up from a link's target.
         label=as_label(values.get("label", "")),
         split=SPLITS.get(split),
         id=values.get("id"),
@@ -80,6 +93,7 @@ def read_table(table: Path) -> Dataset:
     _refuse_if_too_long(table)
     samples: dict[Path, Sample] = {}
     ids: set[str] = set()
+    values: dict[str, str] = {}
     try:
         for place, values in _rows(table):
             sample = _sample(place, values, table.parent)
@@ -95,4 +109,4 @@ def read_table(table: Path) -> Dataset:
         raise KSPDError(f'{table} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
     except csv.Error as error:
         raise KSPDError(f"{table} is not a sound table: {error}. Look for a stray quotation mark.") from None
-    return Dataset(table, list(samples.values()), classes_of(samples.values()))
+    return Dataset(table, list(samples.values()), classes_of(samples.values()), list(values))

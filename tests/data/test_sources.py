@@ -78,6 +78,8 @@ def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
         ("path,label\na.jpg,é\n".encode("cp1252"), "UTF-8"),
         (b"a.jpg,cat\n", "no header"),
         (b"path,label\na.jpg,cat,black\n", "line 2 has more cells"),
+        (b"path,label,\na.jpg,Ford, Focus\n", "line 2 has more cells"),
+        (b"path,label\na.jpg,cat\n\0\0\0\n", "line 3 holds zero bytes"),
         (b'path,label\na.jpg,"cat\nb.jpg,dog\n', "quotation mark"),
         (b"path,id\na.jpg,1\nb.jpg,1\n", "repeats the id"),
         (b"path,label\na.jpg,cat\na.jpg,dog\n", "again"),
@@ -90,6 +92,29 @@ def test_an_ambiguous_table_says_why(content, message, tmp_path):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(kr.KSPDError, match=message):
         read_data(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'path,label,id,"price\n(EUR)"\na.jpg,cat,1,5\nb.jpg,dog,2,6\n',
+        "Columns: id, path, label\npath,label,id\na.jpg,cat,1\nb.jpg,dog,2\n",
+        "\ufeffpath,label,id\na.jpg,cat,1\n\ufeffpath,label,id\nb.jpg,dog,2\n",
+        ",path,label,id\n0,a.jpg,cat,1\n1,b.jpg,dog,2\n",
+    ],
+    ids=["a header of two lines", "a title that names columns", "joined files", "pandas' row numbers"],
+)
+def test_the_header_is_found(text, tmp_path):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    found = [(s.path.name, s.label, s.id) for s in read_data(tmp_path / "t.csv").samples]
+    assert found == [("a.jpg", "cat", "1"), ("b.jpg", "dog", "2")]
+
+
+def test_a_path_goes_up_from_where_a_linked_table_really_lies(tmp_path):
+    (tmp_path / "shop/tables").mkdir(parents=True)
+    (tmp_path / "shop/tables/t.csv").write_text("path\n../a.jpg\n")
+    (tmp_path / "link").symlink_to(tmp_path / "shop/tables")
+    assert read_data(tmp_path / "link/t.csv").samples[0].path == tmp_path / "shop/a.jpg"
 
 
 def test_validation_takes_images_when_seen_and_whole_classes_when_unseen(tmp_path):
