@@ -18,6 +18,21 @@ def absolute(path: StrPath) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
+def stamp_of(path: Path) -> str | None:
+    """Changes whenever the file does, and also when it is copied."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def sqlite_uri(file: Path) -> str:
+    """A reader of a write-ahead log creates files beside it, unless it is told that nothing can write there."""
+    read_only = not os.access(file.parent, os.W_OK) and not file.with_name(f"{file.name}-wal").exists()
+    return file.absolute().as_uri() + ("?immutable=1" if read_only else "")
+
+
 def shipped(folder: str) -> dict[str, Path]:
     """The TOML files of `recipes` or `indexes`, by name. A wheel holds them inside the package."""
     package = Path(__file__).parent

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +35,13 @@ def unit_vectors(vectors: object, dim: int, what: str) -> np.ndarray:
     return np.ascontiguousarray(rows / lengths)
 
 
-def write_vectors(target: Path, chunks: Iterable[Chunk], dim: int, fingerprint: str) -> int:
-    """Stream the chunks into `target`, and return how many vectors there were."""
+def write_vectors(
+    target: Path, chunks: Iterable[Chunk], dim: int, fingerprint: str, stamps: Mapping[Path, str | None]
+) -> int:
+    """Stream the chunks into `target`, and return how many vectors there were.
+
+    `stamps` are the files' from before they were read. An index tells by them what it need not embed again.
+    """
     samples: list[Sample] = []
     with atomically(target) as partial, tempfile.TemporaryFile(dir=partial.parent) as spool:
         for chunk, vectors in chunks:  # The array's header needs the count, which is known only at the end.
@@ -46,6 +51,7 @@ def write_vectors(target: Path, chunks: Iterable[Chunk], dim: int, fingerprint: 
             raise KSPDError("None of the images could be read, so nothing was written.")
         spool.flush()
         columns = {"paths": [str(s.path) for s in samples], "labels": [s.label or "" for s in samples]}
+        columns["stamps"] = [stamps[s.path] or "" for s in samples]
         if any(sample.id or sample.meta for sample in samples):
             columns |= {"ids": [s.id or "" for s in samples], "meta": [json.dumps(s.meta) for s in samples]}
         with partial.open("wb") as stream:
@@ -75,6 +81,7 @@ class VectorFile:
     file: Path
     samples: Sequence[Sample]
     fingerprint: str
+    stamps: Mapping[Path, str]
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -82,12 +89,15 @@ class VectorFile:
         with _reading(file), np.load(file, allow_pickle=False) as arrays:
             require_format(str(file), arrays["format_version"].item(), FORMAT_VERSION)
             paths, labels = arrays["paths"].tolist(), arrays["labels"].tolist()
-            ids, metas = (arrays[key].tolist() if key in arrays else [""] * len(paths) for key in ("ids", "meta"))
+            ids, metas, stamps = (
+                arrays[key].tolist() if key in arrays else [""] * len(paths) for key in ("ids", "meta", "stamps")
+            )
             samples = [
                 Sample(_located(path, file), str(label) or None, None, id or None, json.loads(meta) if meta else {})
                 for path, label, id, meta in zip(paths, labels, ids, metas, strict=True)
             ]
-            return cls(file, samples, str(arrays["fingerprint"]))
+            stamped = {sample.path: stamp for sample, stamp in zip(samples, stamps, strict=True) if stamp}
+            return cls(file, samples, str(arrays["fingerprint"]), stamped)
 
     def chunks(self, dim: int) -> Iterator[Chunk]:
         with _reading(self.file), zipfile.ZipFile(self.file) as archive, archive.open("embeddings.npy") as stream:

@@ -16,7 +16,7 @@ from timm.models._hub import save_config_for_hf
 from torch import nn
 
 from .._errors import KSPDError, unknown
-from .._files import StrPath, absolute, atomically, require_unused
+from .._files import StrPath, absolute, atomically, require_unused, sqlite_uri
 from .backbone import is_backbone
 from .factory import WEIGHTS, untrained
 from .model import PooledNet
@@ -69,7 +69,7 @@ def _saved_in(folder: Path) -> Path:
     """The saved model that a run's folder or an index holds."""
     if (folder / CATALOGUE).is_file():
         try:
-            with closing(sqlite3.connect(folder / CATALOGUE)) as catalogue:
+            with closing(sqlite3.connect(sqlite_uri(folder / CATALOGUE), uri=True)) as catalogue:
                 (name,) = catalogue.execute("SELECT value FROM settings WHERE key = 'model'").fetchone()
         except (sqlite3.Error, TypeError) as error:
             raise KSPDError(f"The index {folder} is damaged ({error}). Restore it from a copy.") from error

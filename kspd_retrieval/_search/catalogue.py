@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import KSPDError, require_format
+from .._files import sqlite_uri
 from .._models import CATALOGUE
 
 FORMAT_VERSION = 1
@@ -26,6 +27,7 @@ CREATE TABLE items (
     label TEXT, meta TEXT, stamp TEXT, digest TEXT, source BLOB NOT NULL
 );
 CREATE INDEX by_label ON items (label);
+CREATE INDEX by_digest ON items (digest) WHERE digest IS NOT NULL;
 CREATE TABLE vectors (row INTEGER PRIMARY KEY, vector BLOB NOT NULL);
 """
 
@@ -119,6 +121,9 @@ class Catalogue:
     def rows(self) -> np.ndarray:
         return np.fromiter((row for (row,) in self._sql.execute("SELECT row FROM items ORDER BY row")), np.int64)
 
+    def labels(self) -> list[str]:
+        return [label for (label,) in self._sql.execute("SELECT DISTINCT label FROM items WHERE label IS NOT NULL")]
+
     def count_labels(self) -> tuple[int, int]:
         """How many labels there are, and how many items have none."""
         return self._sql.execute("SELECT COUNT(DISTINCT label), COUNT(*) - COUNT(label) FROM items").fetchone()
@@ -182,9 +187,7 @@ def require_index(folder: Path) -> None:
 def transaction(folder: Path) -> Iterator[Catalogue]:
     """Whatever is not committed within the block is undone. A connection for each suits threads and forks."""
     require_index(folder)
-    uri = (folder / CATALOGUE).as_uri()
-    if not os.access(folder, os.W_OK) and not (folder / f"{CATALOGUE}-wal").exists():
-        uri += "?immutable=1"  # A reader of a write-ahead log must otherwise create files beside it.
+    uri = sqlite_uri(folder / CATALOGUE)
     with _explained(folder), closing(sqlite3.connect(uri, 60, uri=True, isolation_level=None)) as connection:
         connection.execute("BEGIN")
         try:

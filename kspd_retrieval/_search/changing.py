@@ -76,6 +76,9 @@ def add(folder: Path, listing: Listing, prune: bool, processes: Processes, feed_
             if prune:
                 writer.update.prune()
             writer.update.changes.skipped = skipped
+            labelled = listing.columns or any(sample.label for sample in listing.samples)
+            if writer.update.changes.added and not labelled and next(writer.catalogue.items("label > ''"), None):
+                warn("The new images have no label, so they do not vote. Add them again with --label to give one.")
             stack.close()
             return writer.update.changes
 
@@ -109,12 +112,14 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
     """Build in a hidden folder beside `folder`, which a later call with the same DATA and MODEL goes on in."""
     remedy = ", or use `kspd index add`" if (folder / CATALOGUE).exists() else ""
     processes.from_main(lambda: require_unused(folder, remedy))
+    if (place := folder.resolve()).is_mount():
+        raise KSPDError(f"{folder} is a mount point, which a finished index cannot replace. Name a folder inside it.")
     model = own_model(source)
     empty_index(preset, len(listing.samples), model.embedding_size)
     request = {"data": repr(listing.source), "model": fingerprint(model)}
     if listing.vectors is not None:
         _require_same_model(listing.vectors, f"model-{request['model']}")
-    staging = folder.with_name(f".{folder.name}.building")
+    staging = place.with_name(f".{place.name}.building")
 
     with ExitStack() as stack:
         writer, known = _Writer(stack), dict[Path, np.ndarray]()
@@ -141,9 +146,9 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
             sweep(staging)
             stack.close()
             require_unused(folder)
-            if folder.is_dir():
-                folder.rmdir()
-            staging.rename(folder)
+            if place.is_dir():
+                place.rmdir()
+            staging.rename(place)
             delete(folder / _REQUEST)
 
         try:

@@ -10,10 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from .._data import Sample, as_label, read_data
+from .._data import Dataset, Sample, as_label, read_data
 from .._embedding import VectorFile
 from .._errors import KSPDError
-from .._files import StrPath, absolute
+from .._files import StrPath, absolute, stamp_of
 from .catalogue import Catalogue, Item, locate
 
 
@@ -24,6 +24,7 @@ class Listing:
     root: Path
     split: str | None
     samples: Sequence[Sample]
+    columns: Sequence[str] = ()
     vectors: VectorFile | None = None
 
     @classmethod
@@ -33,20 +34,17 @@ class Listing:
             if split is not None:
                 raise KSPDError(f"{data} has no splits. Give the split to `kspd embed`.")
             file = VectorFile.read(root)
-            samples = file.samples
+            dataset = Dataset(root, file.samples, [])
         else:
-            file, samples = None, read_data(data, split).samples
+            file, dataset = None, read_data(data, split)
+        samples = dataset.samples
         if label is not None:
             samples = [replace(sample, label=as_label(label)) for sample in samples]
-        return cls(root, split, samples, file and replace(file, samples=samples))
+        return cls(root, split, samples, dataset.columns, file and replace(file, samples=samples))
 
     @property
     def source(self) -> bytes:
         return os.fsencode(self.root) + (b"\0" + self.split.encode() if self.split else b"")
-
-    @property
-    def is_table(self) -> bool:
-        return self.root.is_file() and self.vectors is None and self.samples[0].path != self.root
 
 
 @dataclass
@@ -57,14 +55,6 @@ class Changes:
     updated: int = 0
     removed: int = 0
     skipped: list[str] = field(default_factory=list)
-
-
-def _stamp(path: Path) -> str | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def _digest(path: Path) -> str | None:
@@ -80,7 +70,7 @@ class Update:
 
     def __init__(self, catalogue: Catalogue, listing: Listing) -> None:
         self._catalogue, self._listing, self.changes = catalogue, listing, Changes()
-        self._source, self._is_table = listing.source, listing.is_table
+        self._source = listing.source
         self._stamps: dict[Path, str | None] = {}
 
     def _find(self, column: str, value: object) -> Item | None:
@@ -94,13 +84,15 @@ class Update:
         return id
 
     def _item(self, sample: Sample, old: Item | None) -> Item:
-        """What the catalogue should hold. Only a table can say that an image has no label or no other columns."""
+        """What the catalogue should hold. Only an empty cell removes a label, and only their own table the columns."""
         path, label, meta = os.fsencode(sample.path), sample.label, json.dumps(sample.meta) if sample.meta else None
         if old is None:
             return Item(0, sample.id or self._new_id(path), path, label, meta, None, None, self._source)
-        if not self._is_table:
-            label, meta = label or old.label, meta or old.meta
-        return old._replace(id=sample.id or old.id, label=label, meta=meta, source=self._source)
+        if "label" not in self._listing.columns:
+            label = label or old.label
+        if not self._listing.columns or old.source != self._source:
+            meta = meta or old.meta
+        return old._replace(id=sample.id or old.id, path=path, label=label, meta=meta, source=self._source)
 
     def _holder(self, sample: Sample) -> Item | None:
         """The other image that has this sample's id, and may give it up."""
@@ -114,17 +106,24 @@ class Update:
             )
         return holder
 
+    def _moved_here(self, sample: Sample) -> Item | None:
+        """The item whose file has gone, and had this sample's bytes. A table's id says that by itself."""
+        if sample.id or not self._catalogue.settings.count:
+            return None
+        return next((i for i in self._catalogue.items("digest = ?", _digest(sample.path)) if not i.file.exists()), None)
+
     def _keep(self, old: Item, new: Item) -> None:
         if new != old:
             self._catalogue.update([new])
-            self.changes.updated += (new.id, new.label, new.meta) != (old.id, old.label, old.meta)
+            self.changes.updated += new._replace(stamp=old.stamp, source=old.source) != old
 
     def plan(self) -> list[Sample]:
         """Update whatever needs no embedding, and return the samples that do."""
         pending = []
         for sample in self._listing.samples:
             holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
-            stamp = self._stamps[sample.path] = _stamp(sample.path)
+            stamp = self._stamps[sample.path] = stamp_of(sample.path)
+            old = old or self._moved_here(sample)
             # A copy changes a file's time and not its bytes.
             if old and stamp and not holder and (stamp == old.stamp or _digest(sample.path) == old.digest):
                 self._keep(old, self._item(sample, old)._replace(stamp=stamp))
@@ -136,13 +135,15 @@ class Update:
         for sample, vector in zip(samples, vectors, strict=True):
             holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
             item = self._item(sample, old)
-            if self._listing.vectors is None:
+            if (file := self._listing.vectors) is None:
                 stamp = self._stamps[sample.path]
                 # The digest of a file that changed since it was listed may not be that of what was embedded.
-                item = item._replace(stamp=stamp, digest=_digest(sample.path) if _stamp(sample.path) == stamp else "")
+                item = item._replace(stamp=stamp, digest=_digest(sample.path) if stamp_of(sample.path) == stamp else "")
             elif old and not holder and np.allclose(self._catalogue.vectors(np.array([old.row]))[1], vector, 0, 1e-6):
                 self._keep(old, item)
                 continue
+            else:
+                item = item._replace(stamp=file.stamps.get(sample.path), digest=None)
             if replaced := [other.row for other in (holder, old) if other]:
                 self._catalogue.delete(replaced)
                 self.changes.updated += 1
@@ -153,10 +154,13 @@ class Update:
     def prune(self, everything: bool = False) -> None:
         """Drop the items that this DATA once held and now lacks, or with `everything` all that it lacks."""
         listing = self._listing
-        items = list(self._catalogue.items() if everything else self._catalogue.items("source = ?", self._source))
-        if listing.root.is_dir() and listing.split is None:
-            items += self._catalogue.under(listing.root)
         listed = {os.fsencode(sample.path) for sample in listing.samples}
+        items = list(self._catalogue.items() if everything else self._catalogue.items("source = ?", self._source))
+        if listing.root.is_dir() and not everything:
+            # A file that the listing passed over has not gone. One renamed in its case has, even if it still opens.
+            spelled = {path.lower() for path in listed}
+            items += self._catalogue.under(listing.root)
+            items = [item for item in items if item.path.lower() in spelled or not item.file.exists()]
         gone = {item.row for item in items if item.path not in listed}
         self._catalogue.delete(gone)
         self.changes.removed += len(gone)

@@ -8,6 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from .._console import warn
+from .._errors import unknown
 from .catalogue import Catalogue, locate
 from .neighbours import Found, merge, nearest, scan
 from .results import Match
@@ -78,6 +80,8 @@ class Searcher:
             short = [] if exhausted else [query for query in short if len(rankings[query]) < wanted]
             depth *= 4
             exact = exact or depth > _DEEPEST
+        if labels and rankings and not rankings[0]:
+            warn(str(unknown("label", min(labels), catalogue.labels())))
         return rankings
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from .._data import read_data
 from .._embedding import Feed, Processes, embed_samples, write_vectors
 from .._errors import KSPDError
-from .._files import StrPath, absolute, require_new_file
+from .._files import StrPath, absolute, require_new_file, stamp_of
 from .._models import fingerprint, own_model
 
 
@@ -16,7 +16,8 @@ def embed(source: StrPath, data: StrPath, out: StrPath, split: str | None, devic
     processes = Processes.launched(device)
     processes.from_main(lambda: require_new_file(target))
     samples, model = read_data(data, split).samples, own_model(source)
+    stamps = {sample.path: stamp_of(sample.path) for sample in samples}
     chunks = embed_samples(Feed(model, processes), samples, [])
     if not processes.is_main:
         deque(chunks, 0)
-    return processes.from_main(lambda: write_vectors(target, chunks, model.embedding_size, fingerprint(model)))
+    return processes.from_main(lambda: write_vectors(target, chunks, model.embedding_size, fingerprint(model), stamps))

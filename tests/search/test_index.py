@@ -13,6 +13,7 @@ from PIL import Image
 import kspd_retrieval as kr
 from kspd_retrieval._embedding import Feed
 from kspd_retrieval._search.writing import locked
+from kspd_retrieval._workflows.embed import embed
 from tests.photographs import picture, write_classes, write_picture
 from tests.search.vectors import PRESETS, contents, number_of, vectors_of
 
@@ -28,9 +29,9 @@ def shop(tmp_path, run):
 @pytest.fixture
 def embedded(monkeypatch):
     """The names of the files that the model is given from now on."""
-    names, embed = [], Feed.embed
+    names, original = [], Feed.embed
     monkeypatch.setattr(
-        Feed, "embed", lambda feed, views: names.extend(v.source.name for v in views) or embed(feed, views)
+        Feed, "embed", lambda feed, views: names.extend(v.source.name for v in views) or original(feed, views)
     )
     return names
 
@@ -93,6 +94,58 @@ def test_an_index_moved_with_its_photographs_finds_them(shop, embedded):
     index = kr.Index.open(moved / "index")
     assert set(everything(index)) == {str(path) for path in moved.glob("photos/*/*")}
     assert (index.add(moved / "photos", prune=True).added, len(index), embedded) == (0, 9, [])
+
+
+def test_pruning_drops_what_has_gone_and_not_what_was_passed_over(shop):
+    index = kr.Index.open(shop / "index")
+    write_picture(shop / "photos/test/class0/new.jpg", 0, 77)  # Now the folder has a split, and the rest is in none.
+    (shop / "photos/class1/0.jpg").unlink()
+    changes = index.add(shop / "photos", prune=True, split="test")
+    assert (changes.added, changes.removed) == (1, 1)
+    assert (index.add(shop / "photos", prune=True).removed, len(index)) == (0, 9)
+
+
+def test_photographs_that_were_moved_keep_their_ids_without_embedding(shop, embedded):
+    index = kr.Index.open(shop / "index")
+    before = everything(index)[str(shop / "photos/class0/0.jpg")]
+    moved = (shop / "photos").rename(shop / "archive")
+    (moved / "class0/0.jpg").rename(moved / "class1/misfiled.jpg")
+    changes, after = index.add(moved), everything(index)
+    assert (changes.added, changes.updated, embedded) == (0, 9, [])
+    assert set(after) == {str(path) for path in moved.glob("*/*")}
+    match = after[str(moved / "class1/misfiled.jpg")]
+    assert (match.id, match.label) == (before.id, "class1")
+    shutil.copy(moved / "class1/1.jpg", moved / "class1/copy.jpg")
+    assert index.add(moved).added == 1
+
+
+def test_only_an_empty_cell_takes_a_label_away(shop):
+    index, table = kr.Index.open(shop / "index"), shop / "stock.csv"
+    for text, label in (("path\nphotos/class0/0.jpg", "class0"), ("path,label\nphotos/class0/0.jpg,", None)):
+        table.write_text(text)
+        index.add(table)
+        assert everything(index)[str(shop / "photos/class0/0.jpg")].label == label
+
+
+def test_an_index_built_from_vectors_embeds_only_what_changed_since(shop, run, embedded):
+    embed(run, shop / "photos", shop / "all.npz", None, "cpu")
+    write_picture(shop / "photos/class0/1.jpg", 2, 77)
+    index = kr.Index.build(shop / "second", shop / "all.npz", run)
+    embedded.clear()
+    assert (index.add(shop / "photos").updated, embedded) == (1, ["1.jpg"])
+
+
+def test_an_index_can_be_built_through_a_link(shop, run):
+    (shop / "disk").mkdir()
+    (shop / "link").symlink_to(shop / "disk")
+    assert len(kr.Index.build(shop / "link", shop / "photos", run)) == len(kr.Index.open(shop / "disk")) == 9
+
+
+def test_a_missing_or_mistyped_label_gets_a_hint(shop, caplog):
+    index = kr.Index.open(shop / "index")
+    assert not index.query(picture(1, 0), label="clas1").matches
+    index.add(write_picture(shop / "new/0.jpg", 4).parent)
+    assert "Did you mean 'class1'" in caplog.text and "--label" in caplog.text
 
 
 def test_rebuilding_keeps_the_ids(shop, model_folder, embedded):
