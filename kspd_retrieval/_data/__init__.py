@@ -3,7 +3,7 @@
 from .images import ImageSource, read_image, thumbnail, why_unreadable
 from .loading import in_background, worker_count
 from .preprocessing import Preprocessing
-from .protocols import PROTOCOLS, Splits, hold_out, split_by_protocol
+from .protocols import PROTOCOLS, Splits, gallery_of, hold_out, split_by_protocol, warn_if_disjoint
 from .sample import Dataset, Sample, as_label, classes_of, labelled
 from .sampler import balanced_batches
 from .sources import read_data
@@ -18,6 +18,7 @@ __all__ = [
     "as_label",
     "balanced_batches",
     "classes_of",
+    "gallery_of",
     "hold_out",
     "in_background",
     "labelled",
@@ -25,6 +26,7 @@ __all__ = [
     "read_image",
     "split_by_protocol",
     "thumbnail",
+    "warn_if_disjoint",
     "why_unreadable",
     "worker_count",
 ]

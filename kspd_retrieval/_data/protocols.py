@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from .._console import warn
 from .._errors import KSPDError, require_choice
 from .sample import Dataset, Sample, classes_of, labelled
 
@@ -16,6 +17,19 @@ class Splits:
     train: Sequence[Sample]
     val: Sequence[Sample]
     test: Sequence[Sample]
+
+
+def gallery_of(queries: Sequence[Sample], train: Sequence[Sample]) -> Sequence[Sample]:
+    """The train split, or where that has none of their classes, the queries themselves."""
+    return train if set(classes_of(queries)) & set(classes_of(train)) else queries
+
+
+def warn_if_disjoint(queries: Sequence[Sample], train: Sequence[Sample]) -> None:
+    if queries and train and gallery_of(queries, train) is not train:
+        warn(
+            f"The measured images share no class with the train split ({queries[0].label!r} is not {train[0].label!r}),"
+            " so they search each other. Spell the classes alike, or use the protocol unseen."
+        )
 
 
 def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
@@ -31,8 +45,10 @@ def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
         )
     dataset = replace(dataset, samples=samples)
     given = Splits(dataset.split("train") + dataset.split(None), dataset.split("val"), dataset.split("test"))
-    disjoint = given.train and given.test and not set(classes_of(given.train)) & set(classes_of(given.test))
-    if protocol == "seen" or disjoint:
+    if protocol == "seen":
+        warn_if_disjoint(given.test, given.train)
+        return given
+    if given.train and given.test and gallery_of(given.test, given.train) is not given.train:
         return given
     first_half = set(dataset.classes[: len(dataset.classes) // 2])
     return Splits(

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._console import warn
+from .._console import some, warn
 from .._data import Sample
 from .._embedding import Cache, Feed, Processes, View
 from .._errors import KSPDError
 from . import rerank
-from .metrics import Reorder, require_positives, retrieval_metrics
+from .metrics import Reorder, count_positives, require_positives, retrieval_metrics
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,11 @@ def measure(
             if not found:
                 raise
             warn(str(error))
+        else:
+            alone = [s.label or "" for s, n in zip(queries, count_positives(queries, gallery), strict=True) if not n]
+            if alone:
+                names = some(sorted(set(alone)))
+                warn(f"Recall leaves out {len(alone):,} queries, since the gallery has no other image of: {names}.")
         return found | {"skipped": len(wanted) - len(samples)}
 
     return Evaluation(feed.processes.from_main(metrics), queries, vectors[asked], gallery, vectors[held], predicted)

@@ -2,10 +2,11 @@
 
 import tomllib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
-from .._data import PROTOCOLS, Dataset, Sample, labelled, read_data, split_by_protocol
+from .._data import PROTOCOLS, Dataset, Sample, gallery_of, labelled, read_data, split_by_protocol, warn_if_disjoint
 from .._embedding import Feed, Processes
 from .._errors import KSPDError, require_choice
 from .._files import StrPath, absolute
@@ -30,8 +31,9 @@ def _protocol_of(model: ModelSource) -> str:
 
 def _labelled(dataset: Dataset, samples: Sequence[Sample]) -> list[Sample]:
     if not (kept := labelled(samples)):
+        part = f"The {samples[0].split} split of " if samples[0].split else ""
         raise KSPDError(
-            f"{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
+            f"{part}{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
         )
     return kept
 
@@ -44,15 +46,17 @@ def _queries_and_gallery(
     if gallery is not None:
         held = read_data(gallery)
         queries = chosen.samples if split else whole.split("test") or whole.samples
-        return _labelled(whole, queries), _labelled(held, held.split("train") or held.samples)
+        searched = _labelled(held, held.split("train") or held.samples)
+        # A query must know its own file, also where the gallery reaches it through a link.
+        own = {sample.path.resolve(): sample.path for sample in queries}
+        return _labelled(whole, queries), [replace(s, path=own.get(s.path.resolve(), s.path)) for s in searched]
     if protocol == "unseen":
         queries = split_by_protocol(chosen, protocol).test
         return queries, queries
     queries = _labelled(whole, chosen.samples if split else whole.split("test") or whole.split("val") or whole.samples)
     train = labelled(whole.split("train"))
-    # Where the splits share no class, as in Stanford Online Products, the test images search each other.
-    shared = {sample.label for sample in train} & {sample.label for sample in queries}
-    return queries, train if shared else queries
+    warn_if_disjoint(queries, train)
+    return queries, gallery_of(queries, train)
 
 
 def evaluate(
@@ -78,6 +82,8 @@ def evaluate(
         split: The queries' split, in place of the test split.
     """
     require_reranker(rerank)
+    if protocol == "unseen" and gallery is not None:
+        raise KSPDError("Under the protocol unseen the images search each other. Leave out it or the gallery.")
     protocol = protocol or _protocol_of(model)
     require_choice("protocol", protocol, PROTOCOLS)
     queries, held = _queries_and_gallery(data, gallery, protocol, split)

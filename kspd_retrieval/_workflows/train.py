@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._console import say
-from .._data import Sample, Splits, classes_of, hold_out
+from .._data import Sample, Splits, classes_of, gallery_of, hold_out
 from .._embedding import Feed, Processes
 from .._errors import KSPDError, require_format
 from .._files import PARTIAL, StrPath, absolute, delete, require_unused, write_text
@@ -34,7 +34,7 @@ def data_fingerprint(splits: Splits) -> str:
 def queries_and_gallery(whole: Splits, held_out: Splits) -> tuple[Sequence[Sample], Sequence[Sample]]:
     """The test split as `evaluate` reads it, or with none the validation split."""
     queries, train = (whole.test, whole.train) if whole.test else (held_out.val, held_out.train)
-    return queries, train if set(classes_of(queries)) & set(classes_of(train)) else queries
+    return queries, gallery_of(queries, train)
 
 
 def final_evaluation(feed: Feed, whole: Splits, held_out: Splits) -> Evaluation | None:
