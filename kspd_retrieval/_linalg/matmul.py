@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .products import product
 from .shift import add_shift_gradient, shift_of
 
-MIN_EPS = 1e-6
+MIN_EPS = 1e-5  # Below it, rounding can make an eigenvalue negative, and the ladder diverges on that.
 _TAYLOR_TERMS = 48
 
 
