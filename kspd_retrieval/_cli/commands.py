@@ -44,7 +44,7 @@ def demo(*, out: str | None = None, device: Device = None) -> None:
 
 @app.command
 def recipes(name: str | None = None, /) -> None:
-    """List the recipes, or print one with every setting.
+    """List the recipes, or print one with all that it extends.
 
     Example: `kspd recipes cpu > mine.toml`
 
@@ -135,6 +135,7 @@ def compare(
     pools: str = "avg,gem,kspd",
     seeds: int = 3,
     out: str,
+    split: Split = None,
     device: Device = None,
     json: Json = False,
 ) -> None:
@@ -153,7 +154,7 @@ def compare(
     from .._workflows.compare import as_json, compare
 
     names = list(dict.fromkeys(pools.replace(",", " ").split()))
-    rows = compare(data, parse_overrides(settings), names, seeds, out, device)
+    rows = compare(data, split, parse_overrides(settings), names, seeds, out, device)
     if json:
         show_json(as_json(rows))
     else:

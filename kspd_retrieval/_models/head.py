@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .._errors import KSPDError, require_choice, require_count
-from .._pooling import pool_options
+from .._pooling import pool_options, require_options
 
 NORMS = ("batch", "centre", "sqrt", "none")
+HORDE_OPTIONS = {"joined": False} | pool_options("horde")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
         sketch_dim=given.get("sketch_dim", defaults["sketch_dim"]),
         horde=dict(given["horde"]) if "horde" in given else None,
     )
+    require_options(f"the {pool} pool", head.pool_options, options)
+    require_options("HORDE", head.horde or {}, HORDE_OPTIONS)
     require_choice("norm", head.norm, NORMS)
     require_count("embed_dim", head.embed_dim, 0)
     require_count("sketch_dim", head.sketch_dim, 0)

@@ -8,9 +8,9 @@ from timm.models._manipulate import MATCH_PREV_GROUP
 from torch import Tensor, nn
 
 from .._errors import require_count
-from .._pooling import Pool, create_pool, pool_options, unit
+from .._pooling import Pool, create_pool, unit
 from .backbone import Backbone
-from .head import Head, resolve_head
+from .head import HORDE_OPTIONS, Head, resolve_head
 from .horde import HORDE
 from .neck import Neck, require_room
 
@@ -76,7 +76,7 @@ class PooledNet(nn.Module):
         """What `timm.create_model("kspd_net", ...)` needs to build this model again."""
         head = asdict(self.head)
         if head["horde"] is not None:
-            head["horde"] = {"joined": False} | pool_options("horde") | head["horde"]
+            head["horde"] = HORDE_OPTIONS | head["horde"]
         backbone = {"backbone": self.backbone.architecture, "backbone_args": self.backbone.args}
         return {"format_version": FORMAT_VERSION, **backbone, **head}
 

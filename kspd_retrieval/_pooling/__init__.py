@@ -3,7 +3,7 @@
 from .base import Pool
 from .horde import HORDEPool
 from .kspd import KSPDPool
-from .registry import create_pool, list_pools, pool_options
+from .registry import create_pool, list_pools, pool_options, require_options
 from .vectors import random_signs, signed_sqrt, unit
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "list_pools",
     "pool_options",
     "random_signs",
+    "require_options",
     "signed_sqrt",
     "unit",
 ]

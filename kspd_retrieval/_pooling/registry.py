@@ -1,6 +1,7 @@
 """Pools by name."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from .._errors import KSPDError, require_choice
@@ -55,11 +56,14 @@ def pool_options(name: str) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
-def create_pool(name: str, in_channels: int, **options: Any) -> Pool:
-    """The pool `name` for maps of `in_channels` channels. Its output has `pool.out_features` values."""
-    known = pool_options(name)
+def require_options(owner: str, options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
     for option, value in options.items():
-        require_choice(f"option of the {name} pool", option, known)
+        require_choice(f"option of {owner}", option, known)
         if isinstance(known[option], bool) and not isinstance(value, bool):
             raise KSPDError(f"{option} must be true or false, not {value!r}.")
+
+
+def create_pool(name: str, in_channels: int, **options: Any) -> Pool:
+    """The pool `name` for maps of `in_channels` channels. Its output has `pool.out_features` values."""
+    require_options(f"the {name} pool", options, pool_options(name))
     return _POOLS[name](in_channels, **options)

@@ -36,10 +36,14 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`optimizer` is the "state" of torch's optimizers: each parameter's number to its values by name."""
+    """`optimizer` is the "state" of torch's optimizers: each parameter's number to its values by name.
+
+    `groups` has likewise the step counts that some optimizers keep in their "param_groups".
+    """
 
     weights: dict[str, Tensor]
     optimizer: dict[int, dict[str, Any]]
+    groups: dict[int, dict[str, Any]]
     scaler: dict[str, Any]
     progress: Progress
 
@@ -51,9 +55,10 @@ def save_checkpoint(file: Path, checkpoint: Checkpoint) -> None:
             "The weights are not finite. The last good checkpoint is kept. Lower train.lr or train.head_lr."
         )
     plain: dict[str, Any] = {}
-    for number, state in checkpoint.optimizer.items():
-        for name, value in state.items():
-            (tensors if isinstance(value, Tensor) else plain)[f"optimizer.{number}.{name}"] = value
+    for kind, states in (("optimizer", checkpoint.optimizer), ("groups", checkpoint.groups)):
+        for number, state in states.items():
+            for name, value in state.items():
+                (tensors if isinstance(value, Tensor) else plain)[f"{kind}.{number}.{name}"] = value
     state = {"plain": plain, "scaler": checkpoint.scaler, "progress": asdict(checkpoint.progress)}
     metadata = {"format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
     with atomically(file) as partial:
@@ -70,14 +75,15 @@ def load_checkpoint(file: Path) -> Checkpoint:
             state = json.loads(stored.metadata()["state"])
             # Copied out of the mapped file, which the next checkpoint replaces.
             values = {name: stored.get_tensor(name).clone() for name in stored.keys()} | state["plain"]  # noqa: SIM118
-        weights, optimizer = {}, dict[int, dict[str, Any]]()
+        weights = {}
+        numbered: dict[str, dict[int, dict[str, Any]]] = {"optimizer": {}, "groups": {}}
         for key, value in values.items():
             kind, _, name = key.partition(".")
             if kind == "weights":
                 weights[name] = value
             else:
                 number, _, name = name.partition(".")
-                optimizer.setdefault(int(number), {})[name] = value
-        return Checkpoint(weights, optimizer, state["scaler"], Progress(**state["progress"]))
+                numbered[kind].setdefault(int(number), {})[name] = value
+        return Checkpoint(weights, **numbered, scaler=state["scaler"], progress=Progress(**state["progress"]))
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
         raise KSPDError(f"{file} is damaged ({error}). Restore it, or delete it to start the run again.") from error

@@ -23,7 +23,7 @@ from .._pooling import unit
 from .checkpoints import BEST, LAST, Checkpoint, Progress, load_checkpoint, save_checkpoint
 from .launch import accelerating, watching_sigterm
 from .objective import Objective
-from .optimizer import begin_stage, restore
+from .optimizer import begin_stage, restore, state_of
 from .recipe import Recipe
 from .start import fit_head
 from .validation import Validation
@@ -121,7 +121,7 @@ class Trainer:
     def _save(self, name: str, optimizer: Any = None, scaler: Any = None) -> None:
         def write() -> None:
             if self.folder:
-                states = optimizer.state_dict()["state"] if optimizer else {}, scaler.state_dict() if scaler else {}
+                states = *state_of(optimizer), scaler.state_dict() if scaler else {}
                 checkpoint = Checkpoint(self.objective.state_dict(), *states, self.progress)
                 save_checkpoint(self.folder / "checkpoints" / name, checkpoint)
 
@@ -184,7 +184,7 @@ class Trainer:
         if optimizer is None:
             return
         if resumed:
-            restore(optimizer, resumed.optimizer)
+            restore(optimizer, resumed.optimizer, resumed.groups)
             if accelerator.scaler and resumed.scaler:
                 accelerator.scaler.load_state_dict(resumed.scaler)
         # Prepared for each stage: DDP knows only the weights that were trainable when it was made.

@@ -1,5 +1,6 @@
 """pytorch-metric-learning's losses and miners, by name."""
 
+import copy
 import inspect
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,10 @@ def _classes(module: ModuleType) -> dict[str, type]:
         for name, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, nn.Module) and not name.startswith("Base")
     }
+
+
+def require_loss(name: str) -> None:
+    require_choice("loss", name, _classes(losses))
 
 
 def _create(kind: str, module: ModuleType, name: str, options: dict[str, Any], **offered: Any) -> Any:
@@ -77,6 +82,19 @@ class Metric(nn.Module):
             self.loss, self.miner = losses.CrossBatchMemory(self.loss, size, settings.memory, self.miner), None
         # The library keeps its queue's position outside `state_dict`, where a resume would lose it.
         self.register_buffer("position", torch.zeros(2, dtype=torch.long))
+        self._try_out(name, channels if self.on_maps else size)
+
+    def _try_out(self, name: str, size: int) -> None:
+        """The library takes any option, and fails on a wrong one only at the first step."""
+        targets = torch.tensor([0, 0, 1, 1])[: getattr(self.loss, "memory_size", 4)]
+        try:
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                copy.deepcopy(self)(torch.randn(len(targets), size, requires_grad=True), targets)
+        except (TypeError, ValueError, AttributeError, AssertionError, RuntimeError) as error:
+            raise KSPDError(
+                f"The loss {name} fails on a batch of labelled embeddings: {error}. Check its miner and that its "
+                "options are numbers; a distance goes in its key `distance`."
+            ) from error
 
     def forward(self, x: Tensor, targets: Tensor) -> Tensor:
         if not isinstance(self.loss, losses.CrossBatchMemory):

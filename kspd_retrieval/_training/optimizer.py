@@ -13,10 +13,14 @@ from .recipe import Train
 
 _WARMUP = 0.1
 _FUSED = ("adam", "adamw", "sgd")
+# These need second derivatives or another package, or have a state that a checkpoint would not bring back.
+_UNSUITED = ["adahessian", "bnb*", "fused*", "kron*", "*adafactorbv*"]
+
+_Numbered = dict[int, dict[str, Any]]
 
 
 def require_optimizer(name: str) -> None:
-    require_choice("optimizer", name, list(map(str, list_optimizers())))
+    require_choice("optimizer", name, list(map(str, list_optimizers(exclude_filters=_UNSUITED))))
 
 
 def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, steps: int) -> tuple[Any, Any]:
@@ -60,9 +64,19 @@ def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, ste
     return optimizer, CosineLRScheduler(optimizer, steps + 1, warmup_t=warmup, t_in_epochs=False)
 
 
-def restore(optimizer: torch.optim.Optimizer, state: dict[int, dict[str, Any]]) -> None:
+def state_of(optimizer: torch.optim.Optimizer | None) -> tuple[_Numbered, _Numbered]:
+    """What a checkpoint keeps, and `restore` takes."""
+    if optimizer is None:
+        return {}, {}
+    steps = {i: {"step": group["step"]} for i, group in enumerate(optimizer.param_groups) if "step" in group}
+    return optimizer.state_dict()["state"], steps
+
+
+def restore(optimizer: torch.optim.Optimizer, state: _Numbered, groups: _Numbered) -> None:
     """A checkpoint stores tensors contiguously, and a fused step needs each laid out as its channels-last weight."""
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for number, values in groups.items():
+        optimizer.param_groups[number].update(values)
     for parameter, values in optimizer.state.items():
         for name, value in values.items():
             if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:

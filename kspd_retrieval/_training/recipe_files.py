@@ -1,6 +1,7 @@
 """Reading a recipe from TOML, through what it extends and what the user overrides."""
 
 import functools
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -69,7 +70,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         try:
             value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
         except tomllib.TOMLDecodeError:
-            value = text
+            value = float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text
         overrides[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
     return overrides
 

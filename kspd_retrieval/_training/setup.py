@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -12,6 +13,7 @@ from .._data import Splits, classes_of, read_data, split_by_protocol
 from .._embedding import Cache, CachedFeed, Feed, Processes, unreadable
 from .._errors import KSPDError
 from .._models import Cut, PooledNet
+from .losses import require_loss
 from .objective import Objective
 from .optimizer import require_optimizer
 from .recipe import Recipe
@@ -19,10 +21,14 @@ from .recipe import Recipe
 Caches = dict[Hashable, Cache]
 
 
-def read_splits(recipe: Recipe) -> Splits:
+def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
+    """With `split`, its images are all the data there is."""
     if recipe.data.root is None:
         raise KSPDError("The recipe names no data. Add data.root=FOLDER.")
-    splits = split_by_protocol(read_data(recipe.data.root), recipe.data.protocol)
+    dataset = read_data(recipe.data.root, split)
+    if split is not None:
+        dataset = replace(dataset, samples=[replace(sample, split=None) for sample in dataset.samples])
+    splits = split_by_protocol(dataset, recipe.data.protocol)
     require_classes(splits, recipe)
     return splits
 
@@ -96,6 +102,8 @@ def build_objective(feed: Feed, recipe: Recipe, splits: Splits) -> tuple[Objecti
     """The objective, and how many images of one class come together in a batch."""
     settings, count = recipe.train, feed.processes.count
     require_optimizer(settings.optimizer)
+    for name in recipe.loss.metric:  # A misspelt one with the weight 0 would leave the real one on.
+        require_loss(name)
     if settings.batch_size % count:
         raise KSPDError(
             f"train.batch_size is {settings.batch_size} over all processes, which {count} processes cannot share "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._console import say
-from .._data import hold_out
+from .._data import Splits, hold_out
 from .._embedding import Cache, Processes, View
 from .._errors import KSPDError, require_choice, require_count, require_format
 from .._files import StrPath, absolute, require_unused, write_text
@@ -39,9 +39,12 @@ def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dic
 
 
 class _Comparison:
-    def __init__(self, recipe: Recipe, fixed: Mapping[str, Any], folder: Path, processes: Processes) -> None:
+    def __init__(
+        self, recipe: Recipe, whole: Splits, fixed: Mapping[str, Any], folder: Path, processes: Processes
+    ) -> None:
         self.recipe, self.fixed, self.folder, self.processes = recipe, fixed, folder, processes
-        self.whole = read_splits(recipe)
+        # The figures must not come from the images that the search chose on.
+        self.whole = whole if whole.test else Splits(whole.train, [], whole.val)
         self.caches: Caches = {}
 
     def recipe_of(self, pool: str, settings: Mapping[str, Any]) -> Recipe:
@@ -127,7 +130,13 @@ def as_json(rows: Sequence[PoolRow]) -> list[dict[str, Any]]:
 
 
 def compare(
-    data: StrPath, overrides: Mapping[str, Any], pools: Sequence[str], seeds: int, out: StrPath, device: str | None
+    data: StrPath,
+    split: str | None,
+    overrides: Mapping[str, Any],
+    pools: Sequence[str],
+    seeds: int,
+    out: StrPath,
+    device: str | None,
 ) -> list[PoolRow]:
     """Writes `compare.html` and `results.json` in `out`. The same call goes on where it stopped."""
     require_count("--seeds", seeds)
@@ -139,7 +148,7 @@ def compare(
         require_choice("option of these pools", option, {name for pool in pools for name in pool_options(pool)})
     folder, processes = absolute(out), Processes.launched(device)
     processes.from_main(lambda: None if (folder / _SETTINGS).is_file() else require_unused(folder))
-    comparison = _Comparison(recipe, overrides, folder, processes)
+    comparison = _Comparison(recipe, read_splits(recipe, split), overrides, folder, processes)
     for pool in pools:  # A mistake in the last pool's settings must not wait for the others' hours.
         Job(comparison.recipe_of(pool, {}), comparison.whole, processes)
     comparison.whole = without_unreadable(comparison.whole, recipe, processes)

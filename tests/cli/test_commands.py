@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -52,6 +53,14 @@ def test_compare_searches_on_validation_and_goes_on_where_it_stopped(kspd, photo
     assert json.loads(both)[0] == json.loads(out)[0]
     assert {"pool", "dim", "seconds", "top1", "recall@1", "map@r", "spread"} <= json.loads(both)[1].keys()
     assert "train.seed was 0" in kspd(*command, "avg", "train.seed=5")[2]
+
+
+def test_compare_on_one_split_never_reads_the_others(kspd, photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data")
+    (data / "test/class0/0.jpg").write_text("no image")
+    settings = *words(TINY | {"train.epochs": 0, "train.whitening": 1, "model.stages": 1}), "data.val_fraction=.3"
+    status, out, err = kspd("compare", data, *settings, "--split", "train", "--pools", "avg", "--out", tmp_path / "out")
+    assert (status, "avg" in out, "0.jpg" in err) == (0, True, False)
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,17 @@ def test_sigterm_saves_and_resuming_ends_bit_for_bit_the_same(step, photos, tmp_
     torch.testing.assert_close(last[0].weights, last[1].weights, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["lamb", "adan"])
+def test_an_optimizer_that_counts_steps_in_its_groups_resumes_exactly(name, photos, tmp_path, monkeypatch):
+    settings = TINY | {"data.root": photos, "train.optimizer": name, "train.epochs": 0, "data.val_fraction": 0}
+    kr.train("cpu", settings, out=tmp_path / "straight")
+    at_step(monkeypatch, 3, lambda terms: signal.raise_signal(signal.SIGTERM) or terms)
+    with pytest.raises(SystemExit, match="143"):
+        kr.train("cpu", settings, out=tmp_path / "stopped")
+    kr.train("cpu", settings, out=tmp_path / "stopped", resume=True)
+    torch.testing.assert_close(weights(tmp_path / "straight"), weights(tmp_path / "stopped"), atol=0, rtol=0)
+
+
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos, tmp_path, monkeypatch):
     at_step(monkeypatch, 6, lambda terms: {name: value * torch.nan for name, value in terms.items()})
     with pytest.raises(kr.KSPDError, match="not finite in epoch 2 of stage 1"):
@@ -197,6 +208,13 @@ def test_damaged_images_are_named_first_and_counted_and_changed_data_is_no_resum
         ({f"{PAIRS}.options.gamma": 1}, "alpha, beta, base"),
         ({"model.pool": "maclaurin", "model.pool_options.dim": 10**8}, "Lower its option"),
         ({"train.optimizer": "adamx"}, "Unknown optimizer"),
+        ({"train.optimizer": "adahessian"}, "Unknown optimizer"),
+        ({"loss.metric.MultiSimilarity.weight": 0}, "Did you mean 'MultiSimilarityLoss'"),
+        ({f"{TRIPLET}.options.margin": "0,2"}, "options are numbers"),
+        ({f"{PAIRS}.options.distance": "CosineSimilarity"}, "its key `distance`"),
+        ({"model.horde.joined": "no"}, "true or false"),
+        ({"model.horde.embed_dim": 8}, "Unknown option of HORDE"),
+        ({"model.pool_options.in_channels": 8}, "Unknown option of the kspd pool"),
         ({"loss.softmax": 0, f"{PAIRS}.weight": 0}, "weight 0"),
         ({"train.per_class": 1}, "needs pairs"),
     ],
