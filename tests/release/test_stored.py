@@ -1,6 +1,6 @@
 """What earlier releases wrote must open whole. Never write a folder of stored/ again: add one for a new format.
 
-python -m tests.release.test_stored tests/release/stored/VERSION
+python -m tests.release.test_stored /tmp/kspd && mv /tmp/kspd tests/release/stored/VERSION
 """
 
 import json
