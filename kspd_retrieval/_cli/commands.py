@@ -109,16 +109,26 @@ def evaluate(
 
 @app.command
 def predict(
-    model: Model, data: Data, /, *, split: Split = None, device: Device = None, json: Json = False, html: Html = None
+    model: Model,
+    data: Data,
+    /,
+    *more: str,
+    split: Split = None,
+    device: Device = None,
+    json: Json = False,
+    html: Html = None,
 ) -> None:
     """Name the likeliest classes of one image or many.
 
     Example: `kspd predict runs/photos new-photos --html predictions.html`
+
+    Args:
+        more: Further images or folders.
     """
     from .._workflows.predict import predict, predictions_page
 
     write_page = page_writer(html)
-    found = predict(model, data, split, device)
+    found = predict(model, [data, *more], split, device)
     write_page(lambda: predictions_page(found))
     if json:
         classes = [[{"label": name, "probability": chance} for name, chance in p.classes] for p in found]

@@ -15,7 +15,7 @@ Model = Annotated[
     str, Parameter(help="The folder of a run, a saved model or an index; hf-hub:ORG/NAME; or a timm backbone's name.")
 ]
 Data = Annotated[
-    str, Parameter(help="A folder of images (sub-folders are labels), a CSV table, or a benchmark's layout.")
+    str, Parameter(help="A folder of images (sub-folders are labels), a CSV table, a benchmark's layout, or one image.")
 ]
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val or test.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]

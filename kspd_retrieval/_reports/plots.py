@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .pictures import data_uri
 
@@ -31,13 +31,18 @@ def _uri(axes: Axes) -> str:
 def curves(title: str, history: Sequence[Mapping[str, float]], names: Sequence[str]) -> str:
     axes = _axes(title)
     for name in names:
-        axes.plot(range(1, len(history) + 1), [row.get(name, np.nan) for row in history], ".-", label=name)
+        label = "total" if name == "loss" else name
+        axes.plot(range(1, len(history) + 1), [row.get(name, np.nan) for row in history], ".-", label=label)
     for done, (before, after) in enumerate(pairwise(history), 1):
         if before["stage"] != after["stage"]:
             axes.axvline(done + 0.5, color="grey", linestyle="--", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.ticklabel_format(useOffset=False)
-    axes.set_xlabel("epoch")
+    if names[0].startswith("val "):  # Ten points or more, so that one image's difference looks as small as it is.
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(-0.005, min(low, min(high, 1) - 0.1)), min(high + 0.005, 1.005))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel("epoch, over all stages")
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=8)
     return _uri(axes)

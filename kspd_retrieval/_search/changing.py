@@ -151,6 +151,7 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
             staging.rename(place)
             delete(folder / _REQUEST)
 
+        say(f"Indexing {len(listing.samples):,} images.")
         try:
             if not begun and listing.vectors is None and names_backbone(source):
                 known = fit_to_collection(feed, listing.samples)

@@ -105,8 +105,9 @@ class Trainer:
                         gc.collect()
         if self.refits and self.progress.stage < 3:
             self._refit()
-        if self.progress.best is not None:
-            self._load(BEST)
+        if self.progress.best is not None and (best := self._load(BEST)):
+            row = best.progress.history[-1]
+            say(f"Keeping stage {row['stage']}, epoch {row['epoch']}, which validated best.")
         self.model.eval()
         return self.progress
 
@@ -274,7 +275,8 @@ class Trainer:
         accelerator.log({name.replace("@", "_at_"): value for name, value in row.items()}, len(state.history))
         if self.folder:
             left = duration(seconds * (self.epochs[state.stage] - epoch - 1))
-            say(f"Stage {state.stage}, epoch {epoch + 1}/{self.epochs[state.stage]}:  {_figures(row)}  ({left} left)")
+            place = f"Stage {state.stage}, epoch {epoch + 1}/{self.epochs[state.stage]}"
+            say(f"{place}:  {_figures(row)}  ({left} left in this stage)")
         self._keep_if_best(row)
 
     def _refit(self) -> None:
@@ -300,4 +302,5 @@ class Trainer:
 
 
 def _figures(row: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "val score")
+    forms = {name: ".1%" if name.startswith("val ") else ".4g" for name in row if name != "val score"}
+    return "  ".join(f"{name} {row[name]:{form}}" for name, form in forms.items())

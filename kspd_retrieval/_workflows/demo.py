@@ -26,6 +26,10 @@ _PHOTOGRAPHS = {
     "tissue": skimage_data.immunohistochemistry,
 }
 _QUERIED = ("motorcycle", "gravel", "tissue", "coffee", "cat")
+_ABOUT = (
+    "Each class is one photograph, cut into tiles, and a query is a tile that training never saw. "
+    "Its file's name tells the right answer. "
+)
 _GRID, _TILE = 4, 128
 _SETTINGS = {"data.image_size": _TILE}
 
@@ -62,6 +66,6 @@ def demo(out: Path, device: str | None) -> dict[str, float]:
     queries = [photos / "test" / name / f"{name}-11a.jpg" for name in _QUERIED]
     with Index.build(out / "index", photos, out / "run", split="train", device=device) as index:
         results = index.query_many(queries, k=5)
-    page = results_page(out / "index", [(query, query) for query in queries], results, device=device)
+    page = results_page(out / "index", [(query, query) for query in queries], results, device=device, about=_ABOUT)
     write_text(out / "results.html", page)
     return metrics

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from .._console import warn
+from .._console import some, warn
 from .._data import read_data
 from .._embedding import Feed, Processes, View
 from .._errors import KSPDError
@@ -23,8 +23,8 @@ class Prediction:
     classes: list[tuple[str, float]]
 
 
-def predict(source: StrPath, data: StrPath, split: str | None, device: str | None) -> list[Prediction]:
-    samples, model = read_data(data, split).samples, own_model(source)
+def predict(source: StrPath, data: Sequence[StrPath], split: str | None, device: str | None) -> list[Prediction]:
+    samples, model = [sample for part in data for sample in read_data(part, split).samples], own_model(source)
     if not model.num_classes:
         raise KSPDError(
             f"{source} has no classifier. Index labelled images with `kspd index build`, and "
@@ -44,7 +44,7 @@ def predict(source: StrPath, data: StrPath, split: str | None, device: str | Non
             classes = [(names[number], chance) for number, chance in zip(numbers, chances, strict=True)]
             predictions.append(Prediction(samples[position].path, classes))
     if not predictions:
-        raise KSPDError(f"None of the images in {data} could be read. Replace them with sound copies.")
+        raise KSPDError(f"None of the images in {some(data)} could be read. Replace them with sound copies.")
     return predictions
 
 

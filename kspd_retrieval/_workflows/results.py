@@ -23,6 +23,7 @@ def results_page(
     results: Sequence[Result],
     rerank: str | None = None,
     device: str | None = None,
+    about: str = "",
 ) -> str:
     """`queries` has each query's file, and the picture that was searched for, which may be a crop of it."""
     feed, rows, keypoints = Feed(load_model(Path(index)), Processes.single(device)), [], rerank == "keypoints"
@@ -31,8 +32,10 @@ def results_page(
         cards = [Card(picture, "Query", [str(Path(*file.parts[-2:]))], is_query=True)]
         for match in result.matches:
             lines = [Path(match.path).name, *(f"{key}: {value}" for key, value in match.meta.items() if value)]
-            cards.append(Card(match.path, f"{match.score:.3f} {match.label or ''}", lines, why=next(reasons, None)))
+            score = f"{match.score:.3f}"
+            title, *lines = [match.label, score, *lines] if match.label else [score, *lines]
+            cards.append(Card(match.path, title, lines, why=next(reasons, None)))
         vote = f": {result.label}, with {result.confidence:.0%} of the vote" if result.label is not None else ""
         rows.append(Row(file.name + vote, cards))
-    note = _NOTE + (" Lines join the keypoints that agree." if keypoints else "")
+    note = about + _NOTE + (" Lines join the keypoints that agree." if keypoints else "")
     return gallery_page("Search results", note + (f" The order is that of {rerank}." if rerank else ""), rows)

@@ -24,7 +24,8 @@ def test_from_a_run_to_a_search(kspd, run, photos, tmp_path):
         json.loads(kspd("evaluate", run, photos, "--protocol", "unseen", "--rerank", "mmd", "--json")[1])["queries"]
         == 18
     )
-    (prediction,) = json.loads(kspd("predict", run, query, "--json")[1])
+    prediction, again = json.loads(kspd("predict", run, query, query, "--json")[1])
+    assert prediction["label"] == again["label"]
     assert sum(guess["probability"] for guess in prediction["classes"]) == pytest.approx(1)
 
     assert kspd("embed", run, photos, "--split", "train", "--out", tmp_path / "train.npz")[0] == 0
