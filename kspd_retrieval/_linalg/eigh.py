@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .products import product
+from .products import product, symmetric_product, transpose_into
 from .shift import add_shift_gradient, shift_of
 from .threads import over_batch
 
@@ -68,13 +68,13 @@ class _Eigh(torch.autograd.Function):
         bases = matrices.new_empty(matrices.shape if backward else (len(matrices), 0, 0))
 
         def work(matrix: Tensor, shift: Tensor, result: Tensor, values: Tensor, basis: Tensor) -> None:
-            shifted = torch.lerp(matrix, matrix.mT, 0.5, out=result)
+            shifted = transpose_into(result, matrix).lerp_(matrix, 0.5)
             shifted.diagonal(dim1=1, dim2=2).add_(shift)
             found, vectors = _decompose(shifted)
             # No true eigenvalue is below the shift; only rounding puts one there.
             torch.maximum(found, shift, out=values)
             mapped = values.log() if alpha is None else values**alpha + 0 * values  # NaN**0 is 1
-            result.copy_(product(vectors * mapped[:, None, :], vectors.mT))
+            symmetric_product(vectors * mapped[:, None, :], vectors, result)
             if backward:
                 basis.copy_(vectors.mT)
 
@@ -91,12 +91,12 @@ class _Eigh(torch.autograd.Function):
         diagonals = torch.empty_like(eigenvalues)
 
         def work(grad: Tensor, values: Tensor, basis: Tensor, result: Tensor, diagonal: Tensor) -> None:
-            symmetric = torch.lerp(grad, grad.mT, 0.5, out=result)
-            rotated = product(product(basis, symmetric.mT), basis.mT)
+            symmetric = transpose_into(result, grad).lerp_(grad, 0.5)
+            rotated = symmetric_product(product(basis, symmetric.mT), basis, result)
             diagonal.copy_(rotated.diagonal(dim1=1, dim2=2))
             rotated.mul_(_divided_differences(values, ctx.alpha))
-            vectors = basis.mT.contiguous()
-            result.copy_(product(product(vectors, rotated.mT), vectors.mT))
+            vectors = transpose_into(torch.empty_like(basis), basis)
+            symmetric_product(product(vectors, rotated.mT), vectors, result)
 
         over_batch(work, grads, eigenvalues, bases, out, diagonals)
         add_shift_gradient(out, shifts, ctx.eps)

@@ -19,6 +19,8 @@ _ONEDNN = (
     and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 )
 _ONEDNN_FROM = 192
+_BLOCKED_COPY_FROM = 192
+_HALVES_FROM = 384
 
 _lock = threading.Lock()
 _users = 0
@@ -69,3 +71,23 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return torch.bmm(a, b)
     return _opaque_product(a, b) if torch.compiler.is_compiling() else _product(a, b)
+
+
+def transpose_into(out: Tensor, matrices: Tensor) -> Tensor:
+    """`out[:] = matrices.mT`. On the CPU, torch's blocked copy is thrice as fast, but only a 2-D tensor gets it."""
+    if not out.is_cpu or out.shape[1] < _BLOCKED_COPY_FROM:
+        return out.copy_(matrices.mT)
+    for target, matrix in zip(out, matrices, strict=True):
+        target.copy_(matrix.mT)
+    return out
+
+
+def symmetric_product(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    """`out[:] = a @ b.mT`, which is known to be symmetric. On the CPU a large one's lower left quarter is copied."""
+    if not a.is_cpu or a.shape[1] < _HALVES_FROM:
+        return out.copy_(product(a, b.mT))
+    half = a.shape[1] // 2
+    out[:, :half] = product(a[:, :half], b.mT)
+    out[:, half:, half:] = product(a[:, half:], b[:, half:].mT)
+    transpose_into(out[:, half:, :half], out[:, :half, half:])
+    return out

@@ -160,9 +160,11 @@ def test_what_cannot_work_is_refused(K, options):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("onednn", [False, True])
-def test_either_library_of_products_agrees_with_fp64(onednn, monkeypatch):
+@pytest.mark.parametrize("d", [200, 401])
+def test_large_roots_solve_their_equations_under_either_library_of_products(d, onednn, monkeypatch):
     monkeypatch.setattr(products, "_ONEDNN", onednn)
-    x = torch.randn(3, 200, 400, dtype=torch.float64)
-    K, weights = x @ x.mT, torch.randn(3, 200, 200, dtype=torch.float64)
-    for found, exact in zip(*(value_and_gradient(m, 0.5, weights) for m in (K.float(), K)), strict=True):
-        assert error(found, exact) < 1e-4
+    x = torch.randn(3, d, 2 * d, dtype=torch.float64)
+    K, weights = x @ x.mT, torch.randn(3, d, d, dtype=torch.float64)
+    root, gradient = (part.double() for part in value_and_gradient(K.float(), 0.5, weights, eps=0))
+    assert error(root @ root, K) < 1e-5
+    assert error(root @ gradient + gradient @ root, (weights + weights.mT) / 2) < 1e-4
