@@ -72,6 +72,13 @@ class Update:
         self._catalogue, self._listing, self.changes = catalogue, listing, Changes()
         self._source = listing.source
         self._stamps: dict[Path, str | None] = {}
+        self._digests: dict[Path, str | None] = {}
+
+    def _digest_once(self, path: Path) -> str | None:
+        """Kept for `put`, so that a file is hashed once."""
+        if path not in self._digests:
+            self._digests[path] = _digest(path)
+        return self._digests[path]
 
     def _find(self, column: str, value: object) -> Item | None:
         return next(self._catalogue.items(f"{column} = ?", value), None)
@@ -110,7 +117,8 @@ class Update:
         """The item whose file has gone, and had this sample's bytes. A table's id says that by itself."""
         if sample.id or not self._catalogue.settings.count:
             return None
-        return next((i for i in self._catalogue.items("digest = ?", _digest(sample.path)) if not i.file.exists()), None)
+        twins = self._catalogue.items("digest = ?", self._digest_once(sample.path))
+        return next((item for item in twins if not item.file.exists()), None)
 
     def _keep(self, old: Item, new: Item) -> None:
         if new != old:
@@ -125,7 +133,7 @@ class Update:
             stamp = self._stamps[sample.path] = stamp_of(sample.path)
             old = old or self._moved_here(sample)
             # A copy changes a file's time and not its bytes.
-            if old and stamp and not holder and (stamp == old.stamp or _digest(sample.path) == old.digest):
+            if old and stamp and not holder and (stamp == old.stamp or self._digest_once(sample.path) == old.digest):
                 self._keep(old, self._item(sample, old)._replace(stamp=stamp))
             else:
                 pending.append(sample)
@@ -137,8 +145,9 @@ class Update:
             item = self._item(sample, old)
             if (file := self._listing.vectors) is None:
                 stamp = self._stamps[sample.path]
+                digest = self._digests.pop(sample.path, None) or _digest(sample.path)
                 # The digest of a file that changed since it was listed may not be that of what was embedded.
-                item = item._replace(stamp=stamp, digest=_digest(sample.path) if stamp_of(sample.path) == stamp else "")
+                item = item._replace(stamp=stamp, digest=digest if stamp_of(sample.path) == stamp else "")
             elif old and not holder and np.allclose(self._catalogue.vectors(np.array([old.row]))[1], vector, 0, 1e-6):
                 self._keep(old, item)
                 continue
