@@ -19,13 +19,17 @@ class Splits:
     test: Sequence[Sample]
 
 
+def _share_a_class(queries: Sequence[Sample], train: Sequence[Sample]) -> bool:
+    return not set(classes_of(queries)).isdisjoint(classes_of(train))
+
+
 def gallery_of(queries: Sequence[Sample], train: Sequence[Sample]) -> Sequence[Sample]:
     """The train split, or where that has none of their classes, the queries themselves."""
-    return train if set(classes_of(queries)) & set(classes_of(train)) else queries
+    return train if _share_a_class(queries, train) else queries
 
 
 def warn_if_disjoint(queries: Sequence[Sample], train: Sequence[Sample]) -> None:
-    if queries and train and gallery_of(queries, train) is not train:
+    if queries and train and not _share_a_class(queries, train):
         warn(
             f"The measured images share no class with the train split ({queries[0].label!r} is not {train[0].label!r}),"
             " so they search each other. Spell the classes alike, or use the protocol unseen."
@@ -48,7 +52,7 @@ def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
     if protocol == "seen":
         warn_if_disjoint(given.test, given.train)
         return given
-    if given.train and given.test and gallery_of(given.test, given.train) is not given.train:
+    if given.train and given.test and not _share_a_class(given.test, given.train):
         return given
     first_half = set(dataset.classes[: len(dataset.classes) // 2])
     return Splits(
