@@ -16,7 +16,7 @@ def embed(source: StrPath, data: StrPath, out: StrPath, split: str | None, devic
     processes = Processes.launched(device)
     processes.from_main(lambda: require_new_file(target))
     samples, model = read_data(data, split).samples, own_model(source)
-    stamps = {sample.path: stamp_of(sample.path) for sample in samples}
+    stamps = {sample.path: stamp_of(sample.path) for sample in samples} if processes.is_main else {}
     chunks = embed_samples(Feed(model, processes), samples, [])
     if not processes.is_main:
         deque(chunks, 0)
