@@ -52,7 +52,9 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         if not (_ONEDNN and a.is_cpu and a.dtype == torch.float32 and a.shape[1] >= _ONEDNN_FROM and len(a)):
             return torch.bmm(a, b)
         linear = torch.ops.mkldnn._linear_pointwise
-        products = [linear(x, y.mT, None, "none", [], "") for x, y in zip(a, b, strict=True)]
+        # On weights with gaps between their rows or columns, oneDNN is a thousand times slower.
+        weights = (y.mT if y.is_contiguous() else y.mT.contiguous() for y in b)
+        products = [linear(x, weight, None, "none", [], "") for x, weight in zip(a, weights, strict=True)]
         return products[0][None] if len(products) == 1 else torch.stack(products)
 
 

@@ -168,3 +168,14 @@ def test_large_roots_solve_their_equations_under_either_library_of_products(d, o
     root, gradient = (part.double() for part in value_and_gradient(K.float(), 0.5, weights, eps=0))
     assert error(root @ root, K) < 1e-5
     assert error(root @ gradient + gradient @ root, (weights + weights.mT) / 2) < 1e-4
+
+
+@pytest.mark.skipif(not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()), reason="x86 only")
+def test_onednn_multiplies_a_slice_without_its_reference_kernel(monkeypatch, capfd):
+    monkeypatch.setattr(products, "_ONEDNN", True)
+    a, b = torch.randn(1, 200, 16), torch.randn(1, 16, 32)[:, :, 16:]
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        found = products.product(a, b)
+    log = capfd.readouterr().out
+    assert ",exec," in log and ",ref:" not in log
+    torch.testing.assert_close(found, a @ b)
