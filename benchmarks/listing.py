@@ -11,7 +11,8 @@ from PIL import Image
 
 from benchmarks.measuring import print_table, seconds
 from kspd_retrieval._data import read_data
-from kspd_retrieval._embedding import Processes, unreadable
+from kspd_retrieval._distributed import Processes
+from kspd_retrieval._embedding import unreadable
 
 
 def listing_time(count: int) -> float:

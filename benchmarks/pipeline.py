@@ -23,7 +23,8 @@ from torch.utils.data import DataLoader
 import kspd_retrieval as kr
 from benchmarks.measuring import Work, interleaved, peak_megabytes, print_table
 from kspd_retrieval._data import ImageSource, Sample, Splits, classes_of, read_data
-from kspd_retrieval._embedding import Feed, Processes, View, collect, fit_to_collection
+from kspd_retrieval._distributed import Processes
+from kspd_retrieval._embedding import Feed, View, collect, fit_to_collection
 from kspd_retrieval._training import Job, load_recipe
 
 BACKBONE, BATCH = "resnet50", 32

@@ -7,7 +7,8 @@ import time
 
 from benchmarks.measuring import print_table
 from benchmarks.runs import FROZEN, given_settings, job_of, percent
-from kspd_retrieval._embedding import Cache, Processes, View, collect
+from kspd_retrieval._distributed import Processes
+from kspd_retrieval._embedding import Cache, View, collect
 from kspd_retrieval._search import retrieval_metrics
 from kspd_retrieval._search.evaluation import reordering
 from kspd_retrieval._search.rerank import RERANKERS

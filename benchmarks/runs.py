@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kspd_retrieval._data import Splits
-from kspd_retrieval._embedding import Processes
+from kspd_retrieval._distributed import Processes
 from kspd_retrieval._training import Caches, Job, load_recipe, parse_overrides, read_splits
 from kspd_retrieval._workflows.train import final_evaluation
 

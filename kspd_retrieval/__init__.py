@@ -14,7 +14,7 @@ from ._models import load_model, save_model, swap_pool
 from ._pooling import KSPDPool, create_pool, list_pools
 
 if TYPE_CHECKING:
-    from ._search import Index, Match, Result
+    from ._index import Index, Match, Result
     from ._workflows.evaluate import evaluate
     from ._workflows.train import train
 
@@ -41,9 +41,9 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Index": "._search",
-    "Match": "._search",
-    "Result": "._search",
+    "Index": "._index",
+    "Match": "._index",
+    "Result": "._index",
     "evaluate": "._workflows.evaluate",
     "train": "._workflows.train",
 }

@@ -11,7 +11,7 @@ from .._errors import KSPDError
 from .shared import Device, Html, Json, Rerank, Split, page_writer, show, show_json
 
 if TYPE_CHECKING:
-    from .._search import Box, Result
+    from .._index import Box, Result
 
 index = App(
     name="index",
@@ -41,7 +41,7 @@ def build(
     Args:
         model: A run, a saved model or a timm backbone's name. The default is resnet18, with no training.
     """
-    from .._search import Index
+    from .._index import Index
 
     say(f"{folder} holds {len(Index.build(folder, data, model, preset=preset, split=split, device=device)):,} images.")
 
@@ -65,7 +65,7 @@ def add(
         prune: Also drop what DATA once held and now lacks.
         label: Give every image this label.
     """
-    from .._search import Index
+    from .._index import Index
 
     done = Index(folder, device).add(data, prune=prune, label=label, split=split)
     say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
@@ -82,7 +82,7 @@ def remove(folder: Folder, /, *paths: str, id: list[str] | None = None, label: l
         id: An image's id. It may be repeated.
         label: Every image with this label. It may be repeated.
     """
-    from .._search import Index
+    from .._index import Index
 
     say(f"Removed {Index(folder).remove(*paths, id=id, label=label):,}.")
 
@@ -103,7 +103,7 @@ def rebuild(
     Args:
         model: Embed every image again with this model. Without it nothing is embedded.
     """
-    from .._search import Index
+    from .._index import Index
 
     Index(folder, device).rebuild(model, preset=preset)
     say(f"Rebuilt {folder}.")
@@ -156,7 +156,7 @@ def query(
         one_per_label: Keep only each label's best match.
     """
     from .._data import read_data
-    from .._search import Index, cropped
+    from .._index import Index, cropped
 
     write_page = page_writer(html)
     if not images:
@@ -188,7 +188,7 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
 
     Example: `kspd index info indexes/photos`
     """
-    from .._search import Index
+    from .._index import Index
 
     facts = Index.open(folder, device="cpu").info()
     if json:

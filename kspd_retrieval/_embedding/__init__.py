@@ -4,7 +4,6 @@ from .cache import Cache, CachedFeed, cache_descriptors
 from .compression import by_classes, principal_directions, ridge, ridge_within
 from .feed import Feed, View, collect
 from .fitting import MAX_FITTED, describe_windows, fit_neck, fit_to_collection, initialize_pools, some_of
-from .processes import Processes
 from .samples import embed_samples, unreadable
 from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
 
@@ -14,7 +13,6 @@ __all__ = [
     "CachedFeed",
     "Chunk",
     "Feed",
-    "Processes",
     "VectorFile",
     "View",
     "by_classes",

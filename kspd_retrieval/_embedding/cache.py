@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .._console import progress
+from .._distributed import Processes
 from .._errors import KSPDError
 from .._models import Cut, PooledNet
 from .feed import Feed, Inputs, View
-from .processes import Processes
 
 _IN_MEMORY = 2**30
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._console import progress
 from .._data import ImageSource, Preprocessing, in_background
+from .._distributed import Processes
 from .._errors import KSPDError
 from .._models import PooledNet
-from .processes import Processes
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

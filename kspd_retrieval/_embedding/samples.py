@@ -7,8 +7,8 @@ import numpy as np
 
 from .._console import progress, warn
 from .._data import Sample, in_background, why_unreadable
+from .._distributed import Processes
 from .feed import Feed, View
-from .processes import Processes
 from .vectors import Chunk
 
 _CHECKED_AT_ONCE = 64

@@ -1,23 +1,15 @@
-"""Neighbours, retrieval metrics, re-ranking and the stored index. FAISS is imported nowhere else."""
+"""Exact neighbours, retrieval metrics and re-ranking. Only this package and `_index` import FAISS."""
 
 from .evaluation import Evaluation, measure
 from .explanation import Explanation, explain
-from .index import Index
 from .metrics import count_positives, retrieval_metrics
 from .neighbours import nearest
-from .querying import Box, cropped
 from .rerank import require_reranker
-from .results import Match, Result
 
 __all__ = [
-    "Box",
     "Evaluation",
     "Explanation",
-    "Index",
-    "Match",
-    "Result",
     "count_positives",
-    "cropped",
     "explain",
     "measure",
     "nearest",

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._console import some, warn
 from .._data import Sample
-from .._embedding import Cache, Feed, Processes, View
+from .._distributed import Processes
+from .._embedding import Cache, Feed, View
 from .._errors import KSPDError
 from . import rerank
 from .metrics import Reorder, count_positives, require_positives, retrieval_metrics

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from .._data import Splits
-from .._embedding import Cache, Processes
+from .._distributed import Processes
+from .._embedding import Cache
 from .launch import require_trackers
 from .loop import Trainer
 from .recipe import Recipe

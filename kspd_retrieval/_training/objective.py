@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._embedding import Feed, Processes
+from .._distributed import Processes
+from .._embedding import Feed
 from .._pooling import unit
 from .losses import Metric
 from .recipe import Recipe

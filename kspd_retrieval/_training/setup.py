@@ -10,7 +10,8 @@ import timm
 import torch
 
 from .._data import Splits, classes_of, read_data, split_by_protocol
-from .._embedding import Cache, CachedFeed, Feed, Processes, unreadable
+from .._distributed import Processes
+from .._embedding import Cache, CachedFeed, Feed, unreadable
 from .._errors import KSPDError
 from .._models import Cut, PooledNet
 from .losses import require_loss

@@ -10,7 +10,8 @@ from typing import Any
 
 from .._console import say
 from .._data import Splits, hold_out
-from .._embedding import Cache, Processes, View
+from .._distributed import Processes
+from .._embedding import Cache, View
 from .._errors import KSPDError, require_choice, require_count, require_format
 from .._files import StrPath, absolute, require_unused, write_text
 from .._models import resolve_head

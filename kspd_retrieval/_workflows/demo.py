@@ -9,8 +9,8 @@ from skimage import data as skimage_data
 
 from .._console import say
 from .._files import atomically, require_unused, write_text
+from .._index import Index
 from .._models import load_model
-from .._search import Index
 from .results import results_page
 from .train import train
 

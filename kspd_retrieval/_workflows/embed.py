@@ -3,7 +3,8 @@
 from collections import deque
 
 from .._data import read_data
-from .._embedding import Feed, Processes, embed_samples, write_vectors
+from .._distributed import Processes
+from .._embedding import Feed, embed_samples, write_vectors
 from .._errors import KSPDError
 from .._files import StrPath, absolute, require_new_file, stamp_of
 from .._models import fingerprint, own_model

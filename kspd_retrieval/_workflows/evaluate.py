@@ -7,7 +7,8 @@ from dataclasses import replace
 from torch import nn
 
 from .._data import PROTOCOLS, Dataset, Sample, gallery_of, labelled, read_data, split_by_protocol, warn_if_disjoint
-from .._embedding import Feed, Processes
+from .._distributed import Processes
+from .._embedding import Feed
 from .._errors import KSPDError, require_choice
 from .._files import StrPath, absolute
 from .._models import ModelSource, own_model

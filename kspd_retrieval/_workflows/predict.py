@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._console import some, warn
 from .._data import read_data
-from .._embedding import Feed, Processes, View
+from .._distributed import Processes
+from .._embedding import Feed, View
 from .._errors import KSPDError
 from .._files import StrPath
 from .._models import own_model

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._data import ImageSource
-from .._embedding import Feed, Processes
+from .._distributed import Processes
+from .._embedding import Feed
 from .._files import StrPath
+from .._index import Result
 from .._models import load_model
 from .._reports import Card, Row, gallery_page
-from .._search import Result, explain
+from .._search import explain
 
 _EXPLAINED = 10
 _NOTE = (

@@ -11,7 +11,8 @@ import torch
 
 from .._console import say
 from .._data import Sample, Splits, classes_of, gallery_of, hold_out
-from .._embedding import Feed, Processes
+from .._distributed import Processes
+from .._embedding import Feed
 from .._errors import KSPDError, require_format
 from .._files import PARTIAL, StrPath, absolute, delete, require_unused, write_text
 from .._models import save_model

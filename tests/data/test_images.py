@@ -8,7 +8,8 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_image
-from kspd_retrieval._embedding import Feed, Processes, View, collect
+from kspd_retrieval._distributed import Processes
+from kspd_retrieval._embedding import Feed, View, collect
 from tests.photographs import picture
 
 

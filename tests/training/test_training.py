@@ -9,7 +9,8 @@ from sklearn.linear_model import Ridge
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kspd_retrieval as kr
-from kspd_retrieval._embedding import Feed, Processes, View, collect
+from kspd_retrieval._distributed import Processes
+from kspd_retrieval._embedding import Feed, View, collect
 from kspd_retrieval._training import Job, load_recipe, read_splits
 from kspd_retrieval._training.checkpoints import load_checkpoint
 from kspd_retrieval._training.objective import Objective

@@ -14,8 +14,8 @@ import numpy as np
 from .._console import warn
 from .._errors import KSPDError
 from .._files import atomically
+from .._search.neighbours import Found, merge, scan
 from .catalogue import Catalogue
-from .neighbours import Found, merge, scan
 from .presets import POINTS_IN_A_LIST, choose, empty_index
 
 TARGET_RECALL = 0.95

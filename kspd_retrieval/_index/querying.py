@@ -11,7 +11,7 @@ from .._console import warn
 from .._data import ImageSource, read_image
 from .._embedding import Feed, View, collect, unit_vectors
 from .._errors import KSPDError
-from . import rerank
+from .._search import rerank
 from .catalogue import Catalogue
 from .searcher import Ranking
 

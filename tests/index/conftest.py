@@ -1,7 +1,7 @@
 import pytest
 
 import kspd_retrieval as kr
-from tests.search.vectors import writer
+from tests.index.vectors import writer
 
 
 @pytest.fixture(scope="session")

@@ -10,13 +10,13 @@ import time
 import pytest
 
 import kspd_retrieval as kr
-from tests.search.vectors import contents, label_of, number_of, vectors_of
+from tests.index.vectors import contents, label_of, number_of, vectors_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL and resource limits")
 
 # A server that has imported the package starts each writer in a moment.
 CONTEXT = multiprocessing.get_context("forkserver" if sys.platform != "win32" else "spawn")
-CONTEXT.set_forkserver_preload(["kspd_retrieval._search", "tests.search.vectors", "pytest"])
+CONTEXT.set_forkserver_preload(["kspd_retrieval._index", "tests.index.vectors", "pytest"])
 
 
 def change(folder, operation, argument, started):

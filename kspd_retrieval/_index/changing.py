@@ -9,7 +9,8 @@ import numpy as np
 
 from .._console import say, some, warn
 from .._data import Sample
-from .._embedding import Chunk, Feed, Processes, VectorFile, embed_samples, fit_to_collection
+from .._distributed import Processes
+from .._embedding import Chunk, Feed, VectorFile, embed_samples, fit_to_collection
 from .._errors import KSPDError
 from .._files import delete, require_unused, write_text
 from .._models import CATALOGUE, ModelSource, PooledNet, fingerprint, load_model, names_backbone, own_model

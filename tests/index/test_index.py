@@ -12,10 +12,10 @@ from PIL import Image
 
 import kspd_retrieval as kr
 from kspd_retrieval._embedding import Feed
-from kspd_retrieval._search.writing import locked
+from kspd_retrieval._index.writing import locked
 from kspd_retrieval._workflows.embed import embed
+from tests.index.vectors import PRESETS, contents, number_of, vectors_of
 from tests.photographs import picture, write_classes, write_picture
-from tests.search.vectors import PRESETS, contents, number_of, vectors_of
 
 
 @pytest.fixture
@@ -164,8 +164,8 @@ def test_rebuilding_keeps_the_ids(shop, model_folder, embedded):
 
 
 def test_an_interrupted_build_goes_on(tmp_path, model_folder, embedded, monkeypatch):
-    photos, put = write_classes(tmp_path / "photos", 2, 20), kr._search.items.Update.put
-    monkeypatch.setattr("kspd_retrieval._search.changing._IMAGES_IN_A_COMMIT", 8)
+    photos, put = write_classes(tmp_path / "photos", 2, 20), kr._index.items.Update.put
+    monkeypatch.setattr("kspd_retrieval._index.changing._IMAGES_IN_A_COMMIT", 8)
     monkeypatch.setattr(Feed, "batch_size", property(lambda _: 8, lambda *_: None), raising=False)
 
     def interrupted(update, *chunk):
@@ -174,7 +174,7 @@ def test_an_interrupted_build_goes_on(tmp_path, model_folder, embedded, monkeypa
         put(update, *chunk)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kr._search.items.Update, "put", interrupted)
+        patch.setattr(kr._index.items.Update, "put", interrupted)
         kr.Index.build(tmp_path / "index", photos, model_folder)
     assert not (tmp_path / "index").exists()
     embedded.clear()
@@ -210,7 +210,7 @@ def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_large_snapshot_is_mapped_and_reaches_its_recall(preset, write, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("kspd_retrieval._search.snapshot._MAPPED_FROM", 0)
+    monkeypatch.setattr("kspd_retrieval._index.snapshot._MAPPED_FROM", 0)
     index = kr.Index.build(tmp_path / "index", write(tmp_path / "v.npz", range(3000)), model_folder, preset=preset)
     queries = vectors_of(range(5000, 5100))
     truth = np.argsort(-queries @ vectors_of(range(3000)).T)[:, :10]

@@ -11,16 +11,17 @@ from PIL import Image
 from torch import Tensor
 
 from .._data import as_label
-from .._embedding import Feed, Processes
+from .._distributed import Processes
+from .._embedding import Feed
 from .._errors import KSPDError, require_count
 from .._files import StrPath, absolute
 from .._models import ModelSource
+from .._search.rerank import DEPTH, EXPANSION, require_reranker
 from . import changing, querying
 from .catalogue import Catalogue, transaction
 from .items import Changes, Listing, rows_to_remove
 from .presets import AUTO, choose
 from .querying import Box, Query
-from .rerank import DEPTH, EXPANSION, require_reranker
 from .results import Result
 from .searcher import Searcher
 from .writing import writing

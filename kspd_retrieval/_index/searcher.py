@@ -10,8 +10,8 @@ import numpy as np
 
 from .._console import warn
 from .._errors import unknown
+from .._search.neighbours import Found, merge, nearest, scan
 from .catalogue import Catalogue, locate
-from .neighbours import Found, merge, nearest, scan
 from .results import Match
 from .snapshot import Snapshot, SnapshotInfo
 
