@@ -3,9 +3,10 @@
 from .export import export_onnx
 from .factory import swap_pool
 from .head import resolve_head
+from .identity import fingerprint
 from .model import Classifier, PooledNet
 from .stages import Cut
-from .storage import CATALOGUE, ModelSource, fingerprint, load_model, names_backbone, own_model, save_model
+from .storage import CATALOGUE, ModelSource, load_model, names_backbone, own_model, save_model
 
 __all__ = [
     "CATALOGUE",

@@ -4,8 +4,7 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import parse_model_name, split_model_name_tag
-from timm.models._input import get_model_args
+from timm.models import get_model_args, parse_model_name, split_model_name_tag
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 

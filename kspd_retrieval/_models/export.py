@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from .._errors import KSPDError
 from .._files import StrPath, absolute, atomically, require_new_file
+from .identity import fingerprint
 from .model import PooledNet
-from .storage import fingerprint
 
 FORMAT_VERSION = 1
 

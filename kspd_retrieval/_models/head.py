@@ -15,6 +15,8 @@ HORDE_OPTIONS = {"joined": False} | pool_options("horde")
 class Head:
     """Every value is spelled out, so that a saved model does not depend on a later release's defaults.
 
+    A new field needs a default here that gives the released behaviour; see `identity`.
+
     Attributes:
         stages: 1 pools the last stage. 2 pools the one before it too, and joins the descriptors.
         focus: With two stages, weight the earlier one's positions by how strongly the last one fires there.

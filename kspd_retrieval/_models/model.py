@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from timm.models._manipulate import MATCH_PREV_GROUP
 from torch import Tensor, nn
 
 from .._errors import require_count
@@ -15,6 +14,7 @@ from .horde import HORDE
 from .neck import Neck, require_room
 
 FORMAT_VERSION = 1
+_LAST_GROUP = (99999,)  # To timm's `group_parameters`, this joins the group before it.
 
 
 class Classifier(nn.Linear):
@@ -159,7 +159,7 @@ class PooledNet(nn.Module):
     def group_matcher(self, coarse: bool = False) -> Any:
         inner = self.backbone.net.group_matcher(coarse)
         if callable(inner):
-            return lambda name: inner(name[13:]) if name.startswith("backbone.net.") else MATCH_PREV_GROUP
+            return lambda name: inner(name[13:]) if name.startswith("backbone.net.") else _LAST_GROUP
 
         def prefixed(pattern: str) -> str:
             return rf"^backbone\.net\.(?:{pattern.replace('|^', '|').replace('(?:^', '(?:').removeprefix('^')})"

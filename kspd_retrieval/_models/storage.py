@@ -1,18 +1,18 @@
 """Saving a model in timm's format, and finding the one that a user's MODEL means."""
 
 import copy
-import hashlib
 import json
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
 from safetensors.torch import save
 from timm.data import resolve_model_data_config
-from timm.models._hub import save_config_for_hf
+from timm.utils import unwrap_model
 from torch import nn
 
 from .._errors import KSPDError, unknown
@@ -30,11 +30,26 @@ CATALOGUE = "catalogue.sqlite"
 def _unwrapped(model: nn.Module) -> PooledNet:
     """The model inside DDP, torch.compile or timm's EMA."""
     while not isinstance(model, PooledNet):
-        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
-        if not isinstance(inner, nn.Module):
+        inner = unwrap_model(model)
+        if inner is model:
             raise KSPDError(f"A {type(model).__name__} is not a kspd model. Make it one with swap_pool(model).")
         model = inner
     return model
+
+
+def _config(model: PooledNet, names: Sequence[str] | None) -> dict[str, Any]:
+    """What timm reads to build the model. Its own writer would add arguments that name other folders."""
+    inputs = resolve_model_data_config(model) | {"num_classes": model.num_classes, "classifier": "classifier"}
+    inputs["fixed_input_size"] = model.pretrained_cfg.get("fixed_input_size", False)
+    config = {
+        "architecture": model.pretrained_cfg["architecture"],
+        "num_classes": model.num_classes,
+        "num_features": model.num_features,
+        "global_pool": model.head.pool,
+    }
+    if names and model.num_classes:
+        config["label_names"] = names
+    return config | {"model_args": model.arguments(), "pretrained_cfg": inputs}
 
 
 def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None = None) -> None:
@@ -48,18 +63,13 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
     if names and model.num_classes and len(names) != model.num_classes:
         raise KSPDError(f"The model has {model.num_classes} classes, but {len(names)} names were given.")
     try:
-        json.dumps(arguments := model.arguments())
+        json.dumps(model.arguments())
     except TypeError as error:
         raise KSPDError(f"Cannot save the backbone's arguments ({error}). Give its layers by name.") from None
     require_unused(target)
     with atomically(target) as partial:
         partial.mkdir()
-        labels = {"label_names": names} if names and model.num_classes else {}
-        save_config_for_hf(model, str(partial / CONFIG), labels)
-        # timm adds the live model's own notion of its arguments; ours are complete, and name no other folder.
-        config = json.loads((partial / CONFIG).read_text()) | {"model_args": arguments}
-        config["pretrained_cfg"].pop("label_names", None)
-        (partial / CONFIG).write_text(json.dumps(config, indent=2))
+        (partial / CONFIG).write_text(json.dumps(_config(model, names), indent=2))
         # safetensors refuses channels-last tensors, and its own writer makes the file private to its owner.
         state = {key: value.detach().cpu().contiguous() for key, value in model.state_dict().items()}
         (partial / WEIGHTS).write_bytes(save(state))
@@ -131,16 +141,3 @@ def own_model(model: ModelSource | None) -> PooledNet:
     """`load_model`, in evaluation mode, that may be moved and changed: a user's own model is copied."""
     loaded = load_model(model)
     return (copy.deepcopy(loaded) if isinstance(model, nn.Module) else loaded).float().eval()
-
-
-def fingerprint(model: PooledNet) -> str:
-    """Equal for two models that give the same embeddings: a hash of the weights, the pool and the input."""
-    options = {key: value for key, value in model.head.pool_options.items() if key != "solver"}
-    config = resolve_model_data_config(model)
-    inputs = [config[key] for key in ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")]
-    settings = [model.head.pool, options, model.head.focus, model.head.norm, model.embedding_size, inputs]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for key, value in sorted(model.state_dict().items()):
-        if not key.startswith("classifier."):
-            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]

@@ -2,7 +2,15 @@
 
 from .job import Job
 from .recipe import Recipe
-from .recipe_files import as_toml, find_recipe, load_recipe, parse_overrides, require_same, with_overrides
+from .recipe_files import (
+    as_toml,
+    experiment_of,
+    find_recipe,
+    load_recipe,
+    parse_overrides,
+    require_same,
+    with_overrides,
+)
 from .setup import Caches, read_splits, without_unreadable
 
 __all__ = [
@@ -10,6 +18,7 @@ __all__ = [
     "Job",
     "Recipe",
     "as_toml",
+    "experiment_of",
     "find_recipe",
     "load_recipe",
     "parse_overrides",

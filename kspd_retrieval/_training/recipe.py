@@ -1,4 +1,7 @@
-"""What a recipe can say. docs/recipes.md explains each key."""
+"""What a recipe can say. docs/recipes.md explains each key.
+
+Stored runs lack the keys that are added later, so a new key's default must give the released behaviour.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -30,6 +33,7 @@ class Data(Section):
     crop_mode: Literal["center", "squash"] = "center"
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
+    workers: int | None = Field(default=None, ge=0, le=256)
 
     @field_validator("root")
     @classmethod
@@ -78,6 +82,7 @@ class Train(Section):
     head_epochs: Count = 3
     epochs: Count = 10
     batch_size: int = Field(default=32, ge=2)
+    micro_batch_size: int | None = Field(default=None, ge=1)
     per_class: int = Field(default=4, ge=1)
     optimizer: str = "adamw"
     lr: Amount = 1e-4

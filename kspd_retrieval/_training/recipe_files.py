@@ -15,6 +15,16 @@ from .._files import StrPath, absolute, shipped
 from .recipe import FORMAT_VERSION, MetricLoss, Recipe
 
 _TEXT_KEYS = ("data.root", "model.backbone", "description")
+# These change where and how fast a run computes, and not what. The data's content is checked elsewhere.
+_FREE_KEYS = (
+    "description",
+    "data.root",
+    "data.workers",
+    "train.cache",
+    "train.grad_checkpointing",
+    "train.micro_batch_size",
+    "train.trackers",
+)
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -111,10 +121,16 @@ def as_toml(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.model_dump(exclude_none=True))
 
 
-def require_same(earlier: Mapping[str, Any], now: Mapping[str, Any], what: str, remedy: str) -> None:
-    """Refuse to go on under other settings. The data may have moved; its content is checked elsewhere."""
-    old, new = dict(flattened(earlier)), dict(flattened(now))
-    free = ("data.root", "description", "train.trackers")
-    if changed := [key for key in old | new if old.get(key) != new.get(key) and key not in free]:
+def experiment_of(recipe: Recipe) -> dict[str, Any]:
+    """The keys that shape the result and are not at their defaults. So a key that a release adds changes nothing."""
+    settings = flattened(recipe.model_dump(exclude_defaults=True))
+    experiment = {key: value for key, value in settings if key not in _FREE_KEYS and value != {}}
+    return experiment | {"loss.metric": sorted(recipe.loss.metric)}  # A loss may have defaults for all its keys.
+
+
+def require_same(earlier: Recipe, now: Recipe, what: str, remedy: str) -> None:
+    """Refuse to go on under other settings. A key that `earlier` was stored without counts as its default."""
+    old, new = dict(flattened(earlier.model_dump())), dict(flattened(now.model_dump()))
+    if changed := [key for key in old | new if old.get(key) != new.get(key) and key not in _FREE_KEYS]:
         differences = "; ".join(f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed)
         raise KSPDError(f"{what} was started with other settings: {differences}. {remedy}")

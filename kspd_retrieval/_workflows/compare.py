@@ -1,27 +1,25 @@
 """Several pools under one backbone, budget, search and set of seeds."""
 
-import hashlib
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._console import say
 from .._data import Splits, hold_out
 from .._distributed import Processes
 from .._embedding import Cache, View
-from .._errors import KSPDError, require_choice, require_count, require_format
-from .._files import StrPath, absolute, require_unused, write_text
+from .._errors import KSPDError, require_choice, require_count
+from .._files import StrPath, absolute, write_text
 from .._models import resolve_head
 from .._pooling import list_pools, pool_options
 from .._reports import PoolRow, comparison_page
-from .._training import Caches, Job, Recipe, load_recipe, read_splits, require_same, with_overrides, without_unreadable
+from .._training import Caches, Job, Recipe, load_recipe, read_splits, with_overrides, without_unreadable
+from .folders import claimed
 from .train import data_fingerprint, final_evaluation, queries_and_gallery
+from .trials import Trial, Trials
 
-FORMAT_VERSION = 1
-_SETTINGS = "comparison.json"
 _RATES = ("train.lr", "train.neck_lr", "train.head_lr")
 
 
@@ -41,9 +39,9 @@ def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dic
 
 class _Comparison:
     def __init__(
-        self, recipe: Recipe, whole: Splits, fixed: Mapping[str, Any], folder: Path, processes: Processes
+        self, recipe: Recipe, whole: Splits, fixed: Mapping[str, Any], trials: Trials, processes: Processes
     ) -> None:
-        self.recipe, self.fixed, self.folder, self.processes = recipe, fixed, folder, processes
+        self.recipe, self.fixed, self.trials, self.processes = recipe, fixed, trials, processes
         # The figures must not come from the images that the search chose on.
         self.whole = whole if whole.test else Splits(whole.train, [], whole.val)
         self.caches: Caches = {}
@@ -54,38 +52,30 @@ class _Comparison:
         options = {key: value for key, value in self.recipe.model.pool_options.items() if key in pool_options(pool)}
         return with_overrides(base | {"model": base["model"] | {"pool": pool, "pool_options": options}}, settings)
 
-    def remembered(self, kind: str, recipe: Recipe, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Each finished trial is a file, which is all that resuming needs."""
-        key = hashlib.sha256(recipe.model_dump_json(exclude={"data": {"root"}}).encode()).hexdigest()[:12]
-        file = self.folder / "trials" / f"{recipe.model.pool}-{kind}-{key}.json"
-        if (found := self.processes.from_main(lambda: file.is_file() and json.loads(file.read_bytes()))) is False:
-            found = work() | {"recipe": recipe.model_dump()}
-            self.processes.from_main(lambda: write_text(file, json.dumps(found, indent=2)))
-        return found
-
     def search(self, pool: str) -> dict[str, Any]:
         """The settings that validate best. The test split has no part in this."""
         data, best = self.recipe.data, dict[str, Any]()
         splits = hold_out(self.whole, data.protocol, data.val_fraction, self.recipe.train.seed)
         descriptors: dict[int | None, Cache] = {}
 
+        def validate(recipe: Recipe) -> Trial:
+            cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
+            history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
+            return {"score": history[-1].get("val score", 0.0) if history else 0.0}
+
         def score(settings: dict[str, Any]) -> float:
-            recipe = self.recipe_of(pool, settings)
+            def validate_aloud(recipe: Recipe) -> Trial:
+                trial = validate(recipe)
+                say(f"{pool} with {settings or 'the recipe'} validates at {trial['score']:.1%}.")
+                return trial
 
-            def work() -> dict[str, Any]:
-                cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
-                history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
-                figure = history[-1].get("val score", 0.0) if history else 0.0
-                say(f"{pool} with {settings or 'the recipe'} validates at {figure:.1%}.")
-                return {"score": figure}
-
-            return self.remembered("search", recipe, work)["score"]
+            return self.trials.result("search", self.recipe_of(pool, settings), validate_aloud)["score"]
 
         for alternatives in _alternatives(self.recipe, self.fixed) if splits.val else []:
             best = max([best, *(best | other for other in alternatives)], key=score)
         return best
 
-    def trial(self, recipe: Recipe) -> dict[str, Any]:
+    def trial(self, recipe: Recipe) -> Trial:
         """With a test split, the images that validated the search train too."""
         data = recipe.data
         splits = hold_out(self.whole, data.protocol, 0 if self.whole.test else data.val_fraction, recipe.train.seed + 1)
@@ -106,20 +96,11 @@ class _Comparison:
         settings, trials = self.search(pool), []
         for seed in range(self.recipe.train.seed, self.recipe.train.seed + seeds):
             recipe = self.recipe_of(pool, settings | {"train.seed": seed})
-            trials.append(self.remembered("seed", recipe, lambda recipe=recipe: self.trial(recipe)))  # type: ignore[misc]
+            trials.append(self.trials.result("seed", recipe, self.trial))
         values = {name: [trial["figures"][name] for trial in trials] for name in trials[0]["figures"]}
         means = {name: statistics.fmean(figures) for name, figures in values.items()}
         spreads = {name: statistics.stdev(figures) if seeds > 1 else 0.0 for name, figures in values.items()}
         return PoolRow(pool, trials[0]["dim"], trials[0]["descriptor_dim"], means, spreads, settings)
-
-    def begin(self) -> None:
-        file = self.folder / _SETTINGS
-        now = self.recipe.model_dump() | {"images": data_fingerprint(self.whole)}
-        if file.is_file():
-            earlier = json.loads(file.read_bytes())
-            require_format(str(file), earlier.get("format_version"), FORMAT_VERSION)
-            require_same(earlier["settings"], now, f"The comparison in {self.folder}", "Use another --out.")
-        write_text(file, json.dumps({"format_version": FORMAT_VERSION, "settings": now}, indent=2))
 
 
 def as_json(rows: Sequence[PoolRow]) -> list[dict[str, Any]]:
@@ -148,22 +129,24 @@ def compare(
     for option in recipe.model.pool_options:
         require_choice("option of these pools", option, {name for pool in pools for name in pool_options(pool)})
     folder, processes = absolute(out), Processes.launched(device)
-    processes.from_main(lambda: None if (folder / _SETTINGS).is_file() else require_unused(folder))
-    comparison = _Comparison(recipe, read_splits(recipe, split), overrides, folder, processes)
+    trials = Trials(folder, processes)
+    processes.from_main(trials.require_usable)
+    comparison = _Comparison(recipe, read_splits(recipe, split), overrides, trials, processes)
     for pool in pools:  # A mistake in the last pool's settings must not wait for the others' hours.
         Job(comparison.recipe_of(pool, {}), comparison.whole, processes)
     comparison.whole = without_unreadable(comparison.whole, recipe, processes)
-    processes.from_main(comparison.begin)
 
-    rows = [comparison.row(pool, seeds) for pool in pools]
     note = (
         f"{recipe.model.backbone} on the {recipe.data.protocol} classes of {absolute(data).name}. Seeds: {seeds}. "
         "The time is that of training and measuring, without the backbone's cached front."
     )
 
-    def write() -> None:
+    def write(rows: Sequence[PoolRow]) -> None:
         write_text(folder / "results.json", json.dumps(as_json(rows), indent=2) + "\n")
         write_text(folder / "compare.html", comparison_page("Pools compared", note, rows))
 
-    processes.from_main(write)
+    with claimed(folder, processes):
+        trials.begin(recipe, data_fingerprint(comparison.whole))
+        rows = [comparison.row(pool, seeds) for pool in pools]
+        processes.from_main(lambda: write(rows))
     return rows

@@ -58,7 +58,7 @@ def _check_folder(folder: Path, recipe: Recipe, resume: bool) -> None:
             f"{folder / RECIPE} is damaged, or a later release wrote it. Restore it, or upgrade."
         ) from error
     remedy = "Put them back, or train into another --out."
-    return require_same(earlier.model_dump(), recipe.model_dump(), f"The run in {folder}", remedy)
+    return require_same(earlier, recipe, f"The run in {folder}", remedy)
 
 
 def _begin(folder: Path, recipe: Recipe, splits: Splits) -> None:
