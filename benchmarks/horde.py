@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.measuring import print_table
 from benchmarks.runs import given_settings, job_of, percent
-from kspd_retrieval._embedding import View, collect
+from kspd_retrieval._data import View
 from kspd_retrieval._search import retrieval_metrics
 
 SETTINGS = {
@@ -33,7 +33,7 @@ HORDE = {"model.horde.dim": 2048, "model.horde.order": 5, "model.horde.joined": 
 def rows(name: str, settings: dict[str, Any]) -> Iterator[list[str]]:
     (job := job_of("cpu", settings)).run()
     images, size = job.splits.test, job.model.neck.out_features
-    (joined,) = collect(job.feed.embed([View(image.path) for image in images])).tensors
+    joined = job.runner.collect([View(image.path) for image in images], ["embedding"], "Embedding").tensors["embedding"]
     parts: dict[str, Tensor] = {f"order {order}": part for order, part in enumerate(joined.split(size, 1), 1)}
     for part, vectors in (parts | {"all orders joined": joined} if len(parts) > 1 else parts).items():
         rows = (vectors / vectors.norm(dim=1, keepdim=True)).numpy()

@@ -12,7 +12,8 @@ import kspd_retrieval as kr
 from benchmarks.matrix import both_passes, kernels, through_eigh
 from benchmarks.measuring import print_table
 from benchmarks.runs import given_settings, job_of, percent
-from kspd_retrieval._embedding import View, some_of
+from kspd_retrieval._data import View
+from kspd_retrieval._embedding import some_of
 from kspd_retrieval._search import measure
 
 SETTINGS = {
@@ -39,18 +40,16 @@ BATCHES, BATCH = 20, 20
 def frozen_and_fine_tuned(settings: dict[str, Any]) -> Iterator[str]:
     """One run, measured after each stage."""
     job = job_of("paper", settings)
-    trainer = job.trainer()
-    trainer.prepare()
-    for epochs in (0, job.recipe.train.epochs):
-        trainer.epochs[2] = epochs
-        trainer.train()
-        yield percent(measure(job.feed, job.splits.test, job.splits.test).metrics["top1"])
+    *frozen, fine_tuning = job.phases()
+    for phases in (frozen, [fine_tuning]):
+        job.run_phases(phases)
+        yield percent(measure(job.runner, job.splits.test, job.splits.test).metrics["top1"])
 
 
 def unstable_batches(settings: dict[str, Any]) -> Iterator[list[object]]:
     job = job_of("paper", settings)
     views = some_of([View(sample.path) for sample in job.splits.train], BATCHES * BATCH)
-    maps = torch.cat([batch.tensors[0] for batch in job.feed.apply(lambda maps: maps, views, "Sampling")])
+    maps = job.runner.collect(views, ["last_map"], "Sampling").tensors["last_map"]
     for name, root in {"autograd through eigh": through_eigh, "ours": lambda K: kr.matrix_power(K, 0.5)}.items():
         failed = 0
         for K in map(kernels, maps.split(BATCH)):

@@ -22,9 +22,9 @@ from torch.utils.data import DataLoader
 
 import kspd_retrieval as kr
 from benchmarks.measuring import Work, interleaved, peak_megabytes, print_table
-from kspd_retrieval._data import ImageSource, Sample, Splits, classes_of, read_data
+from kspd_retrieval._data import ImageSource, Sample, Splits, View, classes_of, read_data
 from kspd_retrieval._distributed import Processes
-from kspd_retrieval._embedding import Feed, View, collect, fit_to_collection
+from kspd_retrieval._embedding import Runner, fit_to_collection
 from kspd_retrieval._training import Job, load_recipe
 
 BACKBONE, BATCH = "resnet50", 32
@@ -71,14 +71,10 @@ def our_epoch(samples: Sequence[Sample], processes: Processes) -> Work:
     """Stage two of the default recipe, with every stage trained and nothing cached."""
     settings = {"model.backbone": BACKBONE, "data.image_size": 224, "train.head_epochs": 0, "train.epochs": 1}
     recipe = load_recipe("default", settings | {"train.batch_size": BATCH, "train.refit": False})
-    trainer = Job(recipe, Splits(samples, [], []), processes).trainer()
-    trainer.prepare()
-
-    def epoch() -> None:
-        trainer.progress.stage, trainer.progress.step = 2, 0
-        trainer.train()
-
-    return epoch
+    job = Job(recipe, Splits(samples, [], []), processes)
+    start, descent = job.phases()
+    job.run_phases([start])
+    return lambda: job.run_phases([descent])
 
 
 def rows(peers: dict[str, Work], images: int, rounds: int, device: torch.device) -> Iterator[list[str]]:
@@ -97,15 +93,15 @@ def mosaic(samples: Sequence[Sample], seed: int) -> bytes:
     return content.getvalue()
 
 
-def embed(feed: Feed, sources: Iterable[ImageSource]) -> Tensor:
-    return collect(feed.embed([View(source) for source in sources])).tensors[0]
+def embed(runner: Runner, sources: Iterable[ImageSource]) -> Tensor:
+    return runner.collect([View(source) for source in sources], ["embedding"], "Embedding").tensors["embedding"]
 
 
-def shortcuts(feed: Feed, samples: Sequence[Sample]) -> Iterator[list[str]]:
+def shortcuts(runner: Runner, samples: Sequence[Sample]) -> Iterator[list[str]]:
     paths, large = [sample.path for sample in samples[::4][:16]], [mosaic(samples, seed) for seed in range(8)]
     pairs = {
-        "bf16": (embed(feed, paths), embed(Feed(feed.model, feed.processes, "bf16"), paths)),
-        "decoding at reduced size": (embed(feed, large), embed(feed, (Image.open(io.BytesIO(b)) for b in large))),
+        "bf16": (embed(runner, paths), embed(Runner.of(runner.model, runner.processes, "bf16"), paths)),
+        "decoding at reduced size": (embed(runner, large), embed(runner, (Image.open(io.BytesIO(b)) for b in large))),
     }
     for name, pair in pairs.items():
         yield [name, f"{cosine_similarity(*pair).min():.4f}"]
@@ -124,11 +120,11 @@ def main() -> None:
     samples = [sample for start in starts for sample in everything[start : start + 4]]
     device, header = processes.device, ["ms an image", "speed", "peak MB"]
 
-    feed = Feed(kr.load_model(BACKBONE), processes)
-    fit_to_collection(feed, samples)  # So that the embeddings are centred.
-    peers = {"plain": Plain(samples, False, device).embed, "ours": partial(embed, feed, [s.path for s in samples])}
+    runner = Runner.of(kr.load_model(BACKBONE), processes)
+    fit_to_collection(runner, samples)  # So that the embeddings are centred.
+    peers = {"plain": Plain(samples, False, device).embed, "ours": partial(embed, runner, [s.path for s in samples])}
     print_table(["embedding", *header], rows(peers, len(samples), arguments.rounds, device))
-    print_table(["shortcut", "least cosine with the plain way"], shortcuts(feed, samples))
+    print_table(["shortcut", "least cosine with the plain way"], shortcuts(runner, samples))
 
     samples = samples[: len(samples) // 2]
     peers = {"plain": Plain(samples, True, device).epoch, "ours": our_epoch(samples, processes)}

@@ -30,7 +30,7 @@ def job_of(recipe: str, settings: Mapping[str, Any]) -> Job:
 
 
 def metrics_of(job: Job) -> dict[str, float]:
-    evaluation = final_evaluation(job.feed, job.splits, Splits([], [], []))
+    evaluation = final_evaluation(job.runner, job.splits, Splits([], [], []))
     assert evaluation is not None, "The data has no test split."
     return evaluation.metrics
 

@@ -15,9 +15,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     settings = SETTINGS | {"data.root": parser.parse_args().data, "train.head_epochs": 1}
-    cached, uncached = (job_of("paper", settings | {"train.cache": cache}).trainer() for cache in (True, False))
-    times = {"filling the cache, once": seconds(cached.prepare)}
-    times |= {"a cached epoch": seconds(cached.train), "an uncached epoch": seconds(uncached.train)}
+    cached, uncached = (job_of("paper", settings | {"train.cache": cache}) for cache in (True, False))
+    start, epoch = cached.phases()
+    times = {"filling the cache, once": seconds(lambda: cached.run_phases([start]))}
+    times["a cached epoch"] = seconds(lambda: cached.run_phases([epoch]))
+    times["an uncached epoch"] = seconds(lambda: uncached.run_phases(uncached.phases()[1:]))
     rows = ([name, f"{time:.1f}", f"{time / times['a cached epoch']:.1f}"] for name, time in times.items())
     print_table(["stage one", "seconds", "ratio"], rows)
 

@@ -19,7 +19,7 @@ HEADS = [("avg", 1), ("gem", 1), ("avg", 2), ("gem", 2), ("kspd", 2)]
 
 def row(settings: dict[str, Any], pool: str, stages: int) -> list[object]:
     job = job_of("cpu", settings | {"model.pool": pool, "model.stages": stages})
-    images, embedded = job.splits.test, fit_to_collection(job.feed, job.splits.test)
+    images, embedded = job.splits.test, fit_to_collection(job.runner, job.splits.test)
     vectors = np.stack([embedded[image.path] for image in images])
     metrics = retrieval_metrics(images, vectors, images, vectors)
     return [pool, stages, percent(metrics["recall@1"]), percent(metrics["map@r"])]

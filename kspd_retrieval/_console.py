@@ -1,5 +1,6 @@
 """Progress and warnings: on stderr, and from the main process only."""
 
+import functools
 import logging
 import os
 import sys
@@ -24,6 +25,12 @@ def say(message: str) -> None:
 def warn(message: str) -> None:
     if is_main():
         _LOGGER.warning(message)
+
+
+@functools.lru_cache(10_000)
+def warn_once(message: str) -> None:
+    """For what comes up again in every epoch."""
+    warn(message)
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

@@ -43,3 +43,10 @@ def require_format(what: str, found: object, supported: int) -> None:
             f"{what} has format version {found}, and this release reads up to {supported}. "
             "Upgrade kspd-retrieval to open it."
         )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has an exception of its own only for CUDA. On the CPU and on MPS it raises a plain RuntimeError."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)

@@ -6,7 +6,7 @@ import torch
 
 import kspd_retrieval as kr
 from kspd_retrieval._cli import main
-from tests.photographs import TINY, write_classes
+from tests.photographs import TINY, write_classes, write_lookalikes
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +20,15 @@ def photos(tmp_path_factory):
     root = tmp_path_factory.mktemp("photos")
     write_classes(root / "train", 4, 6)
     write_classes(root / "test", 4, 3, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def lookalikes(tmp_path_factory):
+    """Four classes that an untrained model cannot tell apart, with eight training and ten test images each."""
+    root = tmp_path_factory.mktemp("lookalikes")
+    write_lookalikes(root / "train", 8)
+    write_lookalikes(root / "test", 10, seed=1)
     return root
 
 

@@ -38,5 +38,21 @@ def write_classes(root, classes, each, seed=0):
     return root
 
 
+def lookalike(number, seed):
+    """Stripes whose direction and width tell the class, on a colour that means nothing."""
+    rng = np.random.default_rng([number, seed, 1])
+    stripes = np.sin(np.mgrid[:64, :64][number % 2] * (1.6, 0.5)[number // 2] + rng.uniform(0, 6))
+    pixels = rng.uniform(103, 153, 3) + 40 * stripes[..., None]
+    return Image.fromarray((pixels + rng.normal(0, 4, pixels.shape)).clip(0, 255).astype(np.uint8))
+
+
+def write_lookalikes(root, each, seed=0):
+    """Four classes that a model must learn: with random weights it sorts them mostly by colour."""
+    for number in range(4):
+        (root / f"class{number}").mkdir(parents=True)
+        for i in range(each):
+            lookalike(number, 1000 * seed + i).save(root / f"class{number}" / f"{i}.png")
+
+
 def words(settings):
     return [f"{key}={value}" for key, value in settings.items()]

@@ -10,7 +10,8 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 
 from .._console import is_main
-from .._errors import KSPDError
+from .._distributed import leave_group, use_every_core
+from .._errors import KSPDError, is_out_of_memory
 from .commands import app
 from .index import index
 
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
+    use_every_core()
     try:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
@@ -52,8 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(_BROKEN_PIPE)
     except OSError as error:
         _fail(f"{error}. Check the path, its permissions and the free space on its disk.")
-    finally:
-        from torch import distributed
-
-        if distributed.is_available() and distributed.is_initialized():
-            distributed.destroy_process_group()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail("Memory ran out. Free some, or choose a smaller backbone, image size or embedding.")
+    # Only after a success: a process that failed would wait here for others that wait for it in a collective.
+    leave_group()

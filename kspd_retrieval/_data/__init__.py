@@ -1,20 +1,25 @@
 """From files on disk to batches of pixels."""
 
+from .batches import Batch, BatchSource, PixelSource, View
 from .images import ImageSource, read_image, thumbnail, why_unreadable
-from .loading import in_background, worker_count
 from .preprocessing import Preprocessing
 from .protocols import PROTOCOLS, Splits, gallery_of, hold_out, split_by_protocol, warn_if_disjoint
 from .sample import Dataset, Sample, as_label, classes_of, labelled
 from .sampler import balanced_batches
 from .sources import read_data
+from .threads import in_background
 
 __all__ = [
     "PROTOCOLS",
+    "Batch",
+    "BatchSource",
     "Dataset",
     "ImageSource",
+    "PixelSource",
     "Preprocessing",
     "Sample",
     "Splits",
+    "View",
     "as_label",
     "balanced_batches",
     "classes_of",
@@ -28,5 +33,4 @@ __all__ = [
     "thumbnail",
     "warn_if_disjoint",
     "why_unreadable",
-    "worker_count",
 ]

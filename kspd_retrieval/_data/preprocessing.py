@@ -1,15 +1,13 @@
-"""From a picture to a model's input."""
+"""From a picture to the pixels that a model takes."""
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from .images import ImageSource, read_image
 
@@ -21,21 +19,18 @@ _MAX_STRETCH = 4 / 3
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's data config. Pixels stay 8-bit until they are on the device."""
+    """The geometry in timm's data config. Pixels stay 8-bit: the encoder normalises them, on its device."""
 
     height: int
     width: int
     crop_pct: float
     crop_mode: str
     interpolation: str
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         _, height, width = config["input_size"]
-        settings = (config["crop_pct"], config["crop_mode"], config["interpolation"])
-        return cls(height, width, *settings, tuple(config["mean"]), tuple(config["std"]))
+        return cls(height, width, config["crop_pct"], config["crop_mode"], config["interpolation"])
 
     def read(self, source: ImageSource) -> Image.Image:
         return read_image(source, min_side=DECODE_MARGIN * max(self.height, self.width))
@@ -69,22 +64,3 @@ class Preprocessing:
         x, y = rng.uniform(0, image.width - w), rng.uniform(0, image.height - h)
         pixels = self._resize(image, (x, y, min(x + w, image.width), min(y + h, image.height)))
         return pixels[:, ::-1] if flip else pixels
-
-    @staticmethod
-    def stack(pixels: Sequence[np.ndarray], device: torch.device) -> Tensor:
-        """(B, H, W, 3) on the host, pinned if it is bound for a GPU."""
-        batch = torch.empty(len(pixels), *pixels[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        np.stack(pixels, out=batch.numpy())
-        return batch
-
-    def to_input(self, batch: Tensor, device: torch.device) -> Tensor:
-        """(B, H, W, 3) bytes to normalised (B, 3, H, W) floats, channels-last in memory."""
-        if device.type == "cuda":
-            # On a stream of its own, the copy runs beside the previous batch's kernels.
-            with torch.cuda.stream(copier := torch.cuda.Stream(device)):
-                batch = batch.to(device, non_blocking=True)
-            torch.cuda.current_stream(device).wait_stream(copier)
-            batch.record_stream(torch.cuda.current_stream(device))
-        # A whole row of constants, because broadcasting over an axis of three does not vectorise.
-        mean, std = (255 * torch.tensor([self.mean, self.std])).repeat(1, self.width).to(device, non_blocking=True)
-        return batch.to(device).flatten(2).float().sub_(mean).div_(std).view(batch.shape).permute(0, 3, 1, 2)

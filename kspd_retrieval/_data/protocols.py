@@ -18,6 +18,10 @@ class Splits:
     val: Sequence[Sample]
     test: Sequence[Sample]
 
+    @property
+    def parts(self) -> tuple[Sequence[Sample], ...]:
+        return self.train, self.val, self.test
+
 
 def _share_a_class(queries: Sequence[Sample], train: Sequence[Sample]) -> bool:
     return not set(classes_of(queries)).isdisjoint(classes_of(train))

@@ -1,7 +1,7 @@
 """This process's device, and its place among those that `accelerate launch` started."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -28,6 +28,12 @@ def _device(name: str | torch.device | None) -> torch.device:
         cause = str(error).strip().splitlines()[0].split(". ")[0]
         raise KSPDError(f"Cannot use the device {name!r}: {cause}. Give cpu, cuda, cuda:N or mps.") from error
     return torch.device(name)
+
+
+def leave_group() -> None:
+    """Every process must call this, as its last exchange with the others."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,17 @@ class Processes:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def padded(self, batch: Sequence[T]) -> list[T]:
+        """The batch, with its last item repeated until the processes can share it evenly."""
+        return list(batch) + list(batch[-1:]) * (-len(batch) % self.count)
+
     def share(self, size: int) -> slice:
-        """This process's part of a batch whose size is a multiple of `count`."""
-        return slice(self.rank * size // self.count, (self.rank + 1) * size // self.count)
+        """This process's rows in a batch of `size` items, once that is padded."""
+        each = -(-size // self.count)
+        return slice(self.rank * each, (self.rank + 1) * each)
+
+    def share_of(self, batch: Sequence[T]) -> list[T]:
+        return self.padded(batch)[self.share(len(batch))]
 
     def gather(self, x: Tensor) -> Tensor:
         """Tensors of one shape, joined in the order of the ranks. It carries no gradient."""
@@ -83,6 +97,17 @@ class Processes:
             dist.all_reduce(x)
         return x
 
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set in any process."""
+        return flag if self.count == 1 else bool(self.total(torch.tensor(int(flag), device=self.device)))
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its mean over the processes."""
+        if self.count > 1 and tensors:
+            means = self.total(torch.cat([tensor.flatten() for tensor in tensors])) / self.count
+            for tensor, mean in zip(tensors, means.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(mean.view(tensor.shape))
+
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` in the main process. Every process gets its result, or its error."""
         if self.count == 1:
@@ -98,10 +123,11 @@ class Processes:
             raise outcome[1]
         return outcome[0]
 
+    @torch.no_grad()
     def copy_from_main(self, module: nn.Module) -> None:
         """Give every process the main one's weights. Two machines need not round alike in fitting them."""
         if self.count > 1:
-            for tensor in module.state_dict().values():
-                copy = tensor.contiguous()
+            for tensor in (*module.parameters(), *module.buffers()):
+                copy = tensor.detach().contiguous()
                 dist.broadcast(copy, 0)
                 tensor.copy_(copy)

@@ -1,32 +1,39 @@
-"""Images to vectors, on one process or many, and fitting a compression."""
+"""Running an encoder over a batch source, on one process or many, and fitting a head in closed form."""
 
-from .cache import Cache, CachedFeed, cache_descriptors
-from .compression import by_classes, principal_directions, ridge, ridge_within
-from .feed import Feed, View, collect
-from .fitting import MAX_FITTED, describe_windows, fit_neck, fit_to_collection, initialize_pools, some_of
+from .cache import Cache, cached
+from .fitting import (
+    descriptors_of,
+    fit_statistics,
+    fit_to_collection,
+    initialize_pools,
+    set_projection,
+    sketches_of,
+    some_of,
+)
+from .labelled_fit import fit_to_classes
+from .moments import principal_directions
+from .runner import Runner, join_rows, split_rows
 from .samples import embed_samples, unreadable
 from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
 
 __all__ = [
-    "MAX_FITTED",
     "Cache",
-    "CachedFeed",
     "Chunk",
-    "Feed",
+    "Runner",
     "VectorFile",
-    "View",
-    "by_classes",
-    "cache_descriptors",
-    "collect",
-    "describe_windows",
+    "cached",
+    "descriptors_of",
     "embed_samples",
-    "fit_neck",
+    "fit_statistics",
+    "fit_to_classes",
     "fit_to_collection",
     "initialize_pools",
+    "join_rows",
     "principal_directions",
-    "ridge",
-    "ridge_within",
+    "set_projection",
+    "sketches_of",
     "some_of",
+    "split_rows",
     "unit_vectors",
     "unreadable",
     "write_vectors",

@@ -3,23 +3,28 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .._console import progress
-from .._distributed import Processes
-from .._errors import KSPDError
-from .._models import Cut, PooledNet
-from .feed import Feed, Inputs, View
+from .._console import warn
+from .._data import Batch, View
+from .._distributed import Processes, local_processes
+from .._models import Name, Tensors
+from .runner import Runner
 
-_IN_MEMORY = 2**30
+_IN_MEMORY = 2**27
+_VIEWS_WITHOUT_BACKBONE = 64  # In a batch on the CPU.
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    """A map is stored in the order in which the backbone wants it back."""
+    return tensor.movedim(1, -1)
 
 
 class Cache:
-    """Tensors for each view, in memory while small and then in a temporary file, which no kill leaves behind.
+    """Named tensors for each view, in memory while small and then in a temporary file, which no kill leaves behind.
 
     Each process stores its own share, and `get` joins them.
     """
@@ -28,85 +33,75 @@ class Cache:
         self._processes = processes
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._offsets: dict[View, int | None] = {}
-        self._layout: list[Tensor] = []
+        self._offsets: dict[View, int | None] = {}  # None where another process holds the view.
+        self._problems: dict[View, str] = {}
+        self._layout: Tensors = {}
 
     def __contains__(self, view: View) -> bool:
         return view in self._offsets
 
-    def put(self, views: Sequence[View], share: list[Tensor], still_to_come: int = 0) -> None:
-        """Store a batch, of which this process holds `share`."""
-        self._layout = [torch.empty_like(tensor[0], device="meta") for tensor in share]
-        needed = still_to_come // self._processes.count * sum(like.nbytes for like in self._layout)
-        if needed > _IN_MEMORY and needed > shutil.disk_usage(folder := tempfile.gettempdir()).free:
-            raise KSPDError(
-                f"The cache needs {needed / 1e9:.0f} GB more than {folder} can hold. Set TMPDIR to a larger "
-                "disk, or set train.cache=false."
-            )
-        rows = torch.cat([tensor.contiguous().view(len(tensor), -1).view(torch.uint8) for tensor in share], 1).cpu()
-        mine = range(len(views))[self._processes.share(len(views))]
-        for i, view in enumerate(views):
-            if view not in self._offsets:
-                self._offsets[view] = self._file.seek(0, 2) if i in mine else None
-                if i in mine:
-                    self._file.write(rows[i - mine.start].numpy().data)
+    def __len__(self) -> int:
+        return len(self._offsets)
 
-    def get(self, views: Sequence[View]) -> list[Tensor]:
-        """The whole batch, on every process."""
-        sizes = [like.nbytes for like in self._layout]
-        rows = torch.zeros(len(views), sum(sizes), dtype=torch.uint8)
-        for row, view in zip(rows.numpy(), views, strict=True):
+    def put(self, views: Sequence[View], share: Batch) -> None:
+        """Store a batch of new views, of which this process holds `share`."""
+        tensors = {name: _channels_last(tensor).contiguous() for name, tensor in share.tensors.items()}
+        self._layout = {name: torch.empty_like(tensor[0], device="meta") for name, tensor in tensors.items()}
+        rows = torch.cat([tensor.flatten(1).view(torch.uint8) for tensor in tensors.values()], 1).cpu().numpy()
+        self._offsets |= dict.fromkeys(views)
+        for view, row in zip(views[self._processes.share(len(views))], rows, strict=False):
+            self._offsets[view] = self._file.seek(0, 2)
+            self._file.write(row.data)
+        problems = self._processes.gather_lists(share.problems)
+        self._problems |= {view: problem for view, problem in zip(views, problems, strict=False) if problem}
+
+    def get(self, views: Sequence[View]) -> Batch:
+        """This process's share of a batch, on its device."""
+        sizes = [like.nbytes for like in self._layout.values()]
+        padded = self._processes.padded(views)
+        rows = torch.zeros(len(padded), sum(sizes), dtype=torch.uint8)
+        for row, view in zip(rows.numpy(), padded, strict=True):
             if (offset := self._offsets[view]) is not None:
                 self._file.seek(offset)
                 self._file.readinto(row)
-        parts = self._processes.total(rows.to(self._processes.device)).split(sizes, 1)
-        return [
-            part.contiguous().view(like.dtype).view(len(views), *like.shape)
-            for part, like in zip(parts, self._layout, strict=True)
-        ]
+        mine = self._processes.share(len(views))
+        parts = self._processes.total(rows.to(self._processes.device))[mine].split(sizes, 1)
+        tensors = {
+            name: part.contiguous().view(like.dtype).view(len(part), *like.shape).movedim(-1, 1)
+            for (name, like), part in zip(self._layout.items(), parts, strict=True)
+        }
+        return Batch(tensors, [self._problems.get(view) for view in padded[mine]])
 
 
-class CachedFeed(Feed):
-    """A feed that starts from the stored output of the backbone's frozen front. It takes no random crops.
+class CachedSource:
+    """A batch source of the outputs `names` of a runner, each computed once. It takes no random crops."""
 
-    Models with the same front can share one `cache`.
-    """
-
-    def __init__(self, model: PooledNet, processes: Processes, precision: str, cut: Cut, cache: Cache) -> None:
-        super().__init__(model, processes, precision)
-        self._cut, self._cache = cut, cache
-        self.batch_size *= 4 if cut.trained_stages == 0 else 1
+    def __init__(self, runner: Runner, names: Sequence[Name], cache: Cache) -> None:
+        self._runner, self._names, self._cache = runner, names, cache
 
     def prepare(self, views: Sequence[View]) -> None:
-        missing = [view for view in dict.fromkeys(views) if view not in self._cache]
-        batches, left = list(self.batches(missing)), len(missing)
-        for batch, inputs in zip(progress(batches, "Caching"), super().inputs(batches), strict=True):
-            inputs.require_read()
-            with torch.no_grad(), self.autocast():
-                # Stored with the channels last, as the backbone wants them back.
-                front = [part.movedim(1, -1) for part in self._cut.front(inputs.tensors[0])]
-            self._cache.put(batch, front, left := left - len(batch))
+        if missing := [view for view in dict.fromkeys(views) if view not in self._cache]:
+            for batch, share in self._runner.shares(missing, self._names, "Caching"):
+                self._cache.put(batch, share)
 
-    def running(self) -> AbstractContextManager[object]:
-        return self._cut.skipping_front()
-
-    def inputs(self, batches: Iterable[Sequence[View]]) -> Iterator[Inputs]:
-        for views in batches:
-            share = [part[self.processes.share(len(views))].movedim(-1, 1) for part in self._cache.get(views)]
-            yield Inputs(share, [None] * len(share[0]))
-
-    def maps(self, tensors: list[Tensor]) -> list[Tensor]:
-        with self.autocast():
-            return [m.float() for m in self._cut.rest(tensors)]
+    def load(self, batches: Sequence[Sequence[View]]) -> Iterator[Batch]:
+        return map(self._cache.get, batches)
 
 
-def cache_descriptors(feed: Feed, views: Sequence[View], cache: Cache) -> Cache:
-    """Add the whole descriptor of each view, for a stage in which the backbone and the pools are frozen."""
-    views = [view for view in views if view not in cache]
-    batches, left = list(feed.batches(views)), len(views)
-    feed.prepare(views)
-    for batch, inputs in zip(progress(batches, "Describing"), feed.inputs(batches), strict=True):
-        inputs.require_read()
-        with torch.no_grad(), feed.running():
-            cache.put(batch, [feed.model.describe(feed.maps(inputs.tensors))], left := left - len(batch))
-    return cache
+def cached(runner: Runner, names: Sequence[Name], cache: Cache, views: int) -> Runner:
+    """A runner that starts from the stored outputs `names`, or `runner` itself if so many `views` fit on no disk.
+
+    Models that give the same outputs can share one `cache`.
+    """
+    processes, folder = runner.processes, tempfile.gettempdir()
+    view_bytes = sum(tensor.nbytes for tensor in runner.encode(runner.blank(1), names).values())
+    needed = (views - len(cache)) * view_bytes // processes.count
+    fits = needed <= _IN_MEMORY or needed * local_processes() < shutil.disk_usage(folder).free
+    if not all(processes.gather_lists([fits])):
+        warn(
+            f"A cache would need {needed * local_processes() / 1e9:,.1f} GB, more than {folder} has free, so the "
+            "frozen layers run in every epoch. To save that time, set TMPDIR to a larger disk."
+        )
+        return runner
+    batch_size = runner.batch_size if "front" in names else max(runner.batch_size, _VIEWS_WITHOUT_BACKBONE)
+    return runner.reading(CachedSource(runner, names, cache), batch_size)

@@ -1,7 +1,7 @@
 """Starting a model's pools and neck from images."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Sample
-from .._models import PooledNet
+from .._data import Sample, View
+from .._models import Name, PooledNet, Tensors
 from .._pooling import unit
 from .compression import by_variance
-from .feed import Feed, View, collect
+from .runner import Runner
 
 T = TypeVar("T")
-MAX_FITTED = 4096
+MAX_SAMPLE = 4096
 _DESCRIPTORS_FOR_POOLS = 25_088
+_IMAGES_FOR_POOLS = 32, 2048  # At least, and at most.
 _VALUES_FOR_STATISTICS = 2**26
 _IMAGES_FOR_WINDOWS = 512
 # The sides of four overlapping windows, as parts of the map's. They avoid its rim, which is mostly background.
@@ -31,81 +32,99 @@ def some_of(items: Sequence[T], most: int) -> list[T]:
     return [items[i] for i in np.random.default_rng(0).permutation(len(items))[:most]]
 
 
-def initialize_pools(feed: Feed, views: Sequence[View]) -> None:
+def fitting_device(model: PooledNet) -> torch.device:
+    """The model's own, but for MPS, which has no fp64."""
+    device = next(model.parameters()).device
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def _maps_in(tensors: Tensors) -> list[Tensor]:
+    return [stage.float() for stage in tensors.values()]
+
+
+def initialize_pools(runner: Runner, views: Sequence[View]) -> None:
     """Fit channel reductions, codebooks and mixtures, identically on every process."""
-    model = feed.model
+    model = runner.model
     pools = [*enumerate(model.pools), *([(-1, model.horde.pool)] if model.horde else [])]
     if not (pools := [(stage, pool) for stage, pool in pools if pool.needs_data]):
         return
-    positions = feed.preprocessing.height * feed.preprocessing.width // 32**2
-    chosen = some_of(views, max(32, _DESCRIPTORS_FOR_POOLS // positions))
-
-    def inputs_of_pools(maps: list[Tensor]) -> list[Tensor]:
-        focused = model.focused(maps)
-        return [focused[stage] for stage, _ in pools]
-
-    maps = collect(feed.apply(inputs_of_pools, chosen, "Sampling"))
+    positions = runner.preprocessing.height * runner.preprocessing.width // 32**2
+    chosen = some_of(views, int(np.clip(_DESCRIPTORS_FOR_POOLS // positions, *_IMAGES_FOR_POOLS)))
+    found = runner.collect(chosen, runner.encoder.maps, "Sampling")
 
     def fit() -> None:
-        for (_, pool), sample in zip(pools, maps.tensors if maps.positions else [], strict=False):
-            pool.initialize(sample.to(feed.processes.device))
+        maps = model.focused(_maps_in(found.tensors))
+        for stage, pool in pools:
+            pool.initialize(maps[stage].to(runner.processes.device))
 
-    feed.processes.from_main(fit)
-    feed.processes.copy_from_main(model)
+    if found.positions:
+        runner.processes.from_main(fit)
+        runner.processes.copy_from_main(model)
 
 
-def describe_windows(feed: Feed, views: Sequence[View]) -> Iterator[Tensor]:
+def describe_windows(runner: Runner, views: Sequence[View]) -> Iterator[Tensor]:
     """The descriptors of parts of some of the views' maps."""
 
     def part(side: int, span: tuple[float, float]) -> slice:
         start = round(side * span[0])
         return slice(start, max(start + 1, round(side * span[1])))
 
-    def describe(maps: list[Tensor]) -> list[Tensor]:
-        return [
-            feed.model.describe([m[:, :, part(m.shape[2], down), part(m.shape[3], across)] for m in maps])
-            for down, across in itertools.product(_WINDOW_SPANS, repeat=2)
-        ]
+    for batch in runner.run(some_of(views, _IMAGES_FOR_WINDOWS), runner.encoder.maps, "Sampling"):
+        for down, across in itertools.product(_WINDOW_SPANS, repeat=2) if batch.positions else ():
+            window: dict[Name, Tensor] = {
+                name: m[:, :, part(m.shape[2], down), part(m.shape[3], across)] for name, m in batch.tensors.items()
+            }
+            yield runner.encode(window, ["descriptor"])["descriptor"]
 
-    for batch in feed.apply(describe, some_of(views, _IMAGES_FOR_WINDOWS), "Sampling"):
-        yield torch.stack(batch.tensors, 1).flatten(0, 1)
+
+def descriptors_of(runner: Runner, views: Sequence[View], read: list[int]) -> Iterator[Tensor]:
+    """A batch at a time. The positions of the views that could be read are appended to `read`."""
+    for batch in runner.run(views, ["descriptor"], "Describing"):
+        read += batch.positions
+        if batch.positions:
+            yield batch.tensors["descriptor"]
 
 
 @torch.no_grad()
-def fit_neck(model: PooledNet, descriptors: Iterable[Tensor], compress: Callable[[Tensor], Tensor]) -> Tensor:
-    """Fit the statistics on the first descriptors, and the projection on the sketches of all.
-
-    Returns the sketches, or nothing where there is no projection.
-    """
-    neck, batches, first = model.neck, iter(descriptors), list[Tensor]()
+def fit_statistics(model: PooledNet, descriptors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Fit the neck's statistics on the first descriptors. Returns all of them again, as a stream."""
+    batches, first, values = iter(descriptors), list[Tensor](), 0
     for batch in batches:
         first.append(batch)
-        if sum(part.numel() for part in first) >= _VALUES_FOR_STATISTICS:
+        if (values := values + batch.numel()) >= _VALUES_FOR_STATISTICS:
             break
-    if not sum(map(len, first)):
-        return torch.empty(0, neck.folded)
-    neck.fit_statistics(torch.cat(first))
-    if neck.projection is None:
-        return torch.empty(0, neck.folded)
-    sketches = torch.cat([neck.sketch(batch).cpu() for batch in itertools.chain(first, batches)])
-    weight = compress(sketches)
-    neck.projection.weight.copy_(weight * (_WEIGHT_SCALE / weight.square().mean().sqrt().clamp_min(1e-12)))
-    return sketches
+    if first:
+        model.neck.fit_statistics(torch.cat(first))
+    return itertools.chain(first, batches)
 
 
-def fit_to_collection(feed: Feed, samples: Sequence[Sample]) -> dict[Path, np.ndarray]:
-    """Fit an untrained head on a collection's own images, without labels. Returns the embeddings of those used."""
-    model, chosen, used = feed.model, some_of(samples, MAX_FITTED), list[int]()
-    views = [View(sample.path) for sample in chosen]
-    initialize_pools(feed, views)
+@torch.no_grad()
+def sketches_of(model: PooledNet, descriptors: Iterable[Tensor]) -> Tensor:
+    """What the neck's linear layer would take, (n, folded), on the device that fits it."""
+    device = fitting_device(model)
+    parts = [model.neck.sketch(batch).to(device) for batch in descriptors]
+    return torch.cat(parts) if parts else torch.empty(0, model.neck.folded, device=device)
 
-    def descriptors() -> Iterable[Tensor]:
-        for batch in feed.describe(views):
-            used.extend(batch.positions)
-            yield batch.tensors[0]
 
-    sketches = fit_neck(model, descriptors(), lambda x: by_variance(x, model.neck.out_features))
-    feed.processes.copy_from_main(model)
+@torch.no_grad()
+def set_projection(model: PooledNet, rows: Tensor) -> Tensor:
+    """Make these rows the neck's linear layer, and return them at the scale that they have there."""
     assert model.neck.projection is not None
-    vectors = unit(sketches @ model.neck.projection.weight.detach().cpu().T).numpy()
-    return {chosen[position].path: vector for position, vector in zip(used, vectors, strict=True)}
+    rows = rows * (_WEIGHT_SCALE / rows.square().mean().sqrt().clamp_min(1e-12))
+    model.neck.projection.weight.copy_(rows)
+    return rows
+
+
+def fit_to_collection(runner: Runner, samples: Sequence[Sample]) -> dict[Path, np.ndarray]:
+    """Fit an untrained head on a collection's own images, without labels. Returns the embeddings of those used."""
+    model, chosen, read = runner.model, some_of(samples, MAX_SAMPLE), list[int]()
+    views = [View(sample.path) for sample in chosen]
+    initialize_pools(runner, views)
+    sketches = sketches_of(model, fit_statistics(model, descriptors_of(runner, views, read)))
+    if not read:
+        return {}
+    set_projection(model, by_variance(sketches, model.neck.out_features))
+    runner.processes.copy_from_main(model)
+    assert model.neck.projection is not None
+    vectors = unit(sketches @ model.neck.projection.weight.detach().to(sketches).T).cpu().numpy()
+    return {chosen[position].path: vector for position, vector in zip(read, vectors, strict=True)}

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from .._console import progress, warn
-from .._data import Sample, in_background, why_unreadable
+from .._data import Sample, View, in_background, why_unreadable
 from .._distributed import Processes
-from .feed import Feed, View
+from .runner import Runner
 from .vectors import Chunk
 
 _CHECKED_AT_ONCE = 64
 
 
 def embed_samples(
-    feed: Feed, samples: Sequence[Sample], skipped: list[str], known: Mapping[Path, np.ndarray] | None = None
+    runner: Runner, samples: Sequence[Sample], skipped: list[str], known: Mapping[Path, np.ndarray] | None = None
 ) -> Iterator[Chunk]:
     """Samples with their embeddings, a batch at a time. Those in `known` come first, and are not read again.
 
@@ -25,8 +25,8 @@ def embed_samples(
         done = [sample for sample in samples if sample.path in known]
         yield done, np.stack([known[sample.path] for sample in done])
         samples = [sample for sample in samples if sample.path not in known]
-    for batch in feed.embed([View(sample.path) for sample in samples]):
-        vectors = batch.tensors[0].cpu().numpy()
+    for batch in runner.run([View(sample.path) for sample in samples], ["embedding"], "Embedding"):
+        vectors = batch.tensors["embedding"].cpu().numpy()
         sound = np.isfinite(vectors).all(1)
         chunk = [samples[position] for position in batch.positions]
         problems = [f"The model gives no finite embedding for {chunk[i].path}." for i in np.flatnonzero(~sound)]

@@ -10,7 +10,7 @@ import numpy as np
 from .._console import say, some, warn
 from .._data import Sample
 from .._distributed import Processes
-from .._embedding import Chunk, Feed, VectorFile, embed_samples, fit_to_collection
+from .._embedding import Chunk, Runner, VectorFile, embed_samples, fit_to_collection
 from .._errors import KSPDError
 from .._files import delete, require_unused, write_text
 from .._models import CATALOGUE, ModelSource, PooledNet, fingerprint, load_model, names_backbone, own_model
@@ -64,12 +64,14 @@ class _Writer:
         return []
 
 
-def add(folder: Path, listing: Listing, prune: bool, processes: Processes, feed_of: Callable[[str], Feed]) -> Changes:
+def add(
+    folder: Path, listing: Listing, prune: bool, processes: Processes, runner_of: Callable[[str], Runner]
+) -> Changes:
     with ExitStack() as stack:
         writer, skipped = _Writer(stack), list[str]()
         model = processes.from_main(lambda: writer.begin(folder)).model
         if pending := processes.from_main(lambda: writer.plan(listing)):
-            for chunk in embed_samples(feed_of(model), pending, skipped):
+            for chunk in embed_samples(runner_of(model), pending, skipped):
                 if processes.is_main:
                     writer.update.put(*chunk)
 
@@ -125,7 +127,7 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
     with ExitStack() as stack:
         writer, known = _Writer(stack), dict[Path, np.ndarray]()
         begun = processes.from_main(lambda: _claim(staging, request, stack))
-        feed = Feed(stored_model(staging, begun) if begun else model, processes)
+        runner = Runner.of(stored_model(staging, begun) if begun else model, processes)
 
         def begin() -> list[Sample]:
             if not begun:
@@ -155,8 +157,8 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
         say(f"Indexing {len(listing.samples):,} images.")
         try:
             if not begun and listing.vectors is None and names_backbone(source):
-                known = fit_to_collection(feed, listing.samples)
-            chunks = embed_samples(feed, processes.from_main(begin), [], known)
+                known = fit_to_collection(runner, listing.samples)
+            chunks = embed_samples(runner, processes.from_main(begin), [], known)
             for chunk in _in_commits(chunks, writer.catalogue) if processes.is_main else chunks:
                 if processes.is_main:
                     writer.update.put(*chunk)
@@ -178,9 +180,9 @@ def rebuild(folder: Path, source: ModelSource | None, preset: str | None, proces
         empty_index(settings.preset, max(1, settings.count), model.embedding_size if model else settings.dim)
         if model is not None:
             rows = processes.from_main(lambda: _files_of(writer.catalogue))
-            samples, feed, problems = [Sample(path) for path in rows], Feed(model, processes), list[str]()
-            known = fit_to_collection(feed, samples) if samples and names_backbone(source) else {}
-            for chunk, vectors in embed_samples(feed, samples, problems, known):
+            samples, runner, problems = [Sample(path) for path in rows], Runner.of(model, processes), list[str]()
+            known = fit_to_collection(runner, samples) if samples and names_backbone(source) else {}
+            for chunk, vectors in embed_samples(runner, samples, problems, known):
                 _require_all(problems)
                 for sample, vector in zip(chunk, vectors, strict=True) if processes.is_main else []:
                     writer.catalogue.set_vector(rows[sample.path], vector)

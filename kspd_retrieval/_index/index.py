@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._data import as_label
 from .._distributed import Processes
-from .._embedding import Feed
+from .._embedding import Runner
 from .._errors import KSPDError, require_count
 from .._files import StrPath, absolute
 from .._models import ModelSource
@@ -47,7 +47,7 @@ class Index:
         self._folder, self._device = absolute(path), device
         self._lock, self._closed = threading.Lock(), False
         self._searcher: Searcher | None = None
-        self._loaded: tuple[str, Feed] | None = None
+        self._loaded: tuple[str, Runner] | None = None
 
     @classmethod
     def build(
@@ -117,10 +117,13 @@ class Index:
             self._searcher = Searcher.of(catalogue, self._searcher, gpus=self._device != "cpu")
             return self._searcher
 
-    def _feed_of(self, name: str) -> Feed:
+    def _runner_of(self, name: str) -> Runner:
         with self._lock:
             if self._loaded is None or self._loaded[0] != name:
-                self._loaded = name, Feed(changing.stored_model(self._folder, name), Processes.single(self._device))
+                self._loaded = (
+                    name,
+                    Runner.of(changing.stored_model(self._folder, name), Processes.single(self._device)),
+                )
             return self._loaded[1]
 
     def info(self) -> dict[str, Any]:
@@ -153,11 +156,11 @@ class Index:
         """
         folder, processes = self._open_folder(), Processes.launched(self._device)
 
-        def feed_of(name: str) -> Feed:
-            feed = self._read(lambda _: self._feed_of(name))
-            return feed if processes.count == 1 else Feed(changing.stored_model(folder, name), processes)
+        def runner_of(name: str) -> Runner:
+            runner = self._read(lambda _: self._runner_of(name))
+            return runner if processes.count == 1 else Runner.of(changing.stored_model(folder, name), processes)
 
-        return changing.add(folder, Listing.read(data, split, label), prune, processes, feed_of)
+        return changing.add(folder, Listing.read(data, split, label), prune, processes, runner_of)
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
         """Drop images by path or folder, by id and by label, and return how many. Their files stay."""
@@ -219,15 +222,15 @@ class Index:
                     raise KSPDError(f"A query is one vector, not {len(rows)}. For many, use search.")
                 vectors[i] = rows[0]
             if pictures:
-                feed = self._feed_of(catalogue.settings.model)
-                embeddings, *maps = querying.embed_queries(feed, [queries[i] for i in pictures], local)
-                vectors[pictures] = embeddings.numpy()
+                runner = self._runner_of(catalogue.settings.model)
+                encoded = querying.embed_queries(runner, [queries[i] for i in pictures], local)
+                vectors[pictures] = encoded["embedding"].numpy()
             rankings = self._searcher_of(catalogue).search(catalogue, vectors, depth, labels, one_per_label)
             for i, ranking in enumerate(rankings):
                 if rerank == EXPANSION and ranking:
                     rankings[i] = querying.expanded(catalogue, vectors[i], ranking)
                 elif rerank and ranking:
-                    rankings[i] = querying.matched(feed, rerank, maps[0][i], ranking)
+                    rankings[i] = querying.matched(runner, rerank, encoded["last_map"][i], ranking)
             return [Result.of([match for _, match in ranking[:k]]) for ranking in rankings]
 
         return self._read(work)

@@ -8,9 +8,10 @@ from PIL import Image
 from torch import Tensor
 
 from .._console import warn
-from .._data import ImageSource, read_image
-from .._embedding import Feed, View, collect, unit_vectors
+from .._data import ImageSource, View, read_image
+from .._embedding import Runner, unit_vectors
 from .._errors import KSPDError
+from .._models import Name, Tensors
 from .._search import rerank
 from .catalogue import Catalogue
 from .searcher import Ranking
@@ -48,13 +49,10 @@ def rereadable(query: Query) -> Query:
     return query.read() if hasattr(query, "read") else query
 
 
-def embed_queries(feed: Feed, images: Sequence[ImageSource], with_maps: bool) -> list[Tensor]:
-    """The embeddings, and on request the last maps."""
-
-    def outputs(maps: list[Tensor]) -> list[Tensor]:
-        return [feed.model.from_maps(maps)[1], *([maps[-1]] if with_maps else [])]
-
-    embedded = collect(feed.apply(outputs, [View(image) for image in images], "Embedding"))
+def embed_queries(runner: Runner, images: Sequence[ImageSource], with_maps: bool) -> Tensors:
+    """The "embedding", and on request the "last_map"."""
+    outputs: list[Name] = ["embedding", "last_map"] if with_maps else ["embedding"]
+    embedded = runner.collect([View(image) for image in images], outputs, "Embedding")
     for problem in embedded.problems:
         raise KSPDError(problem)
     return embedded.tensors
@@ -74,12 +72,12 @@ def expanded(catalogue: Catalogue, query: np.ndarray, ranking: Ranking) -> Ranki
     return _with_scores(ranking, range(len(ranking)), scores)
 
 
-def matched(feed: Feed, name: str, query_map: Tensor, ranking: Ranking) -> Ranking:
-    candidates = collect(feed.apply(lambda maps: maps[-1:], [View(match.path) for _, match in ranking], "Re-ranking"))
+def matched(runner: Runner, name: str, query_map: Tensor, ranking: Ranking) -> Ranking:
+    candidates = runner.collect([View(match.path) for _, match in ranking], ["last_map"], "Re-ranking")
     for problem in candidates.problems:
         warn(f"{problem} It keeps its first-stage rank.")
     if not candidates.positions:
         return ranking
     cosines = np.array([ranking[i][1].score for i in candidates.positions])
-    scores = rerank.by_local_descriptors(name, query_map, candidates.tensors[0], cosines)
+    scores = rerank.by_local_descriptors(name, query_map, candidates.tensors["last_map"], cosines)
     return _with_scores(ranking, candidates.positions, scores)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .._errors import KSPDError, unknown
+from .recomputing import mixes_images, recomputing_blocks
 
 _CHECKPOINTED_PARTS = 4
 
@@ -103,18 +104,21 @@ class Backbone(nn.Module):
         self.channels = [m.shape[1] for m in maps]
         self.ratio = round(maps[0].shape[2] / maps[-1].shape[2])
 
-    def _maps(self, x: Tensor) -> list[Tensor]:
+    def _maps(self, x: Tensor, net: Any = None) -> list[Tensor]:
+        net = self.net if net is None else net
         if not self.indices:
-            return [self.net.forward_features(x)]
-        return self.net.forward_intermediates(x, self.indices, norm=True, stop_early=True, intermediates_only=True)
+            return [net.forward_features(x)]
+        return net.forward_intermediates(x, self.indices, norm=True, stop_early=True, intermediates_only=True)
+
+    def _checkpointed_maps(self, x: Tensor) -> list[Tensor]:
+        if mixes_images(self.net):  # Its batch norms must see the whole batch.
+            return self._maps(x, recomputing_blocks(self.net))
+        # Parts of the batch work for every architecture, also for one without blocks.
+        parts = [checkpoint(self._maps, part, use_reentrant=False) for part in x.chunk(_CHECKPOINTED_PARTS)]
+        return [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        if self.checkpointing and torch.is_grad_enabled():
-            # timm's own checkpointing lacks VGG. Parts of the batch work for every architecture.
-            parts = [checkpoint(self._maps, part, use_reentrant=False) for part in x.chunk(_CHECKPOINTED_PARTS)]
-            *earlier, last = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
-        else:
-            *earlier, last = self._maps(x)
+        *earlier, last = self._checkpointed_maps(x) if self.checkpointing and torch.is_grad_enabled() else self._maps(x)
         return [m[:, :, : last.shape[2] * self.ratio, : last.shape[3] * self.ratio] for m in earlier] + [last]
 
     def join(self, maps: list[Tensor]) -> Tensor:

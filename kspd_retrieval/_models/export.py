@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._errors import KSPDError
 from .._files import StrPath, absolute, atomically, require_new_file
+from .encoder import Encoder
 from .identity import fingerprint
 from .model import PooledNet
 
@@ -20,10 +21,10 @@ FORMAT_VERSION = 1
 class _Embedding(nn.Module):
     def __init__(self, model: PooledNet) -> None:
         super().__init__()
-        self.model = model
+        self.encoder = Encoder(model)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.model.embed(pixels)
+        return self.encoder({"images": pixels}, ["embedding"])["embedding"]
 
 
 def export_onnx(model: PooledNet, file: StrPath) -> None:

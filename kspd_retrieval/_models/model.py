@@ -64,6 +64,11 @@ class PooledNet(nn.Module):
         return [pool for pool in (self.earlier_pool, self.global_pool) if pool is not None]
 
     @property
+    def joins_orders(self) -> bool:
+        """Whether HORDE's embeddings are part of the model's."""
+        return self.horde is not None and self.horde.joined
+
+    @property
     def embedding_size(self) -> int:
         return self.neck.out_features + (self.horde.out_features if self.horde and self.horde.joined else 0)
 
@@ -101,12 +106,15 @@ class PooledNet(nn.Module):
         """The neck's output to logits."""
         return self.classifier(nn.functional.dropout(features, self.drop_rate, self.training))
 
+    def embedding_of(self, features: Tensor, orders: Tensor | None) -> Tensor:
+        """The neck's output, and HORDE's where that is joined, at unit length."""
+        embedding = unit(features)
+        return embedding if orders is None else unit(torch.cat([embedding, orders.flatten(1)], 1))
+
     def from_maps(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The backbone's maps to (logits, embedding). With no classes, both are the embedding."""
         features = self.neck(self.describe(maps))
-        embedding = unit(features)
-        if self.horde is not None and self.horde.joined:
-            embedding = unit(torch.cat([embedding, self.horde(maps[-1]).flatten(1)], 1))
+        embedding = self.embedding_of(features, self.horde(maps[-1]) if self.horde and self.joins_orders else None)
         return self.classify(features) if self.num_classes else embedding, embedding
 
     def embed(self, x: Tensor) -> Tensor:

@@ -4,97 +4,132 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from .._console import some, warn
-from .._data import Sample
+from .._console import progress, some, warn
+from .._data import Batch, Sample, View
 from .._distributed import Processes
-from .._embedding import Cache, Feed, View
+from .._embedding import Cache, Runner
 from .._errors import KSPDError
+from .._models import Name
 from . import rerank
-from .metrics import Reorder, count_positives, require_positives, retrieval_metrics
+from .metrics import KEPT_MATCHES, Ranking, Reorder, rank, require_positives
+
+_EXPANDED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The metrics, and what they were computed from. `predicted` has the classifier's choice for each query."""
+    """The metrics, and what they were computed from.
+
+    Attributes:
+        matches: See `Ranking`.
+        predicted: The classifier's choice for each query.
+    """
 
     metrics: dict[str, float]
     queries: Sequence[Sample]
     query_vectors: np.ndarray
     gallery: Sequence[Sample]
     gallery_vectors: np.ndarray
+    matches: np.ndarray
     predicted: Sequence[str] | None
 
 
-def reordering(
-    name: str, samples: list[Sample], vectors: np.ndarray, maps: Cache, asked: list[int], held: list[int]
-) -> Reorder:
-    def reorder(query: int, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
-        rows = [asked[query], *(held[i] for i in neighbours)]
-        if name == rerank.EXPANSION:
-            scores = rerank.by_expansion(vectors[rows[0]], vectors[rows[1:]])
-        else:
-            (local,) = maps.get([View(samples[row].path) for row in rows])
-            scores = rerank.by_local_descriptors(name, local[0], local[1:], cosines)
-        return rerank.reordered(len(neighbours), range(len(neighbours)), scores)
+@dataclass(frozen=True)
+class Embedded:
+    """The images that could be read, with a row of `vectors` and `choices` for each. `maps` is the main process's."""
 
-    return reorder
+    rows: dict[View, int]
+    vectors: np.ndarray
+    choices: np.ndarray
+    maps: Cache
+
+    def among(self, samples: Sequence[Sample]) -> tuple[list[Sample], np.ndarray]:
+        """Those of the samples that were read, and their rows."""
+        read = [sample for sample in samples if View(sample.path) in self.rows]
+        return read, np.array([self.rows[View(sample.path)] for sample in read], int)
+
+
+def embed_once(runner: Runner, samples: Sequence[Sample], with_maps: bool) -> Embedded:
+    """A file that is listed twice is embedded once."""
+    views = list(dict.fromkeys(View(sample.path) for sample in samples))
+    vectors = np.empty((len(views), runner.model.embedding_size), np.float32)
+    choices, rows, maps = np.zeros(len(views), int), dict[View, int](), Cache(Processes.single("cpu"))
+    outputs: list[Name] = ["embedding", "predicted", "last_map"] if with_maps else ["embedding", "predicted"]
+    for batch in runner.run(views, outputs, "Embedding"):
+        for problem in batch.problems:
+            warn(f"Left out an image. {problem}")
+        read = [views[position] for position in batch.positions]
+        place = slice(len(rows), len(rows) + len(read))
+        vectors[place] = batch.tensors["embedding"].cpu().numpy()
+        choices[place] = batch.tensors["predicted"].cpu().numpy()
+        rows |= {view: row for row, view in enumerate(read, len(rows))}
+        if with_maps and read and runner.processes.is_main:
+            maps.put(read, Batch({"last_map": batch.tensors["last_map"]}, []))
+    if not np.isfinite(vectors[: len(rows)]).all():
+        raise KSPDError("The model gives embeddings that are not finite. Train it again, at a lower learning rate.")
+    return Embedded(rows, vectors[: len(rows)], choices[: len(rows)], maps)
+
+
+def reordering(name: str, embedded: Embedded, asked: np.ndarray, held: np.ndarray) -> Reorder:
+    """The re-ranker `name`, for queries and a gallery at the rows `asked` and `held`."""
+    views, vectors = list(embedded.rows), embedded.vectors
+
+    def expanded(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+        parts = [slice(start, start + _EXPANDED_AT_ONCE) for start in range(0, len(queries), _EXPANDED_AT_ONCE)]
+        scores = [rerank.by_expansion(vectors[asked[queries[p]]], vectors[held[neighbours[p]]]) for p in parts]
+        return np.argsort(-np.concatenate(scores), axis=1, kind="stable")
+
+    def matched(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+        scores = np.empty_like(cosines)
+        # One query at a time: comparing its map with its candidates' is already a large batch.
+        for i in progress(range(len(queries)), "Re-ranking"):
+            rows = [asked[queries[i]], *held[neighbours[i]]]
+            maps = embedded.maps.get([views[row] for row in rows]).tensors["last_map"].float()
+            scores[i] = rerank.by_local_descriptors(name, maps[0], maps[1:], cosines[i])
+        return np.argsort(-scores, axis=1, kind="stable")
+
+    return expanded if name == rerank.EXPANSION else matched
+
+
+def _top1(queries: Sequence[Sample], predicted: Sequence[str], known: set[str]) -> dict[str, float]:
+    right = [name == query.label for name, query in zip(predicted, queries, strict=True) if query.label in known]
+    if 0 < len(right) < len(queries):
+        warn(f"top1 leaves out {len(queries) - len(right):,} images of classes that the model does not know.")
+    return {"top1": sum(right) / len(right)} if right else {}
 
 
 def measure(
-    feed: Feed, queries: Sequence[Sample], gallery: Sequence[Sample], reranker: str | None = None
+    runner: Runner, queries: Sequence[Sample], gallery: Sequence[Sample], reranker: str | None = None
 ) -> Evaluation:
     """Embed each image once, and rank the gallery for each query. `skipped` counts the unreadable images."""
     rerank.require_reranker(reranker)
-    model, classes = feed.model, feed.model.classes
-    known = set(classes or ())
+    classes = runner.model.classes or []
+    known = set(classes)
     classifies = any(sample.label in known for sample in queries)
     if not classifies:
         require_positives(queries, gallery)
-    wanted = list({sample.path: sample for sample in (*queries, *gallery)}.values())
-    local = reranker not in (None, rerank.EXPANSION)
+    samples = [*queries, *gallery]
+    embedded = embed_once(runner, samples, with_maps=reranker not in (None, rerank.EXPANSION))
+    (queries, asked), (gallery, held) = embedded.among(queries), embedded.among(gallery)
+    query_vectors, gallery_vectors = embedded.vectors[asked], embedded.vectors[held]
+    predicted = [classes[choice] for choice in embedded.choices[asked]] if classifies else None
+    top1 = _top1(queries, predicted, known) if predicted else {}
 
-    def outputs(maps: list[Tensor]) -> list[Tensor]:
-        logits, embeddings = model.from_maps(maps)
-        return [embeddings, logits.argmax(1), *([maps[-1]] if local else [])]
-
-    samples, embedded, choices, maps = list[Sample](), list[Tensor](), list[int](), Cache(Processes.single("cpu"))
-    for batch in feed.apply(outputs, [View(sample.path) for sample in wanted], "Embedding"):
-        for problem in batch.problems:
-            warn(f"Left out an image. {problem}")
-        samples += (read := [wanted[position] for position in batch.positions])
-        embedded.append(batch.tensors[0].cpu())
-        choices += batch.tensors[1].tolist()
-        if local and read and feed.processes.is_main:
-            maps.put([View(sample.path) for sample in read], batch.tensors[2:])
-    vectors = torch.cat(embedded).numpy()
-    if not np.isfinite(vectors).all():
-        raise KSPDError("The model gives embeddings that are not finite. Train it again, at a lower learning rate.")
-
-    rows = {sample.path: row for row, sample in enumerate(samples)}
-    queries, gallery = ([sample for sample in part if sample.path in rows] for part in (queries, gallery))
-    asked, held = ([rows[sample.path] for sample in part] for part in (queries, gallery))
-    predicted = [classes[choices[row]] for row in asked] if classes and classifies else None
-
-    def metrics() -> dict[str, float]:
-        right = [name == s.label for name, s in zip(predicted or [], queries, strict=False) if s.label in known]
-        found: dict[str, float] = {"top1": sum(right) / len(right)} if right else {}
-        if 0 < len(right) < len(queries):
-            warn(f"top1 leaves out {len(queries) - len(right):,} images of classes that the model does not know.")
-        reorder = reordering(reranker, samples, vectors, maps, asked, held) if reranker else None
+    def ranked() -> Ranking:
+        reorder = reordering(reranker, embedded, asked, held) if reranker else None
         try:
-            found |= retrieval_metrics(queries, vectors[asked], gallery, vectors[held], reorder)
+            ranking = rank(queries, query_vectors, gallery, gallery_vectors, reorder)
         except KSPDError as error:
-            if not found:
+            if not top1:
                 raise
             warn(str(error))
-        else:
-            alone = [s.label or "" for s, n in zip(queries, count_positives(queries, gallery), strict=True) if not n]
-            if alone:
-                names = some(sorted(set(alone)))
-                warn(f"Recall leaves out {len(alone):,} queries, since the gallery has no other image of: {names}.")
-        return found | {"skipped": len(wanted) - len(samples)}
+            return Ranking({}, np.full((len(queries), KEPT_MATCHES), -1))
+        if alone := [queries[i].label or "" for i in np.flatnonzero(ranking.matches[:, 0] < 0)]:
+            names = some(sorted(set(alone)))
+            warn(f"Recall leaves out {len(alone):,} queries, since the gallery has no other image of: {names}.")
+        return ranking
 
-    return Evaluation(feed.processes.from_main(metrics), queries, vectors[asked], gallery, vectors[held], predicted)
+    ranking = runner.processes.from_main(ranked)
+    metrics = top1 | ranking.metrics | {"skipped": len({sample.path for sample in samples}) - len(embedded.rows)}
+    return Evaluation(metrics, queries, query_vectors, gallery, gallery_vectors, ranking.matches, predicted)

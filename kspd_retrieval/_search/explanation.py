@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .._data import ImageSource
-from .._embedding import Feed, View, collect
+from .._data import ImageSource, View
+from .._embedding import Runner
 from .._matching import Keypoints, match_keypoints
 from .._pooling import unit
 
@@ -22,17 +22,17 @@ class Explanation:
 
 
 def explain(
-    feed: Feed, query: ImageSource, matches: Sequence[ImageSource], keypoints: bool
+    runner: Runner, query: ImageSource, matches: Sequence[ImageSource], keypoints: bool
 ) -> list[Explanation | None]:
     """A position's heat is how much the similarity grows when its local descriptor does: gradient times input.
 
     A match that cannot be read gets None.
     """
-    model, sources = feed.model, [query, *matches]
-    found = collect(feed.apply(lambda maps: maps, [View(source) for source in sources], "Explaining"))
+    model, sources = runner.model, [query, *matches]
+    found = runner.collect([View(source) for source in sources], runner.encoder.maps, "Explaining")
     explanations: list[Explanation | None] = [None] * len(matches)
     for row, position in enumerate(found.positions[1:], 1):
-        maps = [m[[0, row]].to(feed.processes.device).requires_grad_() for m in found.tensors]
+        maps = [m[[0, row]].to(runner.processes.device).requires_grad_() for m in found.tensors.values()]
         with torch.enable_grad():
             # The lengths are held fixed, or two equal images would have no gradient at all.
             features = model.neck.project(model.describe(maps))
@@ -42,7 +42,7 @@ def explain(
         pooled = [torch.nn.functional.adaptive_avg_pool2d(h, size) * h[0].numel() for h in heats]
         heat = torch.cat(pooled, 1).sum(1).clamp_min(0)
         explanations[position - 1] = Explanation(
-            np.stack([feed.preprocessing.pixels(sources[i]) for i in (0, position)]),
+            np.stack([runner.preprocessing.pixels(sources[i]) for i in (0, position)]),
             (heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu().numpy(),
             match_keypoints(*maps[-1]) if keypoints else None,
         )

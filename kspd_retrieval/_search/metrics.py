@@ -1,7 +1,8 @@
-"""Recall@k and MAP@R."""
+"""Recall@k and MAP@R, for blocks of queries at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,10 +13,22 @@ from .neighbours import nearest
 from .rerank import DEPTH
 
 RECALL_AT = (1, 2, 4, 8)
-_NEIGHBOURS_AT_ONCE = 2**22
+KEPT_MATCHES = 4
+_NEIGHBOURS_IN_A_BLOCK = 2**22
 
-Reorder = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
-"""From a query's position, and its neighbours' positions and cosines, to a new order of those neighbours."""
+Reorder = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""From n queries' positions, and their neighbours' positions and cosines, (n, k), to a new order of each row."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The metrics, and each query's first matches as positions in the gallery, (queries, KEPT_MATCHES).
+
+    A match that is missing is -1, as are all those of a query that was not counted.
+    """
+
+    metrics: dict[str, float]
+    matches: np.ndarray
 
 
 def count_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> np.ndarray:
@@ -24,12 +37,77 @@ def count_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> np.
     return np.array([sizes[query.label] - (labels.get(query.path) == query.label) for query in queries], int)
 
 
-def require_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> None:
-    if not count_positives(queries, gallery).any():
+def require_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> np.ndarray:
+    """Returns what `count_positives` does."""
+    if not (positives := count_positives(queries, gallery)).any():
         raise KSPDError(
             "No query has another readable image of its class in the gallery, so there is nothing to retrieve. "
             "Give classes with two images or more, under the same names in the queries and the gallery."
         )
+    return positives
+
+
+def _blocks(depths: np.ndarray, in_gallery: np.ndarray) -> Iterator[np.ndarray]:
+    """The positions of the queries whose depth is not 0, in blocks that need about as many neighbours.
+
+    So one large class makes only its own queries search deep.
+    """
+    (counted,) = np.nonzero(depths)
+    kinds = 2 * np.ceil(np.log2(depths[counted])) + in_gallery[counted]
+    for kind in np.unique(kinds):
+        members = counted[kinds == kind]
+        size = max(1, _NEIGHBOURS_IN_A_BLOCK // depths[members].max())
+        yield from np.split(members, range(size, len(members), size))
+
+
+def _others(queries: np.ndarray, own: np.ndarray, gallery: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and positions of the nearest. Either no query is in the gallery, or each is, at its `own` position."""
+    if own[0] < 0:
+        return nearest(queries, gallery, depth)
+    cosines, found = nearest(queries, gallery, depth + 1)
+    dropped = found == own[:, None]
+    dropped[~dropped.any(1), -1] = True  # Among many equal images, a query may not find itself.
+    return cosines[~dropped].reshape(len(own), -1), found[~dropped].reshape(len(own), -1)
+
+
+def _totals(hits: np.ndarray, positives: np.ndarray) -> list[float]:
+    """Each metric's sum over a block. `hits` says for each query and rank whether the class is right."""
+    queries, ranks = np.nonzero(hits & (np.arange(hits.shape[1]) < positives[:, None]))
+    so_far = np.arange(1, len(queries) + 1) - np.searchsorted(queries, queries)  # A query's hits up to this one.
+    precision = (so_far / (ranks + 1) / positives[queries]).sum()
+    return [*(hits[:, :k].any(1).sum() for k in RECALL_AT), precision]
+
+
+def rank(
+    queries: Sequence[Sample],
+    query_vectors: np.ndarray,
+    gallery: Sequence[Sample],
+    gallery_vectors: np.ndarray,
+    reorder: Reorder | None = None,
+) -> Ranking:
+    """A query is left out of its own results by its path. One with no positive in the gallery is not counted.
+
+    Recall@k is the share of queries with a positive among the first k. For a query with R positives,
+    MAP@R is the mean over the first R ranks of the precision there, or 0 where that rank is no positive.
+    """
+    positives = require_positives(queries, gallery)
+    numbers = {label: i for i, label in enumerate(dict.fromkeys(s.label for s in (*gallery, *queries)))}
+    asked, held = (np.array([numbers[sample.label] for sample in samples]) for samples in (queries, gallery))
+    places = {sample.path: i for i, sample in enumerate(gallery)}
+    own = np.array([places.get(sample.path, -1) for sample in queries])
+    depths = np.where(positives, np.maximum(positives, DEPTH if reorder else max(RECALL_AT)), 0)
+
+    totals, matches = np.zeros(len(RECALL_AT) + 1), np.full((len(queries), KEPT_MATCHES), -1)
+    for block in progress(list(_blocks(depths, own >= 0)), "Ranking"):
+        cosines, found = _others(query_vectors[block], own[block], gallery_vectors, int(depths[block].max()))
+        if reorder is not None:
+            first = found[:, :DEPTH]
+            found[:, :DEPTH] = np.take_along_axis(first, reorder(block, first, cosines[:, :DEPTH]), 1)
+        totals += _totals(held[found] == asked[block, None], positives[block])
+        matches[block, : found.shape[1]] = found[:, :KEPT_MATCHES]
+
+    names, counted = [*(f"recall@{k}" for k in RECALL_AT), "map@r"], int(np.count_nonzero(positives))
+    return Ranking(dict(zip(names, (totals / counted).tolist(), strict=True)) | {"queries": counted}, matches)
 
 
 def retrieval_metrics(
@@ -39,31 +117,5 @@ def retrieval_metrics(
     gallery_vectors: np.ndarray,
     reorder: Reorder | None = None,
 ) -> dict[str, float]:
-    """A query is left out of its own results by its path. One with no positive in the gallery is not counted.
-
-    Recall@k is the share of queries with a positive among the first k. For a query with R positives,
-    MAP@R is the mean over the first R ranks of the precision there, or 0 where that rank is no positive.
-    """
-    require_positives(queries, gallery)
-    numbers = {label: i for i, label in enumerate(dict.fromkeys(s.label for s in (*gallery, *queries)))}
-    asked, held = (np.array([numbers[sample.label] for sample in samples]) for samples in (queries, gallery))
-    places = {sample.path: i for i, sample in enumerate(gallery)}
-    own = np.array([places.get(sample.path, -1) for sample in queries])
-    positives = count_positives(queries, gallery)
-    (counted,) = np.nonzero(positives)
-
-    k = max(*RECALL_AT, DEPTH, int(positives.max()))
-    step = max(1, _NEIGHBOURS_AT_ONCE // k)
-    totals = np.zeros(len(RECALL_AT) + 1)
-    for part in (counted[start : start + step] for start in range(0, len(counted), step)):
-        found = zip(part, *nearest(query_vectors[part], gallery_vectors, k + 1), strict=True)
-        for query, scores, rows in progress(found, "Ranking", len(part)):
-            others = rows != own[query]
-            neighbours = rows[others][:k]
-            if reorder is not None:
-                first = neighbours[:DEPTH]
-                neighbours[:DEPTH] = first[reorder(query, first, scores[others][: len(first)])]
-            hits, r = held[neighbours] == asked[query], positives[query]
-            totals += [*(hits[:n].any() for n in RECALL_AT), (hits.cumsum()[:r] / np.arange(1, r + 1)) @ hits[:r] / r]
-    names = [*(f"recall@{n}" for n in RECALL_AT), "map@r"]
-    return dict(zip(names, (totals / len(counted)).tolist(), strict=True)) | {"queries": len(counted)}
+    """The metrics of `rank`."""
+    return rank(queries, query_vectors, gallery, gallery_vectors, reorder).metrics

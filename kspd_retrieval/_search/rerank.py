@@ -33,10 +33,13 @@ def require_reranker(name: str | None) -> None:
 
 
 def by_expansion(query: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """The candidates' cosines with the query plus its nearest neighbours, each weighted by its own cosine."""
-    nearest = candidates[:_EXPANSION_NEIGHBOURS]
-    expanded = query + (nearest @ query).clip(0) @ nearest
-    return candidates @ expanded / np.linalg.norm(expanded)
+    """The candidates' cosines with the query plus its nearest neighbours, each weighted by its own cosine.
+
+    The shapes are (..., dim) and (..., k, dim), for one query or a block of them.
+    """
+    nearest = candidates[..., :_EXPANSION_NEIGHBOURS, :]
+    expanded = query + np.vecmat(np.matvec(nearest, query).clip(0), nearest)
+    return np.matvec(candidates, expanded / np.linalg.norm(expanded, axis=-1, keepdims=True))
 
 
 def by_local_descriptors(name: str, query: Tensor, maps: Tensor, cosines: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._errors import KSPDError, require_format
 from .._files import atomically
+from .optimizer import OptimizerState
 
 FORMAT_VERSION = 1
 LAST, BEST = "last.safetensors", "best.safetensors"
@@ -27,24 +28,30 @@ class Progress:
         best: The highest validation score so far.
     """
 
-    stage: int = 1
+    stage: int
     step: int = 0
     sums: dict[str, float] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
     best: float | None = None
 
+    @property
+    def epochs_done(self) -> int:
+        """In `stage`."""
+        return sum(row["stage"] == self.stage for row in self.history)
+
+    def count_step(self, terms: dict[str, float]) -> None:
+        self.step += 1
+        self.sums |= {name: self.sums.get(name, 0) + value for name, value in terms.items()}
+
+    def end_epoch(self, figures: dict[str, float], seconds: float) -> None:
+        self.history.append({"stage": self.stage, "epoch": self.epochs_done + 1, **figures, "seconds": seconds})
+        self.sums = {}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`optimizer` is the "state" of torch's optimizers: each parameter's number to its values by name.
-
-    `groups` has likewise the step counts that some optimizers keep in their "param_groups".
-    """
-
     weights: dict[str, Tensor]
-    optimizer: dict[int, dict[str, Any]]
-    groups: dict[int, dict[str, Any]]
-    scaler: dict[str, Any]
+    optimizer: OptimizerState
     progress: Progress
 
 
@@ -55,11 +62,11 @@ def save_checkpoint(file: Path, checkpoint: Checkpoint) -> None:
             "The weights are not finite. The last good checkpoint is kept. Lower train.lr or train.head_lr."
         )
     plain: dict[str, Any] = {}
-    for kind, states in (("optimizer", checkpoint.optimizer), ("groups", checkpoint.groups)):
+    for kind, states in (("optimizer", checkpoint.optimizer.weights), ("groups", checkpoint.optimizer.groups)):
         for number, state in states.items():
             for name, value in state.items():
                 (tensors if isinstance(value, Tensor) else plain)[f"{kind}.{number}.{name}"] = value
-    state = {"plain": plain, "scaler": checkpoint.scaler, "progress": asdict(checkpoint.progress)}
+    state = {"plain": plain, "scaler": checkpoint.optimizer.scaler, "progress": asdict(checkpoint.progress)}
     metadata = {"format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
     with atomically(file) as partial:
         try:
@@ -68,7 +75,7 @@ def save_checkpoint(file: Path, checkpoint: Checkpoint) -> None:
             raise KSPDError(f"Cannot write {file} ({error}). Free some space, and go on with --resume.") from error
 
 
-def load_checkpoint(file: Path) -> Checkpoint:
+def load_checkpoint(file: Path, remedy: str = "Restore it.") -> Checkpoint:
     try:
         with safe_open(file, "pt") as stored:
             require_format(str(file), int(stored.metadata()["format_version"]), FORMAT_VERSION)
@@ -84,6 +91,7 @@ def load_checkpoint(file: Path) -> Checkpoint:
             else:
                 number, _, name = name.partition(".")
                 numbered[kind].setdefault(int(number), {})[name] = value
-        return Checkpoint(weights, **numbered, scaler=state["scaler"], progress=Progress(**state["progress"]))
+        optimizer = OptimizerState(numbered["optimizer"], numbered["groups"], state["scaler"])
+        return Checkpoint(weights, optimizer, Progress(**state["progress"]))
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
-        raise KSPDError(f"{file} is damaged ({error}). Restore it, or delete it to start the run again.") from error
+        raise KSPDError(f"{file} is damaged ({error}). {remedy}") from error

@@ -5,11 +5,16 @@ from pathlib import Path
 from .._data import Splits
 from .._distributed import Processes
 from .._embedding import Cache
-from .launch import require_trackers
-from .loop import Trainer
+from .examples import Examples
+from .keeping import Keeper
+from .loop import run_phases
+from .phases import Phase
+from .plan import plan
 from .recipe import Recipe
-from .setup import Caches, build_feed, build_model, build_objective
+from .setup import Caches, build_model, build_objective, build_runner
 from .svm import fit_svm
+from .trackers import require_trackers, tracking
+from .validation import Validation
 
 
 class Job:
@@ -22,19 +27,25 @@ class Job:
     def __init__(self, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches | None = None) -> None:
         require_trackers(recipe)
         self.recipe, self.splits, self.model = recipe, splits, build_model(recipe, splits)
-        self.feed, self._cut = build_feed(self.model, recipe, processes, {} if caches is None else caches)
-        self._objective = None if recipe.train.method == "svm" else build_objective(self.feed, recipe, splits)
+        self.runner = build_runner(self.model, recipe, splits, processes, {} if caches is None else caches)
+        self._objective = None if recipe.train.method == "svm" else build_objective(self.model, recipe, splits)
 
     def run(self, folder: Path | None = None, descriptors: Cache | None = None) -> list[dict[str, float]]:
-        """Train `model`, with checkpoints in `folder`. Returns a row of figures for each epoch."""
+        """Train `model`, with checkpoints in `folder`. Returns a row of figures for each epoch. See `plan`."""
         if self._objective is None:
-            fit_svm(self.feed, self.splits.train)
+            fit_svm(self.runner, self.splits.train)
             return []
-        trainer = self.trainer(folder)
-        trainer.prepare(descriptors)
-        return trainer.train().history
+        return self.run_phases(self.phases(descriptors), folder)
 
-    def trainer(self, folder: Path | None = None) -> Trainer:
-        assert self._objective is not None, "The svm method takes no gradient steps."
+    def phases(self, descriptors: Cache | None = None) -> list[Phase]:
+        assert self._objective is not None, "The svm method has no phases."
         objective, per_class = self._objective
-        return Trainer(objective, self._cut, self.recipe, self.splits, per_class, folder)
+        return plan(
+            self.recipe, objective, Examples(self.splits.train, self.recipe, per_class), self.runner, descriptors
+        )
+
+    def run_phases(self, phases: list[Phase], folder: Path | None = None) -> list[dict[str, float]]:
+        processes = self.runner.processes
+        keeper, validation = Keeper(phases[0].objective, processes, folder), Validation(self.splits, self.model.classes)
+        with tracking(self.recipe, folder if processes.is_main else None) as log:
+            return run_phases(phases, keeper, validation, log).history

@@ -78,11 +78,19 @@ class Metric(nn.Module):
         if self.on_maps and (settings.memory or not self.needs_pairs):
             raise KSPDError(f"The distance {settings.distance} needs a pair loss with no memory, as ContrastiveLoss.")
         if settings.memory:
-            require_choice("loss with a memory", name, losses.CrossBatchMemory.supported_losses())
-            self.loss, self.miner = losses.CrossBatchMemory(self.loss, size, settings.memory, self.miner), None
-        # The library keeps its queue's position outside `state_dict`, where a resume would lose it.
+            self.loss, self.miner = self._with_memory(name, size, settings.memory), None
+        # Version 2 of the library keeps its queue's position outside `state_dict`, where a resume would lose it.
         self.register_buffer("position", torch.zeros(2, dtype=torch.long))
         self._try_out(name, channels if self.on_maps else size)
+
+    def _with_memory(self, name: str, size: int, memory: int) -> nn.Module:
+        refusal = KSPDError(f"{name} takes no memory. Set that to 0, or use a pair loss such as MultiSimilarityLoss.")
+        if not self.needs_pairs:
+            raise refusal
+        try:
+            return losses.CrossBatchMemory(self.loss, size, memory, self.miner)
+        except Exception as error:  # Version 2 of the library raises a bare one.
+            raise refusal from error
 
     def _try_out(self, name: str, size: int) -> None:
         """The library takes any option, and fails on a wrong one only at the first step."""

@@ -1,13 +1,16 @@
-"""Which weights each stage trains, and how fast."""
+"""The optimizer: each weight's learning rate, the schedule, and the state that a checkpoint keeps."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from timm.optim import create_optimizer_v2, list_optimizers
 from timm.scheduler import CosineLRScheduler
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from .._errors import require_choice
-from .._models import Cut
 from .objective import Objective
 from .recipe import Train
 
@@ -16,39 +19,50 @@ _FUSED = ("adam", "adamw", "sgd")
 # These need second derivatives or another package, or have a state that a checkpoint would not bring back.
 _UNSUITED = ["adahessian", "bnb*", "fused*", "kron*", "*adafactorbv*"]
 
-_Numbered = dict[int, dict[str, Any]]
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """What resuming within a stage needs.
+
+    Attributes:
+        weights: The "state" of torch's optimizers: each weight's number to its values by name.
+        groups: Likewise, the step counts that some optimizers keep in their "param_groups".
+        scaler: That of the fp16 gradient scaler.
+    """
+
+    weights: dict[int, dict[str, Any]] = field(default_factory=dict)
+    groups: dict[int, dict[str, Any]] = field(default_factory=dict)
+    scaler: dict[str, Any] = field(default_factory=dict)
 
 
 def require_optimizer(name: str) -> None:
     require_choice("optimizer", name, list(map(str, list_optimizers(exclude_filters=_UNSUITED))))
 
 
-def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, steps: int) -> tuple[Any, Any]:
-    """Stage one trains what follows the pools; stage two all but the backbone's frozen front.
-
-    Returns the optimizer and its cosine schedule, which is a function of the step alone.
-    """
-    model = objective.model
-    objective.requires_grad_()
-    cut.freeze()
-    if stage == 1:
-        for module in (model.backbone, *model.pools, model.horde, objective.of_orders):
-            if module is not None:
-                module.requires_grad_(False)
-
-    undecayed = {f"model.{name}" for name in model.no_weight_decay()}
-    groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
+def learning_rates(objective: Objective, settings: Train) -> dict[nn.Parameter, float]:
+    rates = {}
     for name, parameter in objective.named_parameters():
         if name.startswith("model.neck."):
-            lr = settings.neck_lr
+            rates[parameter] = settings.neck_lr
         elif name.startswith(("model.backbone.", "model.horde.")) or ("_pool." in name and parameter.ndim > 1):
-            lr = settings.lr
+            rates[parameter] = settings.lr
         else:  # The classifier, the losses' proxies, and scalars such as θ and α.
-            lr = settings.head_lr
-        if parameter.requires_grad_(parameter.requires_grad and lr > 0).requires_grad:
-            groups.setdefault((lr, parameter.ndim > 1 and name not in undecayed), []).append(parameter)
-    if not groups:
-        return None, None
+            rates[parameter] = settings.head_lr
+    return rates
+
+
+def create_optimizer(objective: Objective, settings: Train, steps: int) -> tuple[Optimizer, CosineLRScheduler]:
+    """For the weights that require a gradient. The schedule is a function of the step alone.
+
+    A checkpoint numbers the weights as these groups list them, so their order must stay.
+    """
+    rates = learning_rates(objective, settings)
+    undecayed = {f"model.{name}" for name in objective.model.no_weight_decay()}
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for name, parameter in objective.named_parameters():
+        if parameter.requires_grad:
+            decayed = parameter.ndim > 1 and name not in undecayed
+            groups.setdefault((rates[parameter], decayed), []).append(parameter)
     options: dict[str, Any] = {"fused": True} if settings.optimizer in _FUSED else {}
     optimizer = create_optimizer_v2(
         [
@@ -64,20 +78,26 @@ def begin_stage(objective: Objective, cut: Cut, settings: Train, stage: int, ste
     return optimizer, CosineLRScheduler(optimizer, steps + 1, warmup_t=warmup, t_in_epochs=False)
 
 
-def state_of(optimizer: torch.optim.Optimizer | None) -> tuple[_Numbered, _Numbered]:
-    """What a checkpoint keeps, and `restore` takes."""
-    if optimizer is None:
-        return {}, {}
+def state_of(optimizer: Optimizer, scaler: GradScaler) -> OptimizerState:
     steps = {i: {"step": group["step"]} for i, group in enumerate(optimizer.param_groups) if "step" in group}
-    return optimizer.state_dict()["state"], steps
+    return OptimizerState(optimizer.state_dict()["state"], steps, scaler.state_dict())
 
 
-def restore(optimizer: torch.optim.Optimizer, state: _Numbered, groups: _Numbered) -> None:
-    """A checkpoint stores tensors contiguously, and a fused step needs each laid out as its channels-last weight."""
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    for number, values in groups.items():
+def restore(optimizer: Optimizer, scaler: GradScaler, saved: OptimizerState, transposed: set[nn.Parameter]) -> None:
+    """`transposed` are the weights whose state was saved the other way round."""
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.weights})
+    for number, values in saved.groups.items():
         optimizer.param_groups[number].update(values)
-    for parameter, values in optimizer.state.items():
-        for name, value in values.items():
-            if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+    if saved.scaler:
+        scaler.load_state_dict(saved.scaler)
+    for parameter, values in list(optimizer.state.items()):
+        arrays = {name: value for name, value in values.items() if isinstance(value, Tensor) and value.numel() > 1}
+        if parameter in transposed:
+            if any(value.shape != parameter.shape[::-1] for value in arrays.values()):
+                del optimizer.state[parameter]  # A factored state has no transpose, and starts again.
+                continue
+            arrays = {name: value.T for name, value in arrays.items()}
+        for name, value in arrays.items():
+            # A checkpoint stores tensors contiguously, and a fused step needs each laid out as its weight.
+            if value.shape == parameter.shape:
                 values[name] = torch.empty_like(parameter).copy_(value)

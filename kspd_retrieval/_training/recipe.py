@@ -98,6 +98,11 @@ class Train(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
 
+    @property
+    def stage_count(self) -> int | None:
+        """`trained_stages`, with None for all."""
+        return None if self.trained_stages == "all" else self.trained_stages
+
 
 class Recipe(Section):
     format_version: int = FORMAT_VERSION

@@ -1,4 +1,4 @@
-"""From a recipe to its data, model and feed. What a user can get wrong is refused here, before the slow work."""
+"""From a recipe to its data, model and runner. What a user can get wrong is refused here, before the slow work."""
 
 import os
 from collections import Counter
@@ -11,9 +11,9 @@ import torch
 
 from .._data import Splits, classes_of, read_data, split_by_protocol
 from .._distributed import Processes
-from .._embedding import Cache, CachedFeed, Feed, unreadable
+from .._embedding import Cache, Runner, cached, unreadable
 from .._errors import KSPDError
-from .._models import Cut, PooledNet
+from .._models import Encoder, PooledNet, cut_before
 from .losses import require_loss
 from .objective import Objective
 from .optimizer import require_optimizer
@@ -45,7 +45,7 @@ def require_classes(splits: Splits, recipe: Recipe) -> None:
 
 def without_unreadable(splits: Splits, recipe: Recipe, processes: Processes) -> Splits:
     damaged = unreadable([*splits.train, *splits.val, *splits.test], processes)
-    kept = Splits(*([s for s in part if s.path not in damaged] for part in (splits.train, splits.val, splits.test)))
+    kept = Splits(*([s for s in part if s.path not in damaged] for part in splits.parts))
     require_classes(kept, recipe)
     return kept
 
@@ -86,32 +86,31 @@ def precision_of(recipe: Recipe, device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 
 
-def build_feed(model: PooledNet, recipe: Recipe, processes: Processes, caches: Caches) -> tuple[Feed, Cut]:
+def build_runner(model: PooledNet, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches) -> Runner:
     """With no random crops, the backbone's frozen front runs once for each view, and `caches` keeps that."""
     settings, precision = recipe.train, precision_of(recipe, processes.device)
-    feed = Feed(model, processes, precision)
-    cut = Cut(model.backbone, None if settings.trained_stages == "all" else settings.trained_stages)
-    probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
-    if not settings.cache or (recipe.data.augment == "crop" and settings.epochs) or not cut.is_clean(probe):
-        return feed, cut
+    runner = Runner.of(model, processes, precision, recipe.data.workers)
+    if not settings.cache or (recipe.data.augment == "crop" and settings.epochs):
+        return runner
+    names = runner.encoder.maps
+    if settings.stage_count != 0:
+        probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
+        if (cut := cut_before(model.backbone, settings.stage_count, probe)) is None:
+            return runner
+        runner, names = replace(runner, encoder=Encoder(model, precision, cut)), ("front",)
     weights = recipe.model.backbone, recipe.model.pretrained or settings.seed
-    key = weights, feed.preprocessing, precision, cut.trained_stages or -len(model.pools)
-    return CachedFeed(model, processes, precision, cut, caches.setdefault(key, Cache(processes))), cut
+    cache = caches.setdefault((weights, runner.preprocessing, precision, settings.stage_count, names), Cache(processes))
+    return cached(runner, names, cache, len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test))
 
 
-def build_objective(feed: Feed, recipe: Recipe, splits: Splits) -> tuple[Objective, int]:
+def build_objective(model: PooledNet, recipe: Recipe, splits: Splits) -> tuple[Objective, int]:
     """The objective, and how many images of one class come together in a batch."""
-    settings, count = recipe.train, feed.processes.count
+    settings = recipe.train
     require_optimizer(settings.optimizer)
     for name in recipe.loss.metric:  # A misspelt one with the weight 0 would leave the real one on.
         require_loss(name)
-    if settings.batch_size % count:
-        raise KSPDError(
-            f"train.batch_size is {settings.batch_size} over all processes, which {count} processes cannot share "
-            f"evenly. Set it to a multiple of {count}, such as {-(-settings.batch_size // count) * count}."
-        )
     sizes = Counter(sample.label for sample in splits.train)
-    objective = Objective(feed, recipe, len(sizes))
+    objective = Objective(model, recipe, len(sizes))
     metrics: list[Any] = list(objective.metrics.values())
     if not metrics and not recipe.loss.softmax:
         raise KSPDError("Every loss has the weight 0. Raise loss.softmax, or add a metric loss.")

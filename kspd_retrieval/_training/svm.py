@@ -3,36 +3,51 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from .._data import Sample
-from .._embedding import Feed, View, fit_neck, initialize_pools, principal_directions, some_of
+from .._data import Sample, View
+from .._embedding import (
+    Runner,
+    descriptors_of,
+    fit_statistics,
+    initialize_pools,
+    principal_directions,
+    set_projection,
+    sketches_of,
+    some_of,
+)
 from .._models import Classifier
 from .._pooling import unit
 
+# The PCA's images. The paper's training sets all fit.
+_SAMPLE = 8192
+
 
 @torch.no_grad()
-def fit_svm(feed: Feed, samples: Sequence[Sample]) -> None:
+def fit_svm(runner: Runner, samples: Sequence[Sample]) -> None:
     """The PCA becomes the neck's linear layer and the SVM the classifier, so the result is an ordinary model."""
     from sklearn.svm import LinearSVC
 
-    model, samples = feed.model, some_of(samples, len(samples))
-    projection, classes, views = model.neck.projection, model.classes, [View(sample.path) for sample in samples]
-    assert projection is not None and classes is not None and isinstance(model.classifier, Classifier)
-    initialize_pools(feed, views)
+    model, samples = runner.model, some_of(samples, len(samples))
+    classes, views, read = model.classes, [View(sample.path) for sample in samples], list[int]()
+    assert classes is not None and isinstance(model.classifier, Classifier)
+    initialize_pools(runner, views)
 
-    def standardised(x: Tensor) -> Tensor:
-        directions, variances = principal_directions(x, projection.out_features)
-        spare = projection.out_features - len(directions)
-        return torch.nn.functional.pad(directions.div_(variances.sqrt()[:, None]), (0, 0, 0, spare))
+    sketches = sketches_of(model, fit_statistics(model, descriptors_of(runner, views[:_SAMPLE], read)))
+    directions, variances = principal_directions(sketches, model.neck.out_features)
+    spare = model.neck.out_features - len(directions)
+    rows = set_projection(model, torch.nn.functional.pad(directions.div_(variances.sqrt()[:, None]), (0, 0, 0, spare)))
 
-    sketches = fit_neck(model, (batch.tensors[0] for batch in feed.describe(views)), standardised)
-    if feed.processes.is_main:
-        features = unit(sketches @ projection.weight.cpu().T)
+    parts = [unit(sketches @ rows.T).cpu()]
+    for batch in runner.run(views[_SAMPLE:], ["features"], "Describing"):
+        parts.append(batch.tensors["features"].cpu())
+        read += [_SAMPLE + position for position in batch.positions]
+
+    if runner.processes.is_main:
         numbers = {name: number for number, name in enumerate(classes)}
-        svm = LinearSVC(random_state=0).fit(features.numpy(), [numbers[sample.label or ""] for sample in samples])
+        targets = [numbers[samples[position].label or ""] for position in read]
+        svm = LinearSVC(random_state=0).fit(torch.cat(parts).numpy(), targets)
         weight, bias = torch.from_numpy(svm.coef_), torch.from_numpy(svm.intercept_)
         if len(classes) == 2:  # Two classes share one hyperplane.
             weight, bias = torch.cat([-weight, weight]), torch.cat([-bias, bias])
         model.classifier.set_linear(weight, bias)
-    feed.processes.copy_from_main(model)
+    runner.processes.copy_from_main(model)

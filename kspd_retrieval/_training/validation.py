@@ -1,13 +1,13 @@
 """The figures after each epoch, from the validation split alone."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from .._data import Splits
-from .._embedding import View
+from .._console import warn_once
+from .._data import Splits, View
+from .._embedding import Runner
 from .._search import count_positives, retrieval_metrics
 
 _GALLERY_FOR_A_CLASS = 4
@@ -18,31 +18,35 @@ class Validation:
 
     def __init__(self, splits: Splits, classes: Sequence[str] | None) -> None:
         numbers = {name: number for number, name in enumerate(classes or ())}
-        self._targets = [numbers.get(sample.label or "", -1) for sample in splits.val]
-        self._classifies = any(target >= 0 for target in self._targets)
-        self._queries, self._samples = list(splits.val), list(splits.val)
+        self._targets = torch.tensor([numbers.get(sample.label or "", -1) for sample in splits.val])
+        self._classifies = bool((self._targets >= 0).any())
+        self._samples = list(splits.val)  # The queries, and then the rest of the gallery.
         if not self._classifies:
             room = Counter(dict.fromkeys((sample.label for sample in splits.val), _GALLERY_FOR_A_CLASS))
             for sample in splits.train:
                 if room[sample.label] > 0:
                     room[sample.label] -= 1
                     self._samples.append(sample)
-        usable = self._classifies or count_positives(self._queries, self._samples).any()
+        usable = self._classifies or count_positives(splits.val, self._samples).any()
         self.views = [View(sample.path) for sample in self._samples] if usable else []
 
-    def __call__(self, run: Callable[[Sequence[View]], Sequence[Tensor]]) -> dict[str, float]:
-        """`run` gives the views' embeddings and predicted classes. The result's `score` ranks the epochs."""
+    def __call__(self, runner: Runner) -> dict[str, float]:
+        """The result's `score` ranks the epochs."""
         if not self.views:
             return {}
-        embeddings, predicted = run(self.views)
+        found = runner.collect(self.views, ["predicted" if self._classifies else "embedding"], "Validating")
+        for problem in found.problems:
+            warn_once(f"Left out an image. {problem}")
         if self._classifies:
-            targets = torch.tensor(self._targets)
-            top1 = (predicted == targets)[targets >= 0].double().mean().item()
-            return {"top1": top1, "score": top1}
-        vectors = embeddings.nan_to_num().numpy()
-        found = retrieval_metrics(self._queries, vectors[: len(self._queries)], self._samples, vectors)
-        return {
-            "recall@1": found["recall@1"],
-            "map@r": found["map@r"],
-            "score": (found["recall@1"] + found["map@r"]) / 2,
-        }
+            targets = self._targets[found.positions]
+            right = (found.tensors["predicted"] == targets)[targets >= 0]
+            return dict.fromkeys(("top1", "score"), right.double().mean().item()) if len(right) else {}
+
+        gallery = [self._samples[position] for position in found.positions]
+        queries = gallery[: sum(position < len(self._targets) for position in found.positions)]
+        if not count_positives(queries, gallery).any():
+            return {}
+        vectors = found.tensors["embedding"].nan_to_num().numpy()
+        metrics = retrieval_metrics(queries, vectors[: len(queries)], gallery, vectors)
+        recall, precision = metrics["recall@1"], metrics["map@r"]
+        return {"recall@1": recall, "map@r": precision, "score": (recall + precision) / 2}

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._console import say
-from .._data import Splits, hold_out
+from .._data import Splits, View, hold_out
 from .._distributed import Processes
-from .._embedding import Cache, View
+from .._embedding import Cache
 from .._errors import KSPDError, require_choice, require_count
 from .._files import StrPath, absolute, write_text
 from .._models import resolve_head
@@ -17,7 +17,8 @@ from .._pooling import list_pools, pool_options
 from .._reports import PoolRow, comparison_page
 from .._training import Caches, Job, Recipe, load_recipe, read_splits, with_overrides, without_unreadable
 from .folders import claimed
-from .train import data_fingerprint, final_evaluation, queries_and_gallery
+from .run_folder import data_fingerprint
+from .train import final_evaluation, queries_and_gallery
 from .trials import Trial, Trials
 
 _RATES = ("train.lr", "train.neck_lr", "train.head_lr")
@@ -81,11 +82,13 @@ class _Comparison:
         splits = hold_out(self.whole, data.protocol, 0 if self.whole.test else data.val_fraction, recipe.train.seed + 1)
         job = Job(recipe, splits, self.processes, self.caches)
         # The frozen front serves every pool, so it counts towards no pool's time.
-        job.feed.prepare([View(sample.path, flip) for flip in data.flips for sample in splits.train])
-        job.feed.prepare([View(sample.path) for part in queries_and_gallery(self.whole, splits) for sample in part])
+        job.runner.source.prepare([View(sample.path, flip) for flip in data.flips for sample in splits.train])
+        job.runner.source.prepare(
+            [View(sample.path) for part in queries_and_gallery(self.whole, splits) for sample in part]
+        )
         start = time.perf_counter()
         job.run()
-        if (evaluation := final_evaluation(job.feed, self.whole, splits)) is None:
+        if (evaluation := final_evaluation(job.runner, self.whole, splits)) is None:
             raise KSPDError(f"{data.root} has too few images of each class to measure. Add more, or a test split.")
         metrics = {key: value for key, value in evaluation.metrics.items() if isinstance(value, float)}
         say(f"{recipe.model.pool}, seed {recipe.train.seed}: " + "  ".join(f"{k} {v:.1%}" for k, v in metrics.items()))

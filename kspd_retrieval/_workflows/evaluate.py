@@ -8,13 +8,12 @@ from torch import nn
 
 from .._data import PROTOCOLS, Dataset, Sample, gallery_of, labelled, read_data, split_by_protocol, warn_if_disjoint
 from .._distributed import Processes
-from .._embedding import Feed
+from .._embedding import Runner
 from .._errors import KSPDError, require_choice
 from .._files import StrPath, absolute
 from .._models import ModelSource, own_model
 from .._search import measure, require_reranker
-
-RECIPE = "recipe.toml"
+from .run_folder import RECIPE
 
 
 def _protocol_of(model: ModelSource) -> str:
@@ -88,4 +87,4 @@ def evaluate(
     protocol = protocol or _protocol_of(model)
     require_choice("protocol", protocol, PROTOCOLS)
     queries, held = _queries_and_gallery(data, gallery, protocol, split)
-    return measure(Feed(own_model(model), Processes.launched(device)), queries, held, rerank).metrics
+    return measure(Runner.of(own_model(model), Processes.launched(device)), queries, held, rerank).metrics

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from .._console import some, warn
-from .._data import read_data
+from .._data import View, read_data
 from .._distributed import Processes
-from .._embedding import Feed, View
+from .._embedding import Runner
 from .._errors import KSPDError
 from .._files import StrPath
 from .._models import own_model
@@ -33,15 +31,13 @@ def predict(source: StrPath, data: Sequence[StrPath], split: str | None, device:
         )
     names = model.classes or [str(number) for number in range(model.num_classes)]
 
-    def likeliest(maps: list[Tensor]) -> Sequence[Tensor]:
-        return model.from_maps(maps)[0].softmax(1).topk(min(_LIKELIEST, len(names)))
-
     predictions = []
-    feed = Feed(model, Processes.launched(device))
-    for batch in feed.apply(likeliest, [View(sample.path) for sample in samples], "Predicting"):
+    runner = Runner.of(model, Processes.launched(device))
+    for batch in runner.run([View(sample.path) for sample in samples], ["logits"], "Predicting"):
         for problem in batch.problems:
             warn(f"Skipped an image. {problem}")
-        for position, chances, numbers in zip(batch.positions, *(t.tolist() for t in batch.tensors), strict=True):
+        likeliest = batch.tensors["logits"].softmax(1).topk(min(_LIKELIEST, len(names)))
+        for position, chances, numbers in zip(batch.positions, *(t.tolist() for t in likeliest), strict=True):
             classes = [(names[number], chance) for number, chance in zip(numbers, chances, strict=True)]
             predictions.append(Prediction(samples[position].path, classes))
     if not predictions:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .._data import ImageSource
 from .._distributed import Processes
-from .._embedding import Feed
+from .._embedding import Runner
 from .._files import StrPath
 from .._index import Result
 from .._models import load_model
@@ -28,9 +28,9 @@ def results_page(
     about: str = "",
 ) -> str:
     """`queries` has each query's file, and the picture that was searched for, which may be a crop of it."""
-    feed, rows, keypoints = Feed(load_model(Path(index)), Processes.single(device)), [], rerank == "keypoints"
+    runner, rows, keypoints = Runner.of(load_model(Path(index)), Processes.single(device)), [], rerank == "keypoints"
     for (file, picture), result in zip(queries, results, strict=True):
-        reasons = iter(explain(feed, picture, [match.path for match in result.matches[:_EXPLAINED]], keypoints))
+        reasons = iter(explain(runner, picture, [match.path for match in result.matches[:_EXPLAINED]], keypoints))
         cards = [Card(picture, "Query", [str(Path(*file.parts[-2:]))], is_query=True)]
         for match in result.matches:
             lines = [Path(match.path).name, *(f"{key}: {value}" for key, value in match.meta.items() if value)]

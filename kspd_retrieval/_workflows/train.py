@@ -1,8 +1,6 @@
 """Training into a run's folder."""
 
-import hashlib
 import json
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,24 +10,16 @@ import torch
 from .._console import say
 from .._data import Sample, Splits, classes_of, gallery_of, hold_out
 from .._distributed import Processes
-from .._embedding import Feed
-from .._errors import KSPDError, require_format
-from .._files import PARTIAL, StrPath, absolute, delete, require_unused, write_text
-from .._models import save_model
+from .._embedding import Runner
+from .._files import StrPath, absolute, write_text
 from .._reports import run_page
 from .._search import Evaluation, count_positives, measure
-from .._training import Job, Recipe, as_toml, load_recipe, read_splits, require_same, without_unreadable
-from .evaluate import RECIPE
+from .._training import Job, Recipe, as_toml, load_recipe, read_splits, without_unreadable
+from . import run_folder
+from .folders import claimed
 from .run_report import describe_run
 
-FORMAT_VERSION = 1
-_IDENTITY, _METRICS = "run.json", "metrics.json"
-
-
-def data_fingerprint(splits: Splits) -> str:
-    """Of the images' names and labels, in their splits and their order, wherever they lie."""
-    parts = [[(sample.path.name, sample.label) for sample in part] for part in (splits.train, splits.val, splits.test)]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+_METRICS, _REPORT = "metrics.json", "report.html"
 
 
 def queries_and_gallery(whole: Splits, held_out: Splits) -> tuple[Sequence[Sample], Sequence[Sample]]:
@@ -38,43 +28,58 @@ def queries_and_gallery(whole: Splits, held_out: Splits) -> tuple[Sequence[Sampl
     return queries, gallery_of(queries, train)
 
 
-def final_evaluation(feed: Feed, whole: Splits, held_out: Splits) -> Evaluation | None:
+def final_evaluation(runner: Runner, whole: Splits, held_out: Splits) -> Evaluation | None:
     queries, gallery = queries_and_gallery(whole, held_out)
-    return measure(feed, queries, gallery) if count_positives(queries, gallery).any() else None
+    return measure(runner, queries, gallery) if count_positives(queries, gallery).any() else None
 
 
-def _check_folder(folder: Path, recipe: Recipe, resume: bool) -> None:
-    if not (folder / RECIPE).is_file():
-        if resume:  # A kill may have come before the first file was whole.
-            for partial in folder.glob(f".*{PARTIAL}"):
-                delete(partial)
-        return require_unused(folder)
-    if not resume:
-        require_unused(folder, ", or add --resume to go on with that run")
-    try:
-        earlier = Recipe.model_validate(tomllib.loads((folder / RECIPE).read_text(encoding="utf-8")))
-    except ValueError as error:
-        raise KSPDError(
-            f"{folder / RECIPE} is damaged, or a later release wrote it. Restore it, or upgrade."
-        ) from error
-    remedy = "Put them back, or train into another --out."
-    return require_same(earlier, recipe, f"The run in {folder}", remedy)
+def _job_on(images: Splits, recipe: Recipe, processes: Processes) -> Job:
+    return Job(recipe, hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed), processes)
 
 
-def _begin(folder: Path, recipe: Recipe, splits: Splits) -> None:
-    identity = {"format_version": FORMAT_VERSION, "data": data_fingerprint(splits)}
-    if (folder / _IDENTITY).is_file():
-        earlier = json.loads((folder / _IDENTITY).read_bytes())
-        require_format(f"The run in {folder}", earlier.get("format_version"), FORMAT_VERSION)
-        if earlier["data"] != identity["data"]:
-            raise KSPDError(
-                f"The images or labels in {recipe.data.root} are not those that the run in {folder} began with. "
-                "Put them back, or train into another --out."
-            )
-    write_text(folder / RECIPE, as_toml(recipe))
-    write_text(folder / _IDENTITY, json.dumps(identity))
-    for partial in [*folder.glob(f".*{PARTIAL}"), *folder.glob("checkpoints/.*")]:
-        delete(partial)
+def _summary(job: Job) -> str:
+    model, splits = job.recipe.model, job.splits
+    return (
+        f"{model.backbone} under {model.pool}, on {len(splits.train):,} images of "
+        f"{len(classes_of(splits.train)):,} classes, with {len(splits.val):,} for validation and "
+        f"{len(splits.test):,} for the test."
+    )
+
+
+def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
+    """Train and store the model, unless that is done. Returns the run's history."""
+    processes = job.runner.processes
+    if (weights := processes.from_main(lambda: run_folder.finished_model(folder))) is not None:
+        say(f"The run in {folder} has finished. Measuring its model again.")
+        job.model.load_state_dict(weights)
+        return processes.from_main(lambda: run_folder.finished_history(folder))
+    place = f"Processes: {processes.count}, on {processes.device.type} in {job.runner.encoder.precision}"
+    threads = f" Threads in each: {torch.get_num_threads()}." if processes.device.type == "cpu" else ""
+    say(f"Training {_summary(job)} {place}.{threads}")
+    history = job.run(folder)
+    processes.from_main(lambda: run_folder.keep_model(folder, job.model))
+    return history
+
+
+def _measure(job: Job, history: list[dict[str, float]], images: Splits, skipped: int, folder: Path) -> dict[str, float]:
+    """Write the metrics and the report. The model runs in fp32 here, as it will for whoever loads it."""
+    runner, processes, summary = job.runner, job.runner.processes, _summary(job)
+    if runner.encoder.precision != "fp32":  # Otherwise the job's own runner serves, with whatever it has cached.
+        runner = Runner.of(job.model, processes, workers=job.recipe.data.workers)
+    evaluation = final_evaluation(runner, images, job.splits)
+    metrics = evaluation.metrics if evaluation else {}
+    if evaluation:
+        metrics["skipped"] += skipped
+        summary += f" The figures are of the {'test' if images.test else 'validation'} images."
+
+    def write() -> None:
+        write_text(folder / _METRICS, json.dumps(metrics, indent=2) + "\n")
+        alone = Runner.of(job.model, Processes(processes.device))
+        report = describe_run(summary, as_toml(job.recipe), history, evaluation, alone)
+        write_text(folder / _REPORT, run_page(f"Training report: {folder.name}", report))
+
+    processes.from_main(write)
+    return metrics
 
 
 def train(
@@ -97,39 +102,20 @@ def train(
         data = settings.data.model_copy(update={"root": str(absolute(settings.data.root))})
         settings = settings.model_copy(update={"data": data})
     processes = Processes.launched(device)
-    processes.from_main(lambda: _check_folder(folder, settings, resume))
-
-    def job_on(whole: Splits) -> Job:
-        held_out = hold_out(whole, settings.data.protocol, settings.data.val_fraction, settings.train.seed)
-        return Job(settings, held_out, processes)
+    processes.from_main(lambda: run_folder.require_usable(folder, settings, resume))
 
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        job = job_on(listed := read_splits(settings))
-        if (whole := without_unreadable(listed, settings, processes)) != listed:
-            job = job_on(whole)
-        processes.from_main(lambda: _begin(folder, settings, whole))
-        splits = job.splits
-        summary = (
-            f"{settings.model.backbone} under {settings.model.pool}, on {len(splits.train):,} images of "
-            f"{len(classes_of(splits.train)):,} classes, with {len(splits.val):,} for validation and "
-            f"{len(splits.test):,} for the test."
-        )
-        say(f"Training {summary} Processes: {processes.count}, on {processes.device.type} in {job.feed.precision}.")
-        history = job.run(folder)
-
-    model = job.model
-    processes.from_main(lambda: None if (folder / "model").exists() else save_model(model, folder / "model"))
-    evaluation = final_evaluation(Feed(model, processes), whole, splits)
-    metrics = evaluation.metrics if evaluation else {}
-    if evaluation:
-        metrics["skipped"] += len(listed.train) + len(listed.test) - len(whole.train) - len(whole.test)
-        summary += f" The figures are of the {'test' if whole.test else 'validation'} images."
-
-    def write_results() -> None:
-        write_text(folder / _METRICS, json.dumps(metrics, indent=2) + "\n")
-        feed = Feed(model, Processes(processes.device))
-        report = describe_run(summary, as_toml(settings), history, evaluation, feed)
-        write_text(folder / "report.html", run_page(f"Training report: {folder.name}", report))
-
-    processes.from_main(write_results)
-    return metrics
+        listed = read_splits(settings)
+        job = _job_on(listed, settings, processes)  # It refuses a mistake before the slow check of the images.
+        readable = without_unreadable(listed, settings, processes)
+        if readable != listed:
+            job = _job_on(readable, settings, processes)
+        with claimed(folder, processes):
+            # Another run may have come and gone since the first look.
+            processes.from_main(lambda: run_folder.require_usable(folder, settings, resume))
+            images = processes.from_main(lambda: run_folder.begin(folder, settings, listed, readable))
+            if images != readable:
+                job = _job_on(images, settings, processes)
+            history = _finish(job, folder)
+            skipped = len(listed.train) + len(listed.test) - len(images.train) - len(images.test)
+            return _measure(job, history, images, skipped, folder)

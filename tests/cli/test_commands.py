@@ -56,6 +56,23 @@ def test_compare_searches_on_validation_and_goes_on_where_it_stopped(kspd, photo
     assert "train.seed was 0" in kspd(*command, "avg", "train.seed=5")[2]
 
 
+def test_a_comparison_runs_a_damaged_trial_again(kspd, photos, tmp_path):
+    settings = words(TINY | {"train.epochs": 0, "train.whitening": 1, "model.stages": 1})
+    command = "compare", photos, *settings, "--pools", "avg", "--seeds", 2, "--out", tmp_path
+    kspd(*command)
+    next(tmp_path.glob("trials/*")).write_text("{")
+    status, _, err = kspd(*command)
+    assert (status, err.count("avg, seed")) == (0, 1)
+
+
+@pytest.mark.slow
+def test_the_demo_trains_searches_and_leaves_its_pages(kspd, pretrained, tmp_path):
+    status, out, _ = kspd("demo", "--out", tmp_path)
+    assert status == 0 and "results.html" in out
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["top1"] > 0.85
+    assert (tmp_path / "results.html").read_text().count("<img") > 25
+
+
 def test_compare_on_one_split_never_reads_the_others(kspd, photos, tmp_path):
     data = shutil.copytree(photos, tmp_path / "data")
     (data / "test/class0/0.jpg").write_text("no image")

@@ -7,9 +7,9 @@ import skimage.data
 from PIL import Image, ImageOps, PngImagePlugin
 
 import kspd_retrieval as kr
-from kspd_retrieval._data import read_image
+from kspd_retrieval._data import View, read_image
 from kspd_retrieval._distributed import Processes
-from kspd_retrieval._embedding import Feed, View, collect
+from kspd_retrieval._embedding import Runner
 from tests.photographs import picture
 
 
@@ -54,7 +54,7 @@ def test_each_odd_form_is_the_picture_that_a_person_sees(pretrained, tmp_path):
     for odd, plain in pairs:
         assert np.abs(np.asarray(read_image(odd), float) - np.asarray(Image.open(plain))).mean() < 2.5, odd.name
     views = [View(file) for pair in pairs for file in pair]
-    (vectors,) = collect(Feed(pretrained, Processes.single("cpu")).embed(views)).tensors
+    vectors = Runner.of(pretrained, Processes.single("cpu")).collect(views, ["embedding"], "").tensors["embedding"]
     assert (vectors[::2] * vectors[1::2]).sum(1).min() >= 0.99
 
 

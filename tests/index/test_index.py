@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 import kspd_retrieval as kr
-from kspd_retrieval._embedding import Feed
+from kspd_retrieval._embedding import Runner
+from kspd_retrieval._index.presets import choose
 from kspd_retrieval._index.writing import locked
 from kspd_retrieval._workflows.embed import embed
 from tests.index.vectors import PRESETS, contents, number_of, vectors_of
@@ -29,10 +30,13 @@ def shop(tmp_path, run):
 @pytest.fixture
 def embedded(monkeypatch):
     """The names of the files that the model is given from now on."""
-    names, original = [], Feed.embed
-    monkeypatch.setattr(
-        Feed, "embed", lambda feed, views: names.extend(v.source.name for v in views) or original(feed, views)
-    )
+    names, original = [], Runner.run
+
+    def run(runner, views, *arguments):
+        names.extend(view.source.name for view in views if isinstance(view.source, Path))
+        return original(runner, views, *arguments)
+
+    monkeypatch.setattr(Runner, "run", run)
     return names
 
 
@@ -166,7 +170,7 @@ def test_rebuilding_keeps_the_ids(shop, model_folder, embedded):
 def test_an_interrupted_build_goes_on(tmp_path, model_folder, embedded, monkeypatch):
     photos, put = write_classes(tmp_path / "photos", 2, 20), kr._index.items.Update.put
     monkeypatch.setattr("kspd_retrieval._index.changing._IMAGES_IN_A_COMMIT", 8)
-    monkeypatch.setattr(Feed, "batch_size", property(lambda _: 8, lambda *_: None), raising=False)
+    monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
 
     def interrupted(update, *chunk):
         if update.changes.added == 24:
@@ -203,9 +207,15 @@ def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, 
     assert {match.id: match.score for match in second} == {match.id: match.score for match in first}
     scores = [match.rerank_score for match in second if match.rerank_score is not None]
     assert scores == sorted(scores, reverse=True)
+    assert max(abs(match.rerank_score - match.score) for match in second if match.rerank_score is not None) > 1e-3
     if name != "qe":
         assert (second[1], len(scores)) == (first[1], 8)
         assert "first-stage rank" in caplog.text
+
+
+def test_auto_changes_the_preset_where_the_manual_says():
+    counts = [1, 100_000, 100_001, 5_000_000, 5_000_001]
+    assert [choose("auto", count) for count in counts] == ["exact", "exact", "ivf-sq", "ivf-sq", "ivf-pq"]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

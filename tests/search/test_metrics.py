@@ -8,7 +8,7 @@ import pytest
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import Sample
-from kspd_retrieval._search import retrieval_metrics
+from kspd_retrieval._search import metrics, nearest, retrieval_metrics
 
 
 def samples(labels):
@@ -35,6 +35,38 @@ def test_a_query_is_left_out_by_identity_and_not_as_the_first_hit():
 def test_classes_of_one_image_cannot_be_measured():
     with pytest.raises(kr.KSPDError, match="nothing to retrieve"):
         retrieval_metrics(samples("ab"), on_a_circle(0, 9), samples("ab"), on_a_circle(0, 9))
+
+
+def slowly(queries, x, gallery, y):
+    """The definitions, a query at a time."""
+    rows = []
+    for query, vector in zip(queries, x, strict=True):
+        ranked = [gallery[i] for i in np.argsort(-(y @ vector)) if gallery[i].path != query.path]
+        hits = [image.label == query.label for image in ranked]
+        if r := sum(hits):
+            precision = sum(sum(hits[: i + 1]) / (i + 1) for i in range(r) if hits[i]) / r
+            rows.append([*(any(hits[:k]) for k in (1, 2, 4, 8)), precision])
+    return [*np.mean(rows, 0), len(rows)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_blocks_give_what_the_definitions_give(seed, monkeypatch):
+    monkeypatch.setattr(metrics, "_NEIGHBOURS_IN_A_BLOCK", 100)
+    rng = np.random.default_rng(seed)
+    count = 9 if seed < 2 else 150
+    images, x = samples(rng.zipf(1.7, count) % 30), rng.normal(size=(count, 4)).astype(np.float32)
+    asked, held = slice(count // 2), slice(count // 4, None)  # Some queries are in the gallery, and some are not.
+    case = images[asked], x[asked], images[held], x[held]
+    assert list(retrieval_metrics(*case).values()) == pytest.approx(slowly(*case))
+
+
+def test_one_large_class_makes_only_its_own_queries_search_deep(monkeypatch):
+    searches = []
+    monkeypatch.setattr(metrics, "nearest", lambda x, y, k: searches.append((len(x), k)) or nearest(x, y, k))
+    images = samples([-1] * 100 + list(range(100)) * 2)
+    vectors = np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
+    retrieval_metrics(images, vectors, images, vectors)
+    assert sorted(searches) == [(100, 100), (200, 9)]
 
 
 # Importing the calculator patches FAISS for the whole process.

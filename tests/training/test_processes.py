@@ -1,19 +1,25 @@
 """Real processes: several give what one gives, and a killed one loses nothing."""
 
 import json
+import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import kspd_retrieval as kr
+from kspd_retrieval._distributed import Processes
 from kspd_retrieval._training.checkpoints import load_checkpoint
-from tests.launching import KSPD, finish, free_port, launcher, on_two_processes, start
+from tests.launching import ENVIRONMENT, KSPD, finish, free_port, launcher, on_two_processes, start
 from tests.photographs import TINY, picture, words
+from tests.training.gradients import CASES, gradient_of
 
 pytestmark = pytest.mark.slow
 
@@ -31,8 +37,9 @@ def last_weights(run):
     [
         {"loss.metric.MultiSimilarityLoss.miner": "MultiSimilarityMiner", "model.horde.dim": 16},
         {"loss.metric.ProxyAnchorLoss.weight": 0.1, "train.cache": False, "train.trained_stages": "all"},
+        {"train.batch_size": 7, "train.micro_batch_size": 3},
     ],
-    ids=["pairs", "proxies"],
+    ids=["pairs", "proxies", "an odd batch"],
 )
 def test_two_processes_train_as_one(settings, photos, tmp_path):
     settings = SGD | settings | {"data.root": photos, "model.pool_options.reduce_to": 24, "model.embed_dim": 0}
@@ -58,10 +65,41 @@ def test_two_machines_finish_a_run(photos, tmp_path):
     assert kr.load_model(tmp_path / "disk0").num_classes == 4
 
 
-def test_a_batch_that_cannot_be_split_is_refused_once(photos, tmp_path):
-    arguments = "train", "cpu", *words(TINY), f"data.root={photos}", "train.batch_size=7", "--out", tmp_path / "run"
+def test_a_mistake_is_reported_once(photos, tmp_path):
+    arguments = "train", "cpu", *words(TINY), f"data.root={photos}", "train.per_class=1", "--out", tmp_path / "run"
     _, err = finish(start(*launcher(free_port()), *MODULE, *arguments), status=1)
-    assert err.count("multiple of 2, such as 8") == 1
+    assert err.count("needs pairs") == 1
+
+
+def test_micro_batches_on_two_processes_give_the_whole_batchs_gradient(lookalikes, tmp_path):
+    on_two_processes("-m", "tests.training.gradients", lookalikes, tmp_path / "two.safetensors")
+    found = load_file(tmp_path / "two.safetensors")
+    for pool, size in CASES:
+        whole = gradient_of(lookalikes, Processes.single("cpu"), pool, None)
+        assert (found[f"{pool} {size}"] - whole).norm() < 1e-5 * whole.norm()
+
+
+def test_the_launcher_leaves_one_process_every_core(photos, tmp_path):
+    environment = {name: value for name, value in ENVIRONMENT.items() if not name.endswith("_NUM_THREADS")}
+    command = *MODULE, "train", "cpu", *words(TINY), f"data.root={photos}", "train.epochs=0", "--out", tmp_path / "run"
+    _, err = finish(start(sys.executable, "-m", "accelerate.commands.launch", *command, env=environment))
+    unlaunched = start(sys.executable, "-c", "import torch; print(torch.get_num_threads())", env=environment)
+    assert f"Threads in each: {int(finish(unlaunched)[0])}." in err
+
+
+def test_workers_need_no_main_guard_and_outlast_a_sigterm_to_the_whole_job(photos, tmp_path):
+    settings = TINY | {"data.root": str(photos), "data.augment": "crop", "train.epochs": 15}
+    kr.train("cpu", settings, out=tmp_path / "threads")
+    settings["data.workers"] = 2
+    script = tmp_path / "unguarded.py"
+    script.write_text(f"import kspd_retrieval as kr\nprint('ran')\nkr.train('cpu', {settings}, out='run', resume=True)")
+    process = start(sys.executable, script, cwd=tmp_path, start_new_session=True)
+    assert any("Stage 2, epoch 2/" in line for line in process.stderr)
+    assert len(psutil.Process(process.pid).children()) >= 2
+    os.killpg(process.pid, signal.SIGTERM)
+    assert finish(process, 143)[0] == "ran\n"
+    finish(start(sys.executable, script, cwd=tmp_path))
+    torch.testing.assert_close(last_weights(tmp_path / "threads"), last_weights(tmp_path / "run"), atol=0, rtol=0)
 
 
 def test_two_processes_evaluate_and_index_as_one(run, photos, tmp_path):

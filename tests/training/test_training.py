@@ -1,34 +1,29 @@
 import json
-import shutil
-import signal
+from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kspd_retrieval as kr
+from kspd_retrieval._data import View
 from kspd_retrieval._distributed import Processes
-from kspd_retrieval._embedding import Feed, View, collect
-from kspd_retrieval._training import Job, load_recipe, read_splits
+from kspd_retrieval._embedding import Runner
+from kspd_retrieval._search import measure
+from kspd_retrieval._training import load_recipe
 from kspd_retrieval._training.checkpoints import load_checkpoint
-from kspd_retrieval._training.objective import Objective
 from tests.photographs import TINY, write_classes
 
 PAIRS, TRIPLET = "loss.metric.MultiSimilarityLoss", "loss.metric.TripletMarginLoss"
 
 
-@pytest.fixture
-def trained(photos):
-    """Trains with no folder, and returns the model and the history."""
+def encoded(model, paths, name):
+    return Runner.of(model, Processes.single("cpu")).collect([View(path) for path in paths], [name], "").tensors[name]
 
-    def train(settings):
-        recipe = load_recipe("cpu", TINY | {"data.root": photos, "train.refit": False} | settings)
-        job = Job(recipe, read_splits(recipe), Processes.single("cpu"))
-        return job.model, job.run()
 
-    return train
+def figures(job):
+    return measure(job.runner, job.splits.test, job.splits.train).metrics
 
 
 def weights(run):
@@ -49,6 +44,49 @@ def test_a_run_holds_its_recipe_metrics_checkpoints_and_best_model(run, photos):
     assert torch.equal(best.weights["model.classifier.weight"], weights(run)["classifier.weight"])
 
 
+def test_random_weights_fail_the_fit_learns_and_the_gradient_steps_learn_more(job_of):
+    job = job_of({"train.epochs": 8, "train.lr": 3e-3, "train.trained_stages": "all"})
+    untrained = figures(job)
+    assert untrained["top1"] < 0.5 and untrained["map@r"] < 0.5
+    start, *descents = job.phases()
+    job.run_phases([start])
+    fitted = figures(job)
+    assert fitted["top1"] > 0.85 and fitted["map@r"] > 0.85
+    job.run_phases(descents)
+    assert figures(job)["map@r"] > max(0.97, fitted["map@r"])
+
+
+def test_the_model_is_that_of_the_best_epoch_and_not_the_last(lookalikes, tmp_path):
+    ruinous = {"train.lr": 0.3, "train.trained_stages": "all", "train.refit": False, "data.val_fraction": 0.4}
+    metrics = kr.train("cpu", TINY | ruinous | {"data.root": lookalikes}, out=tmp_path)
+    best, last = (load_checkpoint(tmp_path / f"checkpoints/{name}.safetensors") for name in ("best", "last"))
+    assert best.progress.stage == 1 and last.progress.history[-1]["val top1"] < best.progress.best - 0.2
+    kept = {f"model.{name}": value for name, value in weights(tmp_path).items()}
+    torch.testing.assert_close(kept, {name: best.weights[name] for name in kept}, atol=0, rtol=0)
+    assert metrics["top1"] > 0.7
+
+
+def test_a_transformer_trains_its_last_blocks(trained):
+    settings = {"model.backbone": "test_vit", "train.lr": 1e-3, "train.head_epochs": 0}
+    (start, _), (model, history) = (trained(settings | {"train.epochs": epochs}) for epochs in (0, 4))
+    before = start.backbone.net.state_dict()
+    changed = [name for name, value in model.backbone.net.state_dict().items() if not value.equal(before[name])]
+    assert {name.split(".")[1] for name in changed if name.startswith("blocks")} == {"4", "5"}
+    assert not {"cls_token", "pos_embed", "patch_embed.proj.weight"} & set(changed)
+    assert history[-1]["loss"] < history[0]["loss"]
+
+
+@pytest.mark.parametrize(("cache", "passes"), [(True, 1), (False, 7)])
+def test_with_the_cache_the_frozen_layers_see_each_view_once(cache, passes, job_of):
+    job, seen = job_of({"train.cache": cache, "data.augment": "none", "train.refit": True}), Counter()
+    phases = job.phases()
+    first_layer = next(job.model.backbone.net.children())
+    first_layer.register_forward_pre_hook(lambda _, inputs: seen.update(x.numpy().tobytes() for x in inputs[0]))
+    job.run_phases(phases)
+    assert len(seen) == 32
+    assert set(seen.values()) == {passes}  # Uncached: the pools' start, two fits and four epochs.
+
+
 def test_stage_one_trains_the_head_and_stage_two_the_last_stages_and_the_pool(trained):
     states = [trained({"train.head_epochs": a, "train.epochs": b})[0].state_dict() for a, b in ((0, 0), (1, 0), (1, 1))]
     first, second = ({k for k in a if not torch.equal(a[k], b[k])} for a, b in (states[:2], states[1:]))
@@ -58,24 +96,23 @@ def test_stage_one_trains_the_head_and_stage_two_the_last_stages_and_the_pool(tr
     assert not any("running" in key for key in second)
 
 
-def test_on_the_whole_descriptor_the_classifier_starts_as_a_ridge_regression(trained, photos):
+def test_on_the_whole_descriptor_the_classifier_starts_as_a_ridge_regression(trained, lookalikes):
     model, _ = trained({"model.embed_dim": 0, "data.augment": "none", "train.head_epochs": 0, "train.epochs": 0})
-    paths = sorted((photos / "train").glob("*/*.jpg"))
-    (x,) = collect(Feed(model, Processes.single("cpu")).embed([View(path) for path in paths])).tensors
+    paths = sorted((lookalikes / "train").glob("*/*.png"))
+    x = encoded(model, paths, "embedding")
     targets = torch.eye(4)[[model.classes.index(path.parent.name) for path in paths]]
     expected = Ridge(alpha=0.3, fit_intercept=False).fit(x, 8 * targets).predict(x)
     torch.testing.assert_close(model.classify(x), torch.from_numpy(expected).float(), atol=1e-2, rtol=0)
 
 
-def test_stage_three_fits_the_head_to_the_backbone_as_it_now_is(trained, photos):
+def test_stage_three_fits_the_head_to_the_backbone_as_it_now_is(trained, lookalikes):
     settings = {"train.lr": 1e-2, "data.augment": "none"}
     (stale, _), (refitted, history) = (trained(settings | {"train.refit": refit}) for refit in (False, True))
     assert [row["stage"] for row in history] == [1, 1, 2, 2, 3]
     torch.testing.assert_close(refitted.backbone.state_dict(), stale.backbone.state_dict(), atol=0, rtol=0)
 
     def off_centre(model):
-        views = [View(path) for path in (photos / "train").glob("*/*.jpg")]
-        (descriptors,) = collect(Feed(model, Processes.single("cpu")).describe(views)).tensors
+        descriptors = encoded(model, (lookalikes / "train").glob("*/*.png"), "descriptor")
         return model.neck.sketch(descriptors).mean(0).norm()
 
     assert off_centre(refitted) < off_centre(stale) / 2
@@ -90,34 +127,6 @@ def test_caching_and_checkpointing_change_no_result(trained, settings):
     base = {"train.optimizer": "sgd", "train.trained_stages": settings.get("train.trained_stages", 2)}
     losses = [[row["loss"] for row in trained(base | changes)[1]] for changes in ({}, settings)]
     assert losses[0] == pytest.approx(losses[1], rel=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("settings", "term"),
-    [
-        ({"loss.metric.ProxyAnchorLoss.weight": 0.5}, "ProxyAnchorLoss"),
-        ({"loss.metric.ArcFaceLoss.options.margin": 10, "train.precision": "bf16"}, "ArcFaceLoss"),
-        (
-            {f"{TRIPLET}.miner": "BatchHardMiner", f"{TRIPLET}.options.margin": 1.5, "data.augment": "crop"},
-            "TripletMarginLoss",
-        ),
-        *(
-            ({"loss.metric.ContrastiveLoss.distance": d, "loss.softmax": 0, f"{PAIRS}.weight": 0}, "ContrastiveLoss")
-            for d in ("mmd", "emd")
-        ),
-        *(
-            ({"model.horde": {"dim": 32, "order": 3, "projections": p}}, "horde")
-            for p in ("fixed", "trained", "cascade")
-        ),
-    ],
-    ids=str,
-)
-def test_each_kind_of_loss_falls(trained, settings, term):
-    history = trained(
-        settings
-        | {"train.head_epochs": 0, "train.epochs": 6, "train.lr": 1e-3, "train.neck_lr": 1e-3, "train.batch_size": 16}
-    )[1]
-    assert history[-1][term] < history[0][term]
 
 
 def test_joined_horde_embeds_every_order(trained, tmp_path):
@@ -143,62 +152,6 @@ def test_the_svm_pipeline_gives_an_ordinary_model(photos, tmp_path):
     assert kr.Index.build(tmp_path / "index", photos, tmp_path / "run").info()["dim"] == 12
 
 
-def at_step(monkeypatch, step, action):
-    forward, calls = Objective.forward, iter(range(1, 1000))
-    monkeypatch.setattr(
-        Objective, "forward", lambda *args: action(forward(*args)) if next(calls) == step else forward(*args)
-    )
-
-
-@pytest.mark.parametrize("step", [2, 8, 11])
-def test_sigterm_saves_and_resuming_ends_bit_for_bit_the_same(step, photos, tmp_path, monkeypatch):
-    settings = TINY | {"data.root": photos, "data.augment": "crop", f"{PAIRS}.memory": 20}
-    kr.train("cpu", settings, out=tmp_path / "straight")
-    at_step(monkeypatch, step, lambda terms: signal.raise_signal(signal.SIGTERM) or terms)
-    with pytest.raises(SystemExit, match="143"):
-        kr.train("cpu", settings, out=tmp_path / "stopped")
-    with pytest.raises(kr.KSPDError, match=r"train\.lr was 0\.0001 and is now 0\.5"):
-        kr.train("cpu", settings | {"train.lr": 0.5}, out=tmp_path / "stopped", resume=True)
-    kr.train("cpu", settings, out=tmp_path / "stopped", resume=True)
-    last = [load_checkpoint(tmp_path / name / "checkpoints/last.safetensors") for name in ("straight", "stopped")]
-    torch.testing.assert_close(last[0].weights, last[1].weights, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["lamb", "adan"])
-def test_an_optimizer_that_counts_steps_in_its_groups_resumes_exactly(name, photos, tmp_path, monkeypatch):
-    settings = TINY | {"data.root": photos, "train.optimizer": name, "train.epochs": 0, "data.val_fraction": 0}
-    kr.train("cpu", settings, out=tmp_path / "straight")
-    at_step(monkeypatch, 3, lambda terms: signal.raise_signal(signal.SIGTERM) or terms)
-    with pytest.raises(SystemExit, match="143"):
-        kr.train("cpu", settings, out=tmp_path / "stopped")
-    kr.train("cpu", settings, out=tmp_path / "stopped", resume=True)
-    torch.testing.assert_close(weights(tmp_path / "straight"), weights(tmp_path / "stopped"), atol=0, rtol=0)
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos, tmp_path, monkeypatch):
-    at_step(monkeypatch, 6, lambda terms: {name: value * torch.nan for name, value in terms.items()})
-    with pytest.raises(kr.KSPDError, match="not finite in epoch 2 of stage 1"):
-        kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path / "run")
-    assert len(load_checkpoint(tmp_path / "run/checkpoints/last.safetensors").progress.history) == 1
-
-
-def test_damaged_images_are_named_first_and_counted_and_changed_data_is_no_resume(photos, tmp_path, caplog):
-    data = shutil.copytree(photos, tmp_path / "data")
-    (data / "test/class0/0.jpg").write_text("no image")
-    (data / "train/class0/0.jpg").write_text("no image")
-    settings = TINY | {"data.root": data, "train.trackers": ["tensorboard"]}
-    assert (
-        kr.train("cpu", settings, out=tmp_path / "run")["skipped"]
-        == kr.evaluate(tmp_path / "run", data)["skipped"]
-        == 2
-    )
-    assert "class0/0.jpg" in caplog.text
-    assert len(EventAccumulator(str(tmp_path / "run/kspd")).Reload().Scalars("loss")) == 4
-    (data / "train/class1/0.jpg").unlink()
-    with pytest.raises(kr.KSPDError, match="are not those"):
-        kr.train("cpu", settings, out=tmp_path / "run", resume=True)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -217,6 +170,8 @@ def test_damaged_images_are_named_first_and_counted_and_changed_data_is_no_resum
         ({"model.horde.embed_dim": 8}, "Unknown option of HORDE"),
         ({"model.pool_options.in_channels": 8}, "Unknown option of the kspd pool"),
         ({"loss.softmax": 0, f"{PAIRS}.weight": 0}, "weight 0"),
+        ({"loss.metric.ArcFaceLoss.memory": 20}, "takes no memory"),
+        ({"train.micro_batch_size": 0}, "micro_batch_size is 0"),
         ({"train.per_class": 1}, "needs pairs"),
     ],
     ids=str,

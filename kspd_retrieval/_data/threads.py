@@ -1,14 +1,11 @@
-"""Decoding ahead of the model.
+"""Working ahead in threads. Pillow releases the GIL while it decodes and resizes, and threads start at once."""
 
-The workers are threads. Pillow releases the GIL while it decodes and resizes, and threads need no fork, no
-pickling and no `if __name__ == "__main__"` in the user's script.
-"""
-
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from .._distributed import share_of_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,8 +13,7 @@ R = TypeVar("R")
 
 def worker_count() -> int:
     """This process's share of the machine's cores, up to 16."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    return min(16, share_of_cores())
 
 
 def in_background(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
