@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-training lint
 
 demo: $(VENV)/.installed
 	$(BIN)/kspd demo
@@ -12,6 +12,10 @@ test: $(VENV)/.installed
 
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -m slow
+
+test-training: $(VENV)/.installed
+	$(BIN)/pytest tests/training tests/release/test_growth.py
+	$(BIN)/pytest -m slow tests/training/test_versions.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -48,5 +48,5 @@ def require_format(what: str, found: object, supported: int) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has an exception of its own only for CUDA. On the CPU and on MPS it raises a plain RuntimeError."""
     text = str(error) if isinstance(error, RuntimeError) else ""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)

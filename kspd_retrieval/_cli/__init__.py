@@ -42,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
+    except SystemExit:  # After SIGTERM, all processes stop at the same step.
+        leave_group()
+        raise
     except CycloptsError as error:
         _fail(f"{error} See --help.")
     except KSPDError as error:
@@ -58,5 +61,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not is_out_of_memory(error):
             raise
         _fail("Memory ran out. Free some, or choose a smaller backbone, image size or embedding.")
-    # Only after a success: a process that failed would wait here for others that wait for it in a collective.
+    # Not after an error: a process that failed would wait here for others that wait for it in a collective.
     leave_group()

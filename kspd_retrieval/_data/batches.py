@@ -1,6 +1,6 @@
 """Batch sources: from views of images to this process's tensors. A source knows no model."""
 
-import os
+import multiprocessing
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -104,18 +104,24 @@ class PixelSource:
         try:
             self._workers = self._workers or Workers(Decoder(self._preprocessing), count, self._pinned)
             yield from self._workers.map(shares)
+        except BaseException:  # After Ctrl-C, for one, they are gone.
+            self._workers = None
+            raise
         finally:
             self._workers_in_use.release()
 
     def workers_for(self, shares: Sequence[Sequence[View]]) -> int:
         """How many processes decode these batches. With 0, threads do."""
-        if not shares or not all(isinstance(view.source, str | os.PathLike) for views in shares for view in views):
+        sources = (view.source for views in shares for view in views)
+        if not shares or not all(isinstance(source, Path) and source.is_absolute() for source in sources):
+            return 0
+        if multiprocessing.current_process().daemon:  # It may have no children.
             return 0
         if self._asked is not None:
             return self._asked
         if self._processes.device.type == "cpu" or worker_count() < _CORES_FOR_WORKERS:
             return 0
-        if self._workers is None and sum(map(len, shares)) < _VIEWS_FOR_WORKERS:
+        if sum(map(len, shares)) < _VIEWS_FOR_WORKERS:
             return 0
         count = worker_count() - 1
         # Batches come back through shared memory, of which a container often has only 64 MB.

@@ -2,27 +2,26 @@
 
 from .cache import Cache, cached
 from .fitting import (
-    descriptors_of,
     fit_statistics,
     fit_to_collection,
     initialize_pools,
     set_projection,
-    sketches_of,
+    sketch_all,
     some_of,
 )
 from .labelled_fit import fit_to_classes
 from .moments import principal_directions
-from .runner import Runner, join_rows, split_rows
+from .runner import Outputs, Runner, join_rows, split_rows
 from .samples import embed_samples, unreadable
 from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
 
 __all__ = [
     "Cache",
     "Chunk",
+    "Outputs",
     "Runner",
     "VectorFile",
     "cached",
-    "descriptors_of",
     "embed_samples",
     "fit_statistics",
     "fit_to_classes",
@@ -31,7 +30,7 @@ __all__ = [
     "join_rows",
     "principal_directions",
     "set_projection",
-    "sketches_of",
+    "sketch_all",
     "some_of",
     "split_rows",
     "unit_vectors",

@@ -15,6 +15,7 @@ from .._models import Name, Tensors
 from .runner import Runner
 
 _IN_MEMORY = 2**27
+_SHARE_OF_DISK = 0.8
 _VIEWS_WITHOUT_BACKBONE = 64  # In a batch on the CPU.
 
 
@@ -76,8 +77,9 @@ class Cache:
 class CachedSource:
     """A batch source of the outputs `names` of a runner, each computed once. It takes no random crops."""
 
-    def __init__(self, runner: Runner, names: Sequence[Name], cache: Cache) -> None:
+    def __init__(self, runner: Runner, names: Sequence[Name], cache: Cache, planned_bytes: int) -> None:
         self._runner, self._names, self._cache = runner, names, cache
+        self.planned_bytes = planned_bytes
 
     def prepare(self, views: Sequence[View]) -> None:
         if missing := [view for view in dict.fromkeys(views) if view not in self._cache]:
@@ -96,12 +98,14 @@ def cached(runner: Runner, names: Sequence[Name], cache: Cache, views: int) -> R
     processes, folder = runner.processes, tempfile.gettempdir()
     view_bytes = sum(tensor.nbytes for tensor in runner.encode(runner.blank(1), names).values())
     needed = (views - len(cache)) * view_bytes // processes.count
-    fits = needed <= _IN_MEMORY or needed * local_processes() < shutil.disk_usage(folder).free
+    if isinstance(runner.source, CachedSource):  # That cache is still to be filled too.
+        needed += runner.source.planned_bytes
+    fits = needed <= _IN_MEMORY or needed * local_processes() < _SHARE_OF_DISK * shutil.disk_usage(folder).free
     if not all(processes.gather_lists([fits])):
         warn(
-            f"A cache would need {needed * local_processes() / 1e9:,.1f} GB, more than {folder} has free, so the "
+            f"A cache would need {needed * local_processes() / 1e9:,.1f} GB, more than {folder} can spare, so the "
             "frozen layers run in every epoch. To save that time, set TMPDIR to a larger disk."
         )
         return runner
     batch_size = runner.batch_size if "front" in names else max(runner.batch_size, _VIEWS_WITHOUT_BACKBONE)
-    return runner.reading(CachedSource(runner, names, cache), batch_size)
+    return runner.reading(CachedSource(runner, names, cache, needed), batch_size)

@@ -13,7 +13,7 @@ from .._data import Sample, View
 from .._models import Name, PooledNet, Tensors
 from .._pooling import unit
 from .compression import by_variance
-from .runner import Runner
+from .runner import Outputs, Runner
 
 T = TypeVar("T")
 MAX_SAMPLE = 4096
@@ -77,33 +77,33 @@ def describe_windows(runner: Runner, views: Sequence[View]) -> Iterator[Tensor]:
             yield runner.encode(window, ["descriptor"])["descriptor"]
 
 
-def descriptors_of(runner: Runner, views: Sequence[View], read: list[int]) -> Iterator[Tensor]:
-    """A batch at a time. The positions of the views that could be read are appended to `read`."""
-    for batch in runner.run(views, ["descriptor"], "Describing"):
-        read += batch.positions
-        if batch.positions:
-            yield batch.tensors["descriptor"]
-
-
 @torch.no_grad()
-def fit_statistics(model: PooledNet, descriptors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Fit the neck's statistics on the first descriptors. Returns all of them again, as a stream."""
-    batches, first, values = iter(descriptors), list[Tensor](), 0
+def fit_statistics(model: PooledNet, batches: Iterable[Outputs]) -> Iterator[Outputs]:
+    """Fit the neck's statistics on the first batches' descriptors. Returns all the batches again, as a stream."""
+    batches, first, values = iter(batches), list[Outputs](), 0
     for batch in batches:
         first.append(batch)
-        if (values := values + batch.numel()) >= _VALUES_FOR_STATISTICS:
+        if (values := values + batch.tensors["descriptor"].numel()) >= _VALUES_FOR_STATISTICS:
             break
-    if first:
-        model.neck.fit_statistics(torch.cat(first))
+    if values:
+        model.neck.fit_statistics(torch.cat([batch.tensors["descriptor"] for batch in first]))
     return itertools.chain(first, batches)
 
 
 @torch.no_grad()
-def sketches_of(model: PooledNet, descriptors: Iterable[Tensor]) -> Tensor:
-    """What the neck's linear layer would take, (n, folded), on the device that fits it."""
-    device = fitting_device(model)
-    parts = [model.neck.sketch(batch).to(device) for batch in descriptors]
-    return torch.cat(parts) if parts else torch.empty(0, model.neck.folded, device=device)
+def sketch(model: PooledNet, descriptors: Tensor) -> Tensor:
+    """What the neck's linear layer takes, or where it has none, what the classifier takes."""
+    return model.neck(descriptors) if model.neck.projection is None else model.neck.sketch(descriptors)
+
+
+def sketch_all(model: PooledNet, batches: Iterable[Outputs], device: torch.device) -> tuple[Tensor, list[int]]:
+    """The sketches of the batches' descriptors, on `device`, and the positions of their views."""
+    parts, positions = [torch.empty(0, model.neck.folded, device=device)], []
+    for batch in batches:
+        if batch.positions:
+            parts.append(sketch(model, batch.tensors["descriptor"]).to(device))
+            positions += batch.positions
+    return torch.cat(parts), positions
 
 
 @torch.no_grad()
@@ -117,10 +117,11 @@ def set_projection(model: PooledNet, rows: Tensor) -> Tensor:
 
 def fit_to_collection(runner: Runner, samples: Sequence[Sample]) -> dict[Path, np.ndarray]:
     """Fit an untrained head on a collection's own images, without labels. Returns the embeddings of those used."""
-    model, chosen, read = runner.model, some_of(samples, MAX_SAMPLE), list[int]()
+    model, chosen = runner.model, some_of(samples, MAX_SAMPLE)
     views = [View(sample.path) for sample in chosen]
     initialize_pools(runner, views)
-    sketches = sketches_of(model, fit_statistics(model, descriptors_of(runner, views, read)))
+    batches = fit_statistics(model, runner.run(views, ["descriptor"], "Describing"))
+    sketches, read = sketch_all(model, batches, fitting_device(model))
     if not read:
         return {}
     set_projection(model, by_variance(sketches, model.neck.out_features))

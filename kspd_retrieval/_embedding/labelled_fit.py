@@ -4,21 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._data import View
-from .._errors import KSPDError
 from .._models import Classifier
 from .classifier import linear_classifier
 from .compression import by_classes
 from .fitting import (
     MAX_SAMPLE,
     describe_windows,
-    descriptors_of,
     fit_statistics,
     fitting_device,
     set_projection,
-    sketches_of,
+    sketch,
+    sketch_all,
 )
 from .moments import Labelled, moments_of
 from .runner import Runner
@@ -46,38 +44,34 @@ def fit_to_classes(
     targets: np.ndarray,
     whitening: float,
     *,
-    for_unseen: Runner | None = None,
+    unseen: bool = False,
+    maps: Runner | None = None,
     classifier: bool = True,
 ) -> None:
-    """Fit the head of the runner's model, which is in evaluation mode. It passes over views that cannot be read.
+    """Fit the head of the runner's model, which is in evaluation mode.
 
     Args:
         targets: The number of each view's class.
         whitening: See `by_classes`.
-        for_unseen: If the search will be among other classes than these, a runner that can give the maps.
+        unseen: Whether the search will be among other classes than these.
+        maps: A runner that can give the backbone's maps, if `runner` has cached past them.
         classifier: Whether to fit that too, where the model has one.
     """
     model, neck, device = runner.model, runner.model.neck, fitting_device(runner.model)
     runner.source.prepare(views)
     chosen = sample_of_classes(targets, min(MAX_SAMPLE, _VALUES_IN_A_SAMPLE // neck.folded))
-    sampled, read = [views[i] for i in chosen], list[int]()
-    descriptors = fit_statistics(model, descriptors_of(runner, sampled, read))
-    if not read:
-        raise KSPDError("None of the training images can be read. Check that their disk is still there.")
+    sampled = [views[i] for i in chosen]
+    batches = fit_statistics(model, runner.run_checked(sampled, ["descriptor"], "Describing"))
     if neck.projection is None and not (classifier and model.num_classes):
         return
 
-    def vectors_of(descriptors: Tensor) -> Tensor:
-        return (neck(descriptors) if neck.projection is None else neck.sketch(descriptors)).to(device)
-
     def others() -> Iterator[Labelled]:
         rest = np.setdiff1d(np.arange(len(views)), chosen)
-        for batch in runner.run([views[i] for i in rest], ["descriptor"], "Fitting"):
-            if batch.positions:
-                numbers = torch.from_numpy(targets[rest[batch.positions]])
-                yield vectors_of(batch.tensors["descriptor"]), numbers.to(device)
+        for batch in runner.run_checked([views[i] for i in rest], ["descriptor"], "Fitting"):
+            numbers = torch.from_numpy(targets[rest[batch.positions]])
+            yield sketch(model, batch.tensors["descriptor"]).to(device), numbers.to(device)
 
-    sample = torch.cat([vectors_of(batch) for batch in descriptors])
+    sample, read = sketch_all(model, batches, device)
     numbers = torch.from_numpy(targets[chosen[read]]).to(device)
     moments = moments_of((sample, numbers), max(model.num_classes, int(targets.max()) + 1), others())
 
@@ -85,9 +79,9 @@ def fit_to_classes(
     if neck.projection is not None:
         windows = None
         # They serve new classes alone, and more images than values leave them no direction to add.
-        if for_unseen is not None and len(sample) < neck.folded:
-            windows = sketches_of(model, describe_windows(for_unseen, sampled))
-        emphasis = _EMPHASIS_FOR_SEEN if for_unseen is None else _EMPHASIS_FOR_UNSEEN
+        if unseen and len(sample) < neck.folded:
+            windows = torch.cat([sketch(model, part).to(device) for part in describe_windows(maps or runner, sampled)])
+        emphasis = _EMPHASIS_FOR_UNSEEN if unseen else _EMPHASIS_FOR_SEEN
         rows = set_projection(model, by_classes(moments, neck.out_features, whitening, emphasis, windows))
         length = (sample[:_LENGTHS_MEASURED] @ rows.T).norm(dim=1).mean().item()
     if classifier and isinstance(model.classifier, Classifier):

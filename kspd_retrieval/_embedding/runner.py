@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from timm.data import resolve_model_data_config
 
-from .._console import progress, say
+from .._console import progress, say, warn_once
 from .._data import Batch, BatchSource, PixelSource, Preprocessing, View
 from .._distributed import Processes
 from .._errors import KSPDError, is_out_of_memory
@@ -16,6 +16,7 @@ from .._models import Encoder, Name, PooledNet, Tensors
 # On the CPU a small batch keeps its activations in the cache; a GPU needs a large one to be busy.
 _PIXELS_ON_CPU, _PIXELS_ON_GPU = 8 * 224**2, 256 * 224**2
 _LARGEST_BATCH = 1024
+_FEW_LOST, _SHARE_LOST = 8, 0.02
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Outputs:
     positions: list[int]
     tensors: Tensors
     problems: list[str]
+
+    @classmethod
+    def joined(cls, batches: Iterable[Self]) -> Self:
+        """Many batches as one, on the CPU."""
+        positions, problems, parts = [], [], []
+        for batch in batches:
+            positions += batch.positions
+            problems += batch.problems
+            parts.append({name: tensor.cpu() for name, tensor in batch.tensors.items()})
+        return cls(positions, join_rows(parts), problems)
 
 
 @dataclass
@@ -77,14 +88,25 @@ class Runner:
             yield Outputs([start + row for row in read], tensors, list(filter(None, problems)))
             start += len(batch)
 
-    def collect(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Outputs:
-        """The same as one batch, on the CPU."""
-        positions, problems, parts = [], [], []
+    def run_checked(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Iterator[Outputs]:
+        """`run`, for images that were all readable a while ago. It yields no empty batch.
+
+        A few that have gone bad are named and left out. Many mean that a disk has gone, and the result is worthless.
+        """
+        lost, tolerated = 0, min(len(views) - 1, max(_FEW_LOST, _SHARE_LOST * len(views)))
         for batch in self.run(views, outputs, description):
-            positions += batch.positions
-            problems += batch.problems
-            parts.append({name: tensor.cpu() for name, tensor in batch.tensors.items()})
-        return Outputs(positions, join_rows(parts), problems)
+            if (lost := lost + len(batch.problems)) > tolerated:
+                raise KSPDError(
+                    f"Too many images have become unreadable. {batch.problems[0]} Then go on with --resume."
+                )
+            for problem in batch.problems:
+                warn_once(f"Left out an image. {problem}")
+            if batch.positions:
+                yield batch
+
+    def collect(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Outputs:
+        """What `run` gives, as one batch on the CPU."""
+        return Outputs.joined(self.run(views, outputs, description))
 
     def shares(
         self, views: Sequence[View], outputs: Sequence[Name], description: str

@@ -11,6 +11,7 @@ from .vectors import local_descriptors
 MAX_OUT_FEATURES = 2**22
 MAX_WEIGHTS = 2**28
 _WITHIN_IMAGES = 0.01
+_ROWS_IN_A_BLOCK = 4096
 
 
 class Pool(nn.Module):
@@ -68,7 +69,8 @@ class Pool(nn.Module):
             # The directions in which whole images differ matter most. Those within an image fill up the rest.
             # In fp32, the rounding of the strongest would turn the weakest.
             means = descriptors.unflatten(0, (len(maps), -1)).mean(1).cpu().double()
-            within = (descriptors.T @ descriptors).cpu().double() / len(descriptors)
+            blocks = (block.cpu().double() for block in descriptors.split(_ROWS_IN_A_BLOCK))
+            within = sum(block.T @ block for block in blocks) / len(descriptors)
             directions = torch.linalg.eigh(means.T @ means / len(means) + _WITHIN_IMAGES * within).eigenvectors
             self.reduction.copy_(directions.flip(1)[:, : self.channels].T)
             descriptors = descriptors @ self.reduction.T

@@ -49,6 +49,12 @@ class Embedded:
         read = [sample for sample in samples if View(sample.path) in self.rows]
         return read, np.array([self.rows[View(sample.path)] for sample in read], int)
 
+    def vectors_at(self, rows: np.ndarray) -> np.ndarray:
+        """Without a copy where the rows follow each other, as they usually do."""
+        if len(rows) and (np.diff(rows) == 1).all():
+            return self.vectors[rows[0] : rows[-1] + 1]
+        return self.vectors[rows]
+
 
 def embed_once(runner: Runner, samples: Sequence[Sample], with_maps: bool) -> Embedded:
     """A file that is listed twice is embedded once."""
@@ -112,7 +118,7 @@ def measure(
     samples = [*queries, *gallery]
     embedded = embed_once(runner, samples, with_maps=reranker not in (None, rerank.EXPANSION))
     (queries, asked), (gallery, held) = embedded.among(queries), embedded.among(gallery)
-    query_vectors, gallery_vectors = embedded.vectors[asked], embedded.vectors[held]
+    query_vectors, gallery_vectors = embedded.vectors_at(asked), embedded.vectors_at(held)
     predicted = [classes[choice] for choice in embedded.choices[asked]] if classifies else None
     top1 = _top1(queries, predicted, known) if predicted else {}
 

@@ -107,8 +107,9 @@ class Gradient:
         whole = {name: processes.gather(x.detach()).requires_grad_(self._trains_trunk) for name, x in share.items()}
         torch.manual_seed(seed)  # From here on every process must draw alike.
         terms = self._objective({name: x[rows] for name, x in whole.items()}, targets[rows])
-        if terms["loss"].requires_grad:
-            self._scaler.scale(terms["loss"]).backward()
+        loss = self._scaler.scale(terms["loss"])
+        if loss.requires_grad:  # In stage one, a loss on the maps alone is a constant.
+            loss.backward()
         # All have the same gradient here. Averaging keeps the rounding of different devices from adding up.
         processes.average([_gradient_of(parameter) for parameter in self._of_head])
         if not self._trains_trunk:

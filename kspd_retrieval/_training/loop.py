@@ -17,14 +17,14 @@ from .validation import Validation
 _SIGTERM_STATUS = 143
 
 
-def run_phases(phases: list[Phase], keeper: Keeper, validation: Validation, log: Log) -> Progress:
+def run_loop(phases: list[Phase], keeper: Keeper, validation: Validation, log: Log) -> Progress:
     """Go on from the keeper's last checkpoint. The model ends with the weights that validated best, or the last.
 
     Each phase is taken off the list as it starts, so that its cache and its optimizer end with it.
     """
     saved = keeper.resume()
     state = saved.progress if saved else Progress(stage=0)
-    if saved:
+    if saved:  # What remains is the later stages, and this one if it has epochs left.
         phases[:] = [phase for phase in phases if (phase.stage, phase.epochs) > (state.stage, state.epochs_done)]
     if phases and keeper.folder:
         say(f"Estimated time: about {duration(estimated_seconds(phases, state))}.")
@@ -34,6 +34,8 @@ def run_phases(phases: list[Phase], keeper: Keeper, validation: Validation, log:
         if phase.stage != state.stage:
             state.stage, state.step, saved = phase.stage, 0, None
         phase.begin(saved)
+        if not phase.epochs:
+            keeper.keep_last(state, phase.state())
         for epoch in range(state.epochs_done, phase.epochs):
             with _watching_sigterm() as signalled:
                 start = time.perf_counter()

@@ -51,7 +51,9 @@ def learning_rates(objective: Objective, settings: Train) -> dict[nn.Parameter, 
     return rates
 
 
-def create_optimizer(objective: Objective, settings: Train, steps: int) -> tuple[Optimizer, CosineLRScheduler]:
+def create_optimizer(
+    objective: Objective, settings: Train, steps: int, scaler: GradScaler
+) -> tuple[Optimizer, CosineLRScheduler]:
     """For the weights that require a gradient. The schedule is a function of the step alone.
 
     A checkpoint numbers the weights as these groups list them, so their order must stay.
@@ -63,7 +65,9 @@ def create_optimizer(objective: Objective, settings: Train, steps: int) -> tuple
         if parameter.requires_grad:
             decayed = parameter.ndim > 1 and name not in undecayed
             groups.setdefault((rates[parameter], decayed), []).append(parameter)
-    options: dict[str, Any] = {"fused": True} if settings.optimizer in _FUSED else {}
+    # Fused SGD leaves its momentum uninitialised if the scaler skips the first step.
+    fused = settings.optimizer in _FUSED and not (settings.optimizer == "sgd" and scaler.is_enabled())
+    options: dict[str, Any] = {"fused": True} if fused else {}
     optimizer = create_optimizer_v2(
         [
             {"params": parameters, "lr": lr, "weight_decay": settings.weight_decay * decayed}

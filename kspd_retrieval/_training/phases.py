@@ -33,7 +33,7 @@ class Phase(ABC):
 
     Attributes:
         stage: Its number in the run's history and checkpoints.
-        epochs: The loop validates and saves after each.
+        epochs: Each ends in a validation and a row of the history. A fit has one, or none if it only starts the run.
         reads: Gives the images, or whatever is cached of them.
         passes: Its cost, in forward passes over the training images.
     """
@@ -86,7 +86,8 @@ class Fit(Phase):
             views,
             self.examples.view_targets,
             recipe.train.whitening,
-            for_unseen=self.maps if recipe.data.protocol == "unseen" else None,
+            unseen=recipe.data.protocol == "unseen",
+            maps=self.maps,
             # On the whole descriptor, the paper's classifier starts at random.
             classifier=recipe.model.head == "tuned" or recipe.model.embed_dim > 0,
         )
@@ -114,8 +115,10 @@ class Descent(Phase):
         self.objective.requires_grad_(False)
         for parameter in self.changes:
             parameter.requires_grad_()
-        self._optimizer, self._schedule = create_optimizer(self.objective, settings, self.epochs * self.steps)
         self._scaler = GradScaler(processes.device.type, enabled=encoder.precision == "fp16")
+        self._optimizer, self._schedule = create_optimizer(
+            self.objective, settings, self.epochs * self.steps, self._scaler
+        )
         if saved:
             restore(self._optimizer, self._scaler, saved.optimizer, transposed_weights(self.objective, saved.weights))
         self._gradient = Gradient(encoder, self.objective, processes, self._scaler, settings.micro_batch_size)

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
+from .._console import some
 from .._data import Sample, View
 from .._embedding import (
     Runner,
-    descriptors_of,
     fit_statistics,
     initialize_pools,
     principal_directions,
     set_projection,
-    sketches_of,
+    sketch_all,
     some_of,
 )
+from .._errors import KSPDError
 from .._models import Classifier
 from .._pooling import unit
 
@@ -28,23 +29,27 @@ def fit_svm(runner: Runner, samples: Sequence[Sample]) -> None:
     from sklearn.svm import LinearSVC
 
     model, samples = runner.model, some_of(samples, len(samples))
-    classes, views, read = model.classes, [View(sample.path) for sample in samples], list[int]()
+    classes, views = model.classes, [View(sample.path) for sample in samples]
     assert classes is not None and isinstance(model.classifier, Classifier)
     initialize_pools(runner, views)
 
-    sketches = sketches_of(model, fit_statistics(model, descriptors_of(runner, views[:_SAMPLE], read)))
+    batches = fit_statistics(model, runner.run_checked(views[:_SAMPLE], ["descriptor"], "Describing"))
+    # Unfolded, the paper's descriptors and their directions take ten gigabytes, which a GPU may not have.
+    sketches, read = sketch_all(model, batches, torch.device("cpu"))
     directions, variances = principal_directions(sketches, model.neck.out_features)
     spare = model.neck.out_features - len(directions)
     rows = set_projection(model, torch.nn.functional.pad(directions.div_(variances.sqrt()[:, None]), (0, 0, 0, spare)))
 
-    parts = [unit(sketches @ rows.T).cpu()]
-    for batch in runner.run(views[_SAMPLE:], ["features"], "Describing"):
+    parts = [unit(sketches @ rows.T)]
+    for batch in runner.run_checked(views[_SAMPLE:], ["features"], "Describing"):
         parts.append(batch.tensors["features"].cpu())
         read += [_SAMPLE + position for position in batch.positions]
 
+    numbers = {name: number for number, name in enumerate(classes)}
+    targets = [numbers[samples[position].label or ""] for position in read]
+    if lost := sorted(set(classes) - {classes[target] for target in targets}):
+        raise KSPDError(f"No image of {some(lost)} can be read. Restore them, and go on with --resume.")
     if runner.processes.is_main:
-        numbers = {name: number for number, name in enumerate(classes)}
-        targets = [numbers[samples[position].label or ""] for position in read]
         svm = LinearSVC(random_state=0).fit(torch.cat(parts).numpy(), targets)
         weight, bias = torch.from_numpy(svm.coef_), torch.from_numpy(svm.intercept_)
         if len(classes) == 2:  # Two classes share one hyperplane.

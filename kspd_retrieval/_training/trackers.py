@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from accelerate import PartialState
+from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker, get_available_trackers
 
 from .._errors import KSPDError
 from .recipe import Recipe
 from .recipe_files import flattened
+
+_TRACKERS = {"tensorboard": TensorBoardTracker, "wandb": WandBTracker, "mlflow": MLflowTracker}
 
 Log = Callable[[Mapping[str, float], int], None]
 """Takes an epoch's figures, and its number in the run."""
@@ -32,7 +35,8 @@ def tracking(recipe: Recipe, folder: Path | None) -> Iterator[Log]:
 
     with ExitStack() as stack:
         for name in recipe.train.trackers if folder else []:
-            kind = LOGGER_TYPE_TO_CLASS[name]
+            PartialState()  # The trackers log through it, and not all of them create it.
+            kind = _TRACKERS[name]
             tracker = kind("kspd", str(folder)) if kind.requires_logging_directory else kind("kspd")
             tracker.start()
             stack.callback(tracker.finish)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from .._console import warn_once
 from .._data import Splits, View
-from .._embedding import Runner
+from .._embedding import Outputs, Runner
+from .._models import Name
 from .._search import count_positives, retrieval_metrics
 
 _GALLERY_FOR_A_CLASS = 4
@@ -34,9 +34,8 @@ class Validation:
         """The result's `score` ranks the epochs."""
         if not self.views:
             return {}
-        found = runner.collect(self.views, ["predicted" if self._classifies else "embedding"], "Validating")
-        for problem in found.problems:
-            warn_once(f"Left out an image. {problem}")
+        outputs: list[Name] = ["predicted"] if self._classifies else ["embedding"]
+        found = Outputs.joined(runner.run_checked(self.views, outputs, "Validating"))
         if self._classifies:
             targets = self._targets[found.positions]
             right = (found.tensors["predicted"] == targets)[targets >= 0]

@@ -31,8 +31,8 @@ def data_fingerprint(splits: Splits) -> str:
     return hashlib.sha256(json.dumps(_named(splits)).encode()).hexdigest()[:32]
 
 
-def _key(part: int, sample: Sample) -> tuple[int, str, str | None]:
-    return part, sample.path.name, sample.label
+def _key(part: int, sample: Sample) -> tuple[int, str, str, str | None]:
+    return part, sample.path.parent.name, sample.path.name, sample.label
 
 
 def _keeping(splits: Splits, keeps: Callable[[int, Sample], bool]) -> Splits:
@@ -94,7 +94,9 @@ def finished_model(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         return load_model(folder / _MODEL).state_dict()
-    except KSPDError:
+    except KSPDError as error:
+        if not (folder / "checkpoints" / LAST).exists():
+            raise KSPDError(f"{error} Or delete {folder / _MODEL} to train it again.") from error
         delete(folder / _DAMAGED_MODEL)
         (folder / _MODEL).rename(folder / _DAMAGED_MODEL)
         warn(f"{folder / _MODEL} could not be read. It is now {_DAMAGED_MODEL}, and the run writes its model again.")

@@ -37,7 +37,7 @@ def last_weights(run):
     [
         {"loss.metric.MultiSimilarityLoss.miner": "MultiSimilarityMiner", "model.horde.dim": 16},
         {"loss.metric.ProxyAnchorLoss.weight": 0.1, "train.cache": False, "train.trained_stages": "all"},
-        {"train.batch_size": 7, "train.micro_batch_size": 3},
+        {"train.batch_size": 7, "train.micro_batch_size": 3, "train.trained_stages": "all"},
     ],
     ids=["pairs", "proxies", "an odd batch"],
 )

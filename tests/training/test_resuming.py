@@ -136,6 +136,24 @@ def test_an_image_that_goes_bad_stops_neither_the_run_nor_its_resume(photos, tmp
     assert (metrics["skipped"], metrics["recall@1"]) == (2, 1)
 
 
+def test_a_disk_that_goes_before_the_last_fit_stops_the_run_and_loses_nothing(photos, tmp_path, at_step):
+    data, settings = shutil.copytree(photos, tmp_path / "data"), TINY | {"train.cache": False, "data.val_fraction": 0}
+    kr.train("cpu", settings | {"data.root": data}, out=tmp_path / "straight")
+    at_step(16, lambda terms: shutil.rmtree(data / "train/class0"))  # The last of four epochs of four steps.
+    with pytest.raises(kr.KSPDError, match="Too many images"):
+        kr.train("cpu", settings | {"data.root": data}, out=tmp_path / "run")
+    resume(tmp_path / "run", {"data.root": photos})
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), atol=0, rtol=0)
+
+
+def test_the_first_fit_is_saved_before_any_step(photos, tmp_path, at_step, capsys):
+    at_step(1, lambda terms: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path)
+    assert resume(tmp_path)["recall@1"] == 1
+    assert "Going on from step 0 of stage 0" in capsys.readouterr().err
+
+
 def test_running_out_of_memory_names_a_remedy_that_works(photos, tmp_path, at_step):
     at_step(8, lambda terms: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(kr.KSPDError, match=r"--resume and train\.micro_batch_size=4"):
