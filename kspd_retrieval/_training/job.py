@@ -7,7 +7,7 @@ from .._distributed import Processes
 from .._embedding import Cache
 from .examples import Examples
 from .keeping import Keeper
-from .loop import run_loop
+from .loop import Loop
 from .phases import Phase
 from .plan import plan
 from .recipe import Recipe
@@ -48,4 +48,4 @@ class Job:
         processes = self.runner.processes
         keeper, validation = Keeper(phases[0].objective, processes, folder), Validation(self.splits, self.model.classes)
         with tracking(self.recipe, folder if processes.is_main else None) as log:
-            return run_loop(phases, keeper, validation, log).history
+            return Loop(keeper, validation, log).run(phases).history

@@ -38,9 +38,9 @@ class Keeper:
     def keep_last(self, state: Progress, optimizer: OptimizerState) -> None:
         self._write(LAST, state, optimizer)
 
-    def keep_if_best(self, state: Progress) -> None:
-        """Judges the history's last row. Of equal ones, the later is kept."""
-        score = self._processes.from_main(lambda: state.history[-1].get("val score"))
+    def keep_if_best(self, state: Progress, figures: dict[str, float]) -> None:
+        """Of equal scores, the later is kept."""
+        score = self._processes.from_main(lambda: figures.get("val score"))
         if score is not None and score >= (state.best or 0):
             state.best = score
             self._write(BEST, state, OptimizerState())
@@ -48,8 +48,8 @@ class Keeper:
     def load_best(self, state: Progress) -> None:
         if state.best is not None and (best := self._read(BEST)):
             self._load(best, BEST)
-            row = best.progress.history[-1]
-            say(f"Keeping stage {row['stage']}, epoch {row['epoch']}, which validated best.")
+            stage, epoch = best.progress.stage, best.progress.epochs_done
+            say(f"Keeping {f'stage {stage}, epoch {epoch}' if epoch else 'the first fit'}, which validated best.")
 
     def _file(self, name: str) -> Path:
         assert self.folder is not None

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from .._console import duration, say
 from .checkpoints import Progress
@@ -17,58 +18,75 @@ from .validation import Validation
 _SIGTERM_STATUS = 143
 
 
-def run_loop(phases: list[Phase], keeper: Keeper, validation: Validation, log: Log) -> Progress:
-    """Go on from the keeper's last checkpoint. The model ends with the weights that validated best, or the last.
+@dataclass(frozen=True)
+class Loop:
+    """Runs phases in turn. After each epoch it validates, logs and saves."""
 
-    Each phase is taken off the list as it starts, so that its cache and its optimizer end with it.
-    """
-    saved = keeper.resume()
-    state = saved.progress if saved else Progress(stage=0)
-    if saved:  # What remains is the later stages, and this one if it has epochs left.
-        phases[:] = [phase for phase in phases if (phase.stage, phase.epochs) > (state.stage, state.epochs_done)]
-    if phases and keeper.folder:
-        say(f"Estimated time: about {duration(estimated_seconds(phases, state))}.")
+    keeper: Keeper
+    validation: Validation
+    log: Log
 
-    while phases:
-        phase, clock = phases.pop(0), time.perf_counter()
-        if phase.stage != state.stage:
-            state.stage, state.step, saved = phase.stage, 0, None
-        phase.begin(saved)
-        if not phase.epochs:
-            keeper.keep_last(state, phase.state())
-        for epoch in range(state.epochs_done, phase.epochs):
-            with _watching_sigterm() as signalled:
-                start = time.perf_counter()
-                stopping = _take_steps(phase, epoch, state, signalled)
-                if state.step == (epoch + 1) * phase.steps:
-                    # Without checkpoints there is no best epoch to keep, and only the last one's figures matter.
-                    validates = keeper.folder is not None or epoch + 1 == phase.epochs
-                    row = epoch_figures(phase, state, validation(phase.reads) if validates else {})
-                    state.end_epoch(row, time.perf_counter() - clock)
-                    log(row, len(state.history))
-                    if keeper.folder:
-                        say(epoch_line(phase, epoch, row, time.perf_counter() - start))
-                    keeper.keep_if_best(state)
-                keeper.keep_last(state, phase.state())
-            if stopping or phase.reads.processes.any(signalled.is_set()):
-                say(f"Stopped after step {state.step:,} of stage {state.stage}. Give the same command with --resume.")
-                raise SystemExit(_SIGTERM_STATUS)
-            clock = time.perf_counter()
-    keeper.load_best(state)
-    return state
+    def run(self, phases: list[Phase]) -> Progress:
+        """Go on from the keeper's last checkpoint. The model ends with the weights that validated best, or the last.
 
+        Each phase is taken off the list as it starts, so that its cache and its optimizer end with it.
+        """
+        saved = self.keeper.resume()
+        state = saved.progress if saved else Progress(stage=0)
+        if saved:  # What remains is the later stages, and this one if it has epochs left.
+            phases[:] = [phase for phase in phases if (phase.stage, phase.epochs) > (state.stage, state.epochs_done)]
+        if phases and self.keeper.folder:
+            say(f"Estimated time: about {duration(estimated_seconds(phases, state))}.")
 
-def _take_steps(phase: Phase, epoch: int, state: Progress, signalled: threading.Event) -> bool:
-    """The rest of the epoch. Returns whether a signal cut it short."""
-    try:
-        for terms in phase.take_steps(epoch, state.step - epoch * phase.steps):
-            state.count_step(terms)
-            if phase.reads.processes.any(signalled.is_set()):
-                return True
-        return False
-    finally:
+        while phases:
+            phase, start = phases.pop(0), time.perf_counter()
+            if phase.stage != state.stage:
+                state.stage, state.step, saved = phase.stage, 0, None
+            phase.begin(saved)
+            if phase.epochs:  # Now, so that filling a cache does not count as the first epoch's time.
+                phase.reads.source.prepare(self.validation.views)
+            else:
+                self._keep_start(phase, state)
+            while state.epochs_done < phase.epochs:
+                self._run_epoch(phase, state, time.perf_counter() if phase.steps else start)
+        self.keeper.load_best(state)
+        return state
+
+    def _keep_start(self, phase: Phase, state: Progress) -> None:
+        """The first fit competes for the best too: with thousands of classes, the first steps can make it worse."""
+        if self.keeper.folder:
+            figures = epoch_figures(phase, state, self.validation(phase.reads))
+            say(epoch_line(phase, 0, figures, 0))
+            self.keeper.keep_if_best(state, figures)
+            self.keeper.keep_last(state, phase.state())
+
+    def _run_epoch(self, phase: Phase, state: Progress, start: float) -> None:
+        """The rest of the current epoch, or as much of it as comes before a SIGTERM."""
+        epoch, processes = state.epochs_done, phase.reads.processes
+        with _watching_sigterm() as signalled:
+            for terms in phase.take_steps(epoch, state.step - epoch * phase.steps):
+                state.count_step(terms)
+                if processes.any(signalled.is_set()):
+                    break
+            if state.step == (epoch + 1) * phase.steps:
+                self._end_epoch(phase, state, start)
+            self.keeper.keep_last(state, phase.state())
+        if processes.any(signalled.is_set()):
+            say(f"Stopped after step {state.step:,} of stage {state.stage}. Give the same command with --resume.")
+            raise SystemExit(_SIGTERM_STATUS)
+
+    def _end_epoch(self, phase: Phase, state: Progress, start: float) -> None:
+        epoch, keeps = state.epochs_done, self.keeper.folder is not None
         phase.objective.eval()
         phase.reads.encoder.eval()
+        # Without checkpoints there is no best epoch to keep, and only the last one's figures matter.
+        validated = self.validation(phase.reads) if keeps or epoch + 1 == phase.epochs else {}
+        figures, seconds = epoch_figures(phase, state, validated), time.perf_counter() - start
+        state.end_epoch(figures, seconds)
+        self.log(figures, len(state.history))
+        if keeps:
+            say(epoch_line(phase, epoch, figures, seconds))
+        self.keeper.keep_if_best(state, figures)
 
 
 @contextmanager

@@ -36,6 +36,6 @@ def epoch_line(phase: Phase, epoch: int, figures: dict[str, float], seconds: flo
     forms = {name: ".1%" if name.startswith("val ") else ".4g" for name in figures if name != "val score"}
     shown = "  ".join(f"{name} {figures[name]:{form}}" for name, form in forms.items())
     if not phase.steps:
-        return f"Stage {phase.stage}, the head fitted again.  {shown}".strip()
+        return f"Stage {phase.stage}, the head fitted{' again' if phase.stage else ''}.  {shown}".strip()
     left = duration(seconds * (phase.epochs - epoch - 1))
     return f"Stage {phase.stage}, epoch {epoch + 1}/{phase.epochs}:  {shown}  ({left} left in this stage)"

@@ -33,7 +33,7 @@ class Phase(ABC):
 
     Attributes:
         stage: Its number in the run's history and checkpoints.
-        epochs: Each ends in a validation and a row of the history. A fit has one, or none if it only starts the run.
+        epochs: Each ends in a row of the history. A fit has one, or none if it only starts the run.
         reads: Gives the images, or whatever is cached of them.
         passes: Its cost, in forward passes over the training images.
     """

@@ -66,6 +66,12 @@ def test_the_model_is_that_of_the_best_epoch_and_not_the_last(lookalikes, tmp_pa
     assert metrics["top1"] > 0.7
 
 
+def test_the_first_fit_is_kept_where_every_epoch_is_worse(lookalikes, tmp_path, capsys):
+    ruinous = {"train.neck_lr": 10.0, "train.head_lr": 0.0, "train.epochs": 0, "data.val_fraction": 0.4}
+    assert kr.train("cpu", TINY | ruinous | {"data.root": lookalikes}, out=tmp_path)["top1"] > 0.7
+    assert "Keeping the first fit" in capsys.readouterr().err
+
+
 def test_a_transformer_trains_its_last_blocks(trained):
     settings = {"model.backbone": "test_vit", "train.lr": 1e-3, "train.head_epochs": 0}
     (start, _), (model, history) = (trained(settings | {"train.epochs": epochs}) for epochs in (0, 4))
