@@ -31,4 +31,5 @@ class HORDE(nn.Module):
         """(B, C, H, W) to (B, order - 1, embed_dim), each at unit length."""
         moments = self.pool(last_map).split(self.pool.dim, 1)
         embeddings = [project(moment) for project, moment in zip(self.projections, moments, strict=True)]
-        return unit(torch.stack(embeddings, 1).float())
+        stacked = torch.stack(embeddings, 1)
+        return unit(stacked.to(torch.promote_types(stacked.dtype, torch.float32)))

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import math
+from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
@@ -39,6 +41,15 @@ def _create(kind: str, module: ModuleType, name: str, options: dict[str, Any], *
         raise KSPDError(f"Cannot make the {kind} {name}: {error}. Its options are: {', '.join(own)}.") from error
 
 
+def _with_margin_in_degrees(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 of the library takes ArcFace's margin in degrees, and version 3 in radians. Above π it is degrees."""
+    margin = options.get("margin")
+    wants_radians = name.endswith("ArcFaceLoss") and not version("pytorch-metric-learning").startswith("2.")
+    if wants_radians and isinstance(margin, int | float) and margin > math.pi:
+        return options | {"margin": math.radians(margin)}
+    return options
+
+
 class _SetDistance(distances.BaseDistance):
     """A distance between feature maps. The library takes only rows, so a map comes flattened."""
 
@@ -72,7 +83,7 @@ class Metric(nn.Module):
             else:
                 shared["distance"] = _create("distance", distances, settings.distance, {})
         sizes = {"num_classes": classes, "embedding_size": size}
-        self.loss = _create("loss", losses, name, settings.options | shared, **sizes)
+        self.loss = _create("loss", losses, name, _with_margin_in_degrees(name, settings.options) | shared, **sizes)
         self.miner = settings.miner and _create("miner", miners, settings.miner, settings.miner_options | shared)
         self.needs_pairs = not any(p.ndim > 1 for p in self.loss.parameters())  # Proxies stand in for pairs.
         if self.on_maps and (settings.memory or not self.needs_pairs):

@@ -52,7 +52,7 @@ class Objective(nn.Module):
             if not metric.on_maps:
                 terms[name] = metric.weight * metric(unit(features), targets)
             elif "last_map" in encoded:
-                terms[name] = metric.weight * metric(encoded["last_map"].float().flatten(1), targets)
+                terms[name] = metric.weight * metric(encoded["last_map"].to(features.dtype).flatten(1), targets)
         if "orders" in encoded:
             orders: Any = zip(encoded["orders"].unbind(1), self.of_orders, strict=True)
             terms["horde"] = sum(m.weight * m(x, targets) for x, own in orders for m in own.children())

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not OTHER, reason="KSPD_OTHER
 
 # With as many values as classes, proxies that are loaded the wrong way round still have the right shape.
 LOSSES = {f"loss.metric.{name}Loss.weight": 0.1 for name in ("ArcFace", "ProxyAnchor", "SoftTriple", "Margin")}
+LOSSES["loss.metric.ArcFaceLoss.options.margin"] = 20  # The versions take it in different units.
 SETTINGS = TINY | LOSSES | {"model.embed_dim": 4, "loss.metric.MultiSimilarityLoss.memory": 20, "train.head_lr": 0.03}
 
 
