@@ -15,6 +15,7 @@ from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import Cache, Runner, cached, fit_to_classes, labelled_fit
 
 CPU = Processes.single("cpu")
+ROUNDING = 1e-3  # Another batch size rounds otherwise, and the fit to a tiny random network magnifies that.
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_the_model_gets_what_timms_own_transform_gives(crop_mode):
 def test_embedding_finds_a_batch_that_fits(runner, views):
     expected = embeddings(runner, views)
     runner.model.backbone.register_forward_pre_hook(lambda _, x: torch.empty(2**58 * (len(*x) > 5)).sum() * 0 + x[0])
-    torch.testing.assert_close(embeddings(runner, views), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(embeddings(runner, views), expected, atol=ROUNDING, rtol=0)
     assert runner.batch_size == 3  # From 24, through 12 and 6.
 
 
@@ -56,7 +57,7 @@ def test_a_cache_gives_the_same_outputs_and_remembers_what_could_not_be_read(run
     found = from_maps.collect(views, ["embedding"], "")
     assert (found.positions, found.problems) == (expected.positions, expected.problems)
     assert 3 not in found.positions
-    torch.testing.assert_close(found.tensors, expected.tensors, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found.tensors, expected.tensors, atol=ROUNDING, rtol=0)
 
 
 def test_a_cache_that_fits_on_no_disk_is_done_without(runner, caplog):

@@ -119,7 +119,7 @@ def test_two_processes_evaluate_and_index_as_one(run, photos, tmp_path):
     )
     for other in others:
         assert [(m.id, m.path, m.label) for m in one] == [(m.id, m.path, m.label) for m in other]
-        np.testing.assert_allclose([m.score for m in one], [m.score for m in other], atol=1e-4)
+        np.testing.assert_allclose([m.score for m in one], [m.score for m in other], atol=1e-3)
 
 
 def test_a_users_own_ddp_loop_trains_a_model_that_can_be_indexed(photos, tmp_path):
