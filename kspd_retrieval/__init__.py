@@ -16,6 +16,7 @@ from ._pooling import KSPDPool, create_pool, list_pools
 if TYPE_CHECKING:
     from ._index import Index, Match, Result
     from ._workflows.evaluate import evaluate
+    from ._workflows.fit_head import fit_head
     from ._workflows.train import train
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "create_pool",
     "emd",
     "evaluate",
+    "fit_head",
     "list_pools",
     "load_model",
     "match_kernel",
@@ -45,6 +47,7 @@ _LAZY = {
     "Match": "._index",
     "Result": "._index",
     "evaluate": "._workflows.evaluate",
+    "fit_head": "._workflows.fit_head",
     "train": "._workflows.train",
 }
 

@@ -142,7 +142,7 @@ def compare(
     data: Data,
     /,
     *settings: str,
-    pools: str = "avg,gem,kspd",
+    pools: str | None = None,
     seeds: int = 3,
     out: str,
     split: Split = None,
@@ -155,20 +155,22 @@ def compare(
 
     Args:
         settings: KEY=VALUE, on top of the recipe `compare`. A key that is set here is not searched.
-        pools: Names, with commas between them.
+        pools: Names, with commas between them. The default is avg,gem,kspd, and cls where the backbone has a token.
         seeds: How many runs each pool's mean and spread come from.
         out: A folder for the results and their page.
     """
-    from .._reports import aligned, comparison_table
+    from .._reports import LEAD_NOTE, aligned, comparison_table
     from .._training import parse_overrides
     from .._workflows.compare import as_json, compare
 
-    names = list(dict.fromkeys(pools.replace(",", " ").split()))
+    names = None if pools is None else list(dict.fromkeys(pools.replace(",", " ").split()))
     rows = compare(data, split, parse_overrides(settings), names, seeds, out, device)
     if json:
         show_json(as_json(rows))
     else:
         show(aligned(comparison_table(rows)))
+        if any(row.leads for row in rows):
+            say(LEAD_NOTE)
     say(f"The page is {Path(out, 'compare.html')}.")
 
 

@@ -20,6 +20,7 @@ index = App(
 
 Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder.")]
 Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
+ImageSize = Annotated[int | None, Parameter(help="The side in pixels at which a backbone sees the images.")]
 _PRESETS = "auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string."
 
 
@@ -33,6 +34,7 @@ def build(
     preset: Annotated[str, Parameter(help=_PRESETS)] = "auto",
     split: Split = None,
     device: Device = None,
+    image_size: ImageSize = None,
 ) -> None:
     """Embed DATA into a new index. The same command goes on with a build that was interrupted.
 
@@ -43,7 +45,8 @@ def build(
     """
     from .._index import Index
 
-    say(f"{folder} holds {len(Index.build(folder, data, model, preset=preset, split=split, device=device)):,} images.")
+    built = Index.build(folder, data, model, preset=preset, split=split, device=device, image_size=image_size)
+    say(f"{folder} holds {len(built):,} images.")
 
 
 @index.command
@@ -95,6 +98,7 @@ def rebuild(
     model: str | None = None,
     preset: Annotated[str | None, Parameter(help=_PRESETS)] = None,
     device: Device = None,
+    image_size: ImageSize = None,
 ) -> None:
     """Move to another preset or model, all at once and keeping the ids.
 
@@ -105,7 +109,7 @@ def rebuild(
     """
     from .._index import Index
 
-    Index(folder, device).rebuild(model, preset=preset)
+    Index(folder, device).rebuild(model, preset=preset, image_size=image_size)
     say(f"Rebuilt {folder}.")
 
 

@@ -21,7 +21,9 @@ Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
 Json = Annotated[bool, Parameter(help="Print one JSON document.")]
 Html = Annotated[str | None, Parameter(help="Also write the results as one page with pictures.")]
-Rerank = Annotated[str | None, Parameter(help="Order the first results again: qe, keypoints, sum, mmd or emd.")]
+Rerank = Annotated[
+    str | None, Parameter(help="Order the first results again: reciprocal, qe, patches, keypoints, sum, mmd or emd.")
+]
 
 
 def show(text: str) -> None:

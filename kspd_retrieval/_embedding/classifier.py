@@ -7,7 +7,7 @@ from .._pooling import unit
 from .moments import Moments
 
 # Times the descriptors' mean square length. Within a point or so of the best for first- and second-order pools alike.
-_RIDGE_PENALTY = 0.3
+RIDGE_PENALTY = 0.3
 # Ridge regression aims at 1 for the right class and 0 for the others. As logits, this margin is fairly sure.
 _MARGIN = 8.0
 _COSINE_SCALE = 20.0  # Enough for a cosine of 0.7 to outweigh 100,000 classes at 0.
@@ -15,7 +15,7 @@ _EVEN_SIZES = 10  # The largest class, in times the smallest.
 
 
 def _penalty(moments: Moments) -> float:
-    return _RIDGE_PENALTY * moments.mean_square + 1e-12
+    return RIDGE_PENALTY * moments.mean_square + 1e-12
 
 
 def ridge(moments: Moments) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._pooling import unit
 from .classifier import ridge
 from .moments import Moments, principal_directions
 
@@ -11,6 +12,8 @@ _WINDOWS_SHARE = 0.6
 _WINDOWS_WEIGHT, _RANDOM_WEIGHT = 0.7, 0.4
 # The variance within classes is a difference of two sums. Below this share of the whole, it may be their rounding.
 _LEAST_WITHIN = 1e-3
+# More neighbours, or stronger whitening, gain a little on large classes and lose on classes of two or three images.
+_NEIGHBOURS, _NEIGHBOUR_WHITENING, _ROUNDS = 5, 2.0, 2
 
 
 def _completed(fitted: Tensor, directions: Tensor, dim: int, weight: float) -> Tensor:
@@ -22,23 +25,47 @@ def _completed(fitted: Tensor, directions: Tensor, dim: int, weight: float) -> T
     return torch.cat([fitted, (random - (random @ directions.T) @ directions) * (weight / dim**0.5)])
 
 
-def by_variance(x: Tensor, dim: int) -> Tensor:
-    """(dim, d), without labels: the principal directions, the strongest of them damped a little."""
+def damping_of(scatter: Tensor, whitening: float, least_mean: Tensor | float = 1e-20) -> Tensor:
+    """Symmetric. It scales a direction with the variance λ in `scatter` by `(1 + whitening · λ / mean λ)^(-1/2)`."""
+    variances, axes = torch.linalg.eigh(scatter.double())
+    scales = (1 + whitening * variances.clamp_min(0) / variances.mean().clamp_min(least_mean)).rsqrt()
+    return (axes * scales) @ axes.T
+
+
+def _mutual_neighbours(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The pairs of rows in which each is among the other's nearest by cosine, as two lists of positions."""
+    cosines = (unit(x) @ unit(x).T).fill_diagonal_(-2)
+    nearest = cosines.topk(min(_NEIGHBOURS, len(x) - 1)).indices
+    chosen = torch.zeros_like(cosines, dtype=torch.bool).scatter_(1, nearest, True)
+    first, second = (chosen & chosen.T).triu().nonzero(as_tuple=True)
+    return first, second
+
+
+def by_neighbours(x: Tensor, dim: int) -> Tensor:
+    """(dim, d), without labels: the principal directions, less the ways in which neighbouring images differ.
+
+    Mutual neighbours mostly show the same kind of thing. So what differs between them is pose, light or background,
+    and is damped as `by_classes` damps what varies within classes. That gives better neighbours for a second round.
+    """
     directions, variances = principal_directions(x, dim)
-    return _completed(directions * (1 + variances / (2 * variances.mean()))[:, None] ** -0.25, directions, dim, 1)
+    if not len(directions):
+        return _completed(directions, directions, dim, 1)
+    coordinates = x @ directions.T
+    damping = torch.diag((1 + variances / (2 * variances.mean())) ** -0.25)
+    for _ in range(_ROUNDS):
+        first, second = _mutual_neighbours(coordinates @ damping)
+        differences = coordinates[first] - coordinates[second]
+        least = _LEAST_WITHIN * len(first) * variances.mean().item() + 1e-20  # They may all be exact copies.
+        damping = damping_of(differences.T @ differences, _NEIGHBOUR_WHITENING, least).to(x.dtype)
+    return _completed(damping @ directions, directions, dim, 1)
 
 
 def _damping(moments: Moments, size: int, whitening: float) -> Tensor:
-    """Symmetric, within the first `size` principal directions.
-
-    It scales a direction that has the variance λ within classes by `(1 + whitening · λ / mean λ)^(-1/2)`.
-    """
+    """Of what varies within classes, in the first `size` principal directions."""
     squares = moments.squares[:size].double()
     between = moments.sums[:, :size].double() / moments.counts.clamp_min(1).sqrt()[:, None]
-    variances, axes = torch.linalg.eigh(torch.diag(squares) - between.T @ between)
-    mean = torch.maximum(variances.mean(), _LEAST_WITHIN * squares.mean())
-    scales = (1 + whitening * variances.clamp_min(0) / mean).rsqrt()
-    return ((axes * scales) @ axes.T).to(moments.squares.dtype)
+    within = torch.diag(squares) - between.T @ between
+    return damping_of(within, whitening, _LEAST_WITHIN * squares.mean()).to(moments.squares.dtype)
 
 
 def by_classes(moments: Moments, dim: int, whitening: float, emphasis: float, windows: Tensor | None = None) -> Tensor:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._data import Sample, View
-from .._models import Name, PooledNet, Tensors
+from .._models import PooledNet
 from .._pooling import unit
-from .compression import by_variance
+from .compression import by_neighbours
 from .runner import Outputs, Runner
 
 T = TypeVar("T")
@@ -38,10 +38,6 @@ def fitting_device(model: PooledNet) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def _maps_in(tensors: Tensors) -> list[Tensor]:
-    return [stage.float() for stage in tensors.values()]
-
-
 def initialize_pools(runner: Runner, views: Sequence[View]) -> None:
     """Fit channel reductions, codebooks and mixtures, identically on every process."""
     model = runner.model
@@ -53,7 +49,7 @@ def initialize_pools(runner: Runner, views: Sequence[View]) -> None:
     found = runner.collect(chosen, runner.encoder.maps, "Sampling")
 
     def fit() -> None:
-        maps = model.focused(_maps_in(found.tensors))
+        maps = model.focused({name: tensor.float() for name, tensor in found.tensors.items()})
         for stage, pool in pools:
             pool.initialize(maps[stage].to(runner.processes.device))
 
@@ -71,8 +67,9 @@ def describe_windows(runner: Runner, views: Sequence[View]) -> Iterator[Tensor]:
 
     for batch in runner.run(some_of(views, _IMAGES_FOR_WINDOWS), runner.encoder.maps, "Sampling"):
         for down, across in itertools.product(_WINDOW_SPANS, repeat=2) if batch.positions else ():
-            window: dict[Name, Tensor] = {
-                name: m[:, :, part(m.shape[2], down), part(m.shape[3], across)] for name, m in batch.tensors.items()
+            window = {
+                name: m if name == "token" else m[:, :, part(m.shape[2], down), part(m.shape[3], across)]
+                for name, m in batch.tensors.items()
             }
             yield runner.encode(window, ["descriptor"])["descriptor"]
 
@@ -98,7 +95,7 @@ def sketch(model: PooledNet, descriptors: Tensor) -> Tensor:
 
 def sketch_all(model: PooledNet, batches: Iterable[Outputs], device: torch.device) -> tuple[Tensor, list[int]]:
     """The sketches of the batches' descriptors, on `device`, and the positions of their views."""
-    parts, positions = [torch.empty(0, model.neck.folded, device=device)], []
+    parts, positions = [torch.empty(0, model.neck.sketch_size, device=device)], []
     for batch in batches:
         if batch.positions:
             parts.append(sketch(model, batch.tensors["descriptor"]).to(device))
@@ -122,10 +119,9 @@ def fit_to_collection(runner: Runner, samples: Sequence[Sample]) -> dict[Path, n
     initialize_pools(runner, views)
     batches = fit_statistics(model, runner.run(views, ["descriptor"], "Describing"))
     sketches, read = sketch_all(model, batches, fitting_device(model))
-    if not read:
+    if not read or model.neck.projection is None:
         return {}
-    set_projection(model, by_variance(sketches, model.neck.out_features))
+    set_projection(model, by_neighbours(sketches, model.neck.out_features))
     runner.processes.copy_from_main(model)
-    assert model.neck.projection is not None
     vectors = unit(sketches @ model.neck.projection.weight.detach().to(sketches).T).cpu().numpy()
     return {chosen[position].path: vector for position, vector in zip(read, vectors, strict=True)}

@@ -20,11 +20,13 @@ from .fitting import (
 )
 from .moments import Labelled, moments_of
 from .runner import Runner
+from .weighing import weigh_parts
 
 _VALUES_IN_A_SAMPLE = 2**28
 _LENGTHS_MEASURED = 1024
-# What separates the training classes is worth less to a search among other ones.
-_EMPHASIS_FOR_SEEN, _EMPHASIS_FOR_UNSEEN = 0.7, 0.3
+# What separates the training classes is worth less to a search among other ones. Among the same ones, more of it
+# raises MAP@R and lowers recall@8: the classes shrink to points, and a wrong first match brings its whole class along.
+_EMPHASIS_FOR_SEEN, _EMPHASIS_FOR_UNSEEN = 0.45, 0.3
 
 
 def sample_of_classes(targets: np.ndarray, size: int) -> np.ndarray:
@@ -59,7 +61,8 @@ def fit_to_classes(
     """
     model, neck, device = runner.model, runner.model.neck, fitting_device(runner.model)
     runner.source.prepare(views)
-    chosen = sample_of_classes(targets, min(MAX_SAMPLE, _VALUES_IN_A_SAMPLE // neck.folded))
+    weigh_parts(runner, views, targets, whitening, unseen)
+    chosen = sample_of_classes(targets, min(MAX_SAMPLE, _VALUES_IN_A_SAMPLE // neck.sketch_size))
     sampled = [views[i] for i in chosen]
     batches = fit_statistics(model, runner.run_checked(sampled, ["descriptor"], "Describing"))
     if neck.projection is None and not (classifier and model.num_classes):
@@ -79,7 +82,7 @@ def fit_to_classes(
     if neck.projection is not None:
         windows = None
         # They serve new classes alone, and more images than values leave them no direction to add.
-        if unseen and len(sample) < neck.folded:
+        if unseen and len(sample) < neck.sketch_size:
             windows = torch.cat([sketch(model, part).to(device) for part in describe_windows(maps or runner, sampled)])
         emphasis = _EMPHASIS_FOR_UNSEEN if unseen else _EMPHASIS_FOR_SEEN
         rows = set_projection(model, by_classes(moments, neck.out_features, whitening, emphasis, windows))

@@ -13,7 +13,7 @@ from .._distributed import Processes
 from .._embedding import Chunk, Runner, VectorFile, embed_samples, fit_to_collection
 from .._errors import KSPDError
 from .._files import delete, require_unused, write_text
-from .._models import CATALOGUE, ModelSource, PooledNet, fingerprint, load_model, names_backbone, own_model
+from .._models import CATALOGUE, ModelSource, PooledNet, best_model, fingerprint, load_model, names_backbone, own_model
 from .catalogue import Catalogue, Settings, create_catalogue, transaction
 from .items import Changes, Listing, Update
 from .presets import empty_index
@@ -111,13 +111,22 @@ def _in_commits(chunks: Iterable[Chunk], catalogue: Catalogue) -> Iterator[Chunk
             committed = catalogue.settings.count
 
 
-def build(folder: Path, listing: Listing, source: ModelSource | None, preset: str, processes: Processes) -> None:
+def build(
+    folder: Path,
+    listing: Listing,
+    source: ModelSource | None,
+    preset: str,
+    image_size: int | None,
+    processes: Processes,
+) -> None:
     """Build in a hidden folder beside `folder`, which a later call with the same DATA and MODEL goes on in."""
     remedy = ", or use `kspd index add`" if (folder / CATALOGUE).exists() else ""
     processes.from_main(lambda: require_unused(folder, remedy))
     if (place := folder.resolve()).is_mount():
         raise KSPDError(f"{folder} is a mount point, which a finished index cannot replace. Name a folder inside it.")
-    model = own_model(source)
+    if listing.vectors is not None and image_size is not None:
+        raise KSPDError(f"{listing.vectors.file} holds vectors, which have no image size. Leave that out.")
+    model = best_model(source, image_size) if listing.vectors is None else own_model(source)
     empty_index(preset, len(listing.samples), model.embedding_size)
     request = {"data": repr(listing.source), "model": fingerprint(model)}
     if listing.vectors is not None:
@@ -171,8 +180,12 @@ def build(folder: Path, listing: Listing, source: ModelSource | None, preset: st
             raise
 
 
-def rebuild(folder: Path, source: ModelSource | None, preset: str | None, processes: Processes) -> None:
-    model = None if source is None else own_model(source)
+def rebuild(
+    folder: Path, source: ModelSource | None, preset: str | None, image_size: int | None, processes: Processes
+) -> None:
+    if source is None and image_size is not None:
+        raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
+    model = None if source is None else best_model(source, image_size)
     with ExitStack() as stack:
         writer = _Writer(stack)
         settings = processes.from_main(lambda: writer.begin(folder))

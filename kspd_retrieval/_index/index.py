@@ -16,7 +16,7 @@ from .._embedding import Runner
 from .._errors import KSPDError, require_count
 from .._files import StrPath, absolute
 from .._models import ModelSource
-from .._search.rerank import DEPTH, EXPANSION, require_reranker
+from .._search.rerank import BY_VECTORS, depth_of, is_local, require_reranker
 from . import changing, querying
 from .catalogue import Catalogue, transaction
 from .items import Changes, Listing, rows_to_remove
@@ -59,6 +59,7 @@ class Index:
         preset: str = AUTO,
         split: str | None = None,
         device: str | None = None,
+        image_size: int | None = None,
     ) -> Self:
         """Embed DATA into a new index. The same call goes on with a build that was interrupted.
 
@@ -66,8 +67,9 @@ class Index:
             data: A folder, a table, a benchmark's layout, or the `.npz` that `model` wrote.
             model: See `load_model`. A backbone's name gets a compression fitted on these images.
             preset: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a FAISS factory string.
+            image_size: The side in pixels at which a backbone sees the images. The default is the backbone's own.
         """
-        changing.build(absolute(path), Listing.read(data, split), model, preset, Processes.launched(device))
+        changing.build(absolute(path), Listing.read(data, split), model, preset, image_size, Processes.launched(device))
         return cls(path, device)
 
     @classmethod
@@ -169,9 +171,11 @@ class Index:
             catalogue.delete(rows)
         return len(rows)
 
-    def rebuild(self, model: ModelSource | None = None, *, preset: str | None = None) -> None:
+    def rebuild(
+        self, model: ModelSource | None = None, *, preset: str | None = None, image_size: int | None = None
+    ) -> None:
         """Move to another preset, which embeds nothing, or to another model. The ids stay."""
-        changing.rebuild(self._open_folder(), model, preset, Processes.launched(self._device))
+        changing.rebuild(self._open_folder(), model, preset, image_size, Processes.launched(self._device))
 
     def query(
         self,
@@ -190,7 +194,8 @@ class Index:
             box: Search for this part alone: left, top, right and bottom, in pixels.
             label: Search only among these labels.
             one_per_label: Keep only each label's best match.
-            rerank: "qe", "keypoints", "sum", "mmd" or "emd" orders the first 20 or `k` results again.
+            rerank: Order the first results again: by their vectors, with "reciprocal" or "qe", or by their images,
+                with "patches", "keypoints", "sum", "mmd" or "emd".
         """
         image = image if box is None else querying.cropped(image, box)
         return self.query_many([image], k, label=label, one_per_label=one_per_label, rerank=rerank)[0]
@@ -210,10 +215,11 @@ class Index:
         require_reranker(rerank)
         queries: list[Any] = [querying.rereadable(image) for image in images]
         pictures = [i for i, query in enumerate(queries) if not querying.is_vector(query)]
-        local = rerank not in (None, EXPANSION)
+        local = is_local(rerank)
         if local and len(pictures) < len(queries):
-            raise KSPDError(f"The re-ranker {rerank} needs the query's picture, not its vector. Use {EXPANSION}.")
-        labels, depth = self._checked(k, label), max(k, DEPTH) if rerank else k
+            others = " or ".join(BY_VECTORS)
+            raise KSPDError(f"The re-ranker {rerank} needs the query's picture, not its vector. Use {others}.")
+        labels, depth = self._checked(k, label), max(k, depth_of(rerank))
 
         def work(catalogue: Catalogue) -> list[Result]:
             vectors = np.empty((len(queries), catalogue.settings.dim), np.float32)
@@ -227,10 +233,11 @@ class Index:
                 vectors[pictures] = encoded["embedding"].numpy()
             rankings = self._searcher_of(catalogue).search(catalogue, vectors, depth, labels, one_per_label)
             for i, ranking in enumerate(rankings):
-                if rerank == EXPANSION and ranking:
-                    rankings[i] = querying.expanded(catalogue, vectors[i], ranking)
+                if rerank and ranking and local:
+                    maps = {name: encoded[name][i : i + 1] for name in runner.encoder.maps}
+                    rankings[i] = querying.by_images(runner, rerank, maps, ranking)
                 elif rerank and ranking:
-                    rankings[i] = querying.matched(runner, rerank, encoded["last_map"][i], ranking)
+                    rankings[i] = querying.by_vectors(catalogue, rerank, vectors[i], ranking)
             return [Result.of([match for _, match in ranking[:k]]) for ranking in rankings]
 
         return self._read(work)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._console import warn
 from .._data import ImageSource, View, read_image
-from .._embedding import Runner, unit_vectors
+from .._embedding import Runner, join_rows, unit_vectors
 from .._errors import KSPDError
 from .._models import Name, Tensors
 from .._search import rerank
@@ -50,8 +50,8 @@ def rereadable(query: Query) -> Query:
 
 
 def embed_queries(runner: Runner, images: Sequence[ImageSource], with_maps: bool) -> Tensors:
-    """The "embedding", and on request the "last_map"."""
-    outputs: list[Name] = ["embedding", "last_map"] if with_maps else ["embedding"]
+    """The "embedding", and on request the backbone's outputs."""
+    outputs: list[Name] = ["embedding", *runner.encoder.maps] if with_maps else ["embedding"]
     embedded = runner.collect([View(image) for image in images], outputs, "Embedding")
     for problem in embedded.problems:
         raise KSPDError(problem)
@@ -65,19 +65,22 @@ def _with_scores(ranking: Ranking, scored: Sequence[int], scores: np.ndarray) ->
     return [ranking[i] for i in rerank.reordered(len(ranking), scored, scores)]
 
 
-def expanded(catalogue: Catalogue, query: np.ndarray, ranking: Ranking) -> Ranking:
-    rows = np.array([row for row, _ in ranking])
+def by_vectors(catalogue: Catalogue, name: str, query: np.ndarray, ranking: Ranking) -> Ranking:
+    # The work for reciprocal neighbours grows with the cube of their number, so a large k does not deepen them.
+    scored = ranking[: rerank.depth_of(name)] if name == "reciprocal" else ranking
+    rows = np.array([row for row, _ in scored])
     ascending, vectors = catalogue.vectors(rows)
-    scores = rerank.by_expansion(query, vectors[np.searchsorted(ascending, rows)])
-    return _with_scores(ranking, range(len(ranking)), scores)
+    scores = rerank.BY_VECTORS[name](query, vectors[np.searchsorted(ascending, rows)])
+    return _with_scores(ranking, range(len(rows)), scores)
 
 
-def matched(runner: Runner, name: str, query_map: Tensor, ranking: Ranking) -> Ranking:
-    candidates = runner.collect([View(match.path) for _, match in ranking], ["last_map"], "Re-ranking")
+def by_images(runner: Runner, name: str, query: Tensors, ranking: Ranking) -> Ranking:
+    """`query` has the backbone's outputs, as a batch of one."""
+    candidates = runner.collect([View(match.path) for _, match in ranking], runner.encoder.maps, "Re-ranking")
     for problem in candidates.problems:
         warn(f"{problem} It keeps its first-stage rank.")
     if not candidates.positions:
         return ranking
     cosines = np.array([ranking[i][1].score for i in candidates.positions])
-    scores = rerank.by_local_descriptors(name, query_map, candidates.tensors["last_map"], cosines)
+    scores = rerank.by_local_descriptors(name, join_rows([query, candidates.tensors]), cosines)
     return _with_scores(ranking, candidates.positions, scores)

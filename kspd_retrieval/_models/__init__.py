@@ -1,14 +1,19 @@
 """The model, its names in timm, and its stored forms."""
 
-from .encoder import Encoder, Name, Tensors
+from .cut import cut_before
+from .encoder import Encoder
 from .export import export_onnx
 from .factory import swap_pool
+from .focus import on_grid_of, saliency
 from .head import resolve_head
 from .identity import fingerprint
 from .model import Classifier, PooledNet
+from .names import Name, Tensors
+from .neck import shares_of
 from .recomputing import is_batch_norm
-from .stages import cut_before, trained_weights
-from .storage import CATALOGUE, ModelSource, load_model, names_backbone, own_model, save_model
+from .stages import front_layers, trained_weights
+from .storage import CATALOGUE, ModelSource, best_model, load_model, names_backbone, own_model, save_model
+from .token import is_transformer
 
 __all__ = [
     "CATALOGUE",
@@ -18,15 +23,21 @@ __all__ = [
     "Name",
     "PooledNet",
     "Tensors",
+    "best_model",
     "cut_before",
     "export_onnx",
     "fingerprint",
+    "front_layers",
     "is_batch_norm",
+    "is_transformer",
     "load_model",
     "names_backbone",
+    "on_grid_of",
     "own_model",
     "resolve_head",
+    "saliency",
     "save_model",
+    "shares_of",
     "swap_pool",
     "trained_weights",
 ]

@@ -1,30 +1,15 @@
 """A model as a plain module from named tensors to named tensors: what is trained, cached, exported and served."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import torch
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
 from .._errors import KSPDError
+from .cut import Cut
 from .model import PooledNet
-from .stages import Cut
-
-Name = Literal[
-    "pixels",  # (B, H, W, 3) bytes
-    "images",  # (B, 3, H, W), normalised
-    "front",  # The activation at the cut, after the backbone's frozen stages
-    "earlier_map",  # (B, C, H, W) in the backbone's precision, where two stages are pooled
-    "last_map",
-    "descriptor",  # What the pools give, joined
-    "orders",  # (B, orders, size): HORDE's embedding of each higher moment
-    "features",  # What the neck gives, and the classifier takes
-    "embedding",
-    "logits",
-    "predicted",  # The number of the likeliest class
-]
-Tensors = dict[Name, Tensor]
+from .names import Name, Tensors
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,6 +22,9 @@ class Encoder(nn.Module):
     Args:
         precision: Of the backbone: "fp32", "bf16" or "fp16". Everything after it is in fp32.
         cut: Of the model's backbone. It is needed to give or to take "front".
+
+    Attributes:
+        maps: The backbone's outputs, from which all else follows.
     """
 
     mean: Tensor
@@ -45,7 +33,7 @@ class Encoder(nn.Module):
     def __init__(self, model: PooledNet, precision: str = "fp32", cut: Cut | None = None) -> None:
         super().__init__()
         self.model, self.precision, self.cut = model, precision, cut
-        self.maps: tuple[Name, ...] = ("earlier_map", "last_map") if len(model.pools) == 2 else ("last_map",)
+        self.maps: tuple[Name, ...] = model.backbone.outputs
         config = resolve_model_data_config(model)
         for name in ("mean", "std"):
             # A whole row of constants, because broadcasting over an axis of three does not vectorise.
@@ -59,7 +47,7 @@ class Encoder(nn.Module):
     def _get(self, name: Name, known: Tensors) -> Tensor:
         if name not in known:
             if name in self.maps:
-                known.update(zip(self.maps, self._run_backbone(known), strict=True))
+                known.update(self._run_backbone(known))
             else:
                 known[name] = self._compute(name, known)
         return known[name]
@@ -75,7 +63,7 @@ class Encoder(nn.Module):
             with self._autocast():
                 return self.cut.front(images)
         if name == "descriptor":
-            return model.describe([self._get(stage, known).to(self.mean.dtype) for stage in self.maps])
+            return model.describe({part: self._get(part, known).to(self.mean.dtype) for part in self.maps})
         if name == "orders" and model.horde is not None:
             return model.horde(self._get("last_map", known).to(self.mean.dtype))
         if name == "features":
@@ -89,7 +77,7 @@ class Encoder(nn.Module):
             return self._get("logits", known).argmax(1)
         raise KSPDError(f"This model has no output {name!r}.")
 
-    def _run_backbone(self, known: Tensors) -> list[Tensor]:
+    def _run_backbone(self, known: Tensors) -> Tensors:
         if self.cut is not None and "front" in known:
             layers, start = self.cut.rest, known["front"]
         else:

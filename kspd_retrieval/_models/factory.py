@@ -1,6 +1,7 @@
 """Building models: the names that timm learns, and `swap_pool`."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ from safetensors.torch import load_file
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
-from .._errors import KSPDError, require_count, require_format
-from .backbone import Backbone, create_backbone
-from .head import HEAD_SETTINGS, resolve_head
+from .._errors import KSPDError, require_between, require_count, require_format
+from .backbone import Backbone
+from .head import HEAD_SETTINGS, Head, resolve_head
 from .model import FORMAT_VERSION, PooledNet
+from .sources import create_backbone
 
 WEIGHTS = "model.safetensors"
 _DATA_KEYS = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "fixed_input_size")
+_LARGEST_SIDE = 4096
 _PAPER_SIZE = {"input_size": (3, 448, 448)}
 
 default_cfgs = generate_default_cfgs(
@@ -24,10 +27,24 @@ default_cfgs = generate_default_cfgs(
 )
 
 
+def _suited(head: Head, backbone: Backbone) -> Head:
+    """The head, less what this backbone cannot give. Its layers are spelled out unless they are version 1's."""
+    attends = "attention" in backbone.outputs
+    return replace(
+        head,
+        focus=head.focus if attends else bool(head.focus),
+        layers=backbone.indices if head.layers or backbone.token_size else None,
+        join=head.join and backbone.token_size > 0,
+        weighed=head.weighed and (len(backbone.channels) > 1 or (head.join and backbone.token_size > 0)),
+    )
+
+
 def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int, drop_rate: float) -> PooledNet:
     head = resolve_head(settings)
-    backbone = Backbone(net, head.stages)
-    model = PooledNet(backbone, head, num_classes, drop_rate)
+    backbone = Backbone(net, head.stages, head.layers, token=head.pools_token or head.focus == "attention")
+    if backbone.outputs[-1] == "token" and not head.pools_token:  # It was wanted for an attention that it lacks.
+        backbone.drop_token(keep_layers=head.layers is not None)
+    model = PooledNet(backbone, _suited(head, backbone), num_classes, drop_rate)
     config = {key: net.pretrained_cfg[key] for key in _DATA_KEYS if key in net.pretrained_cfg}
     config |= {"architecture": variant, "input_size": backbone.input_size, "num_classes": num_classes}
     model.pretrained_cfg = model.default_cfg = config | {"classifier": "classifier"}
@@ -137,17 +154,20 @@ def kspd_resnet50(pretrained: bool = False, backbone: str = "resnet50", **kwargs
 
 
 def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet:
-    """A copy of a timm model, with its weights, under a new pool, neck and classifier.
+    """A copy of a timm model, with its weights, under a new pool, neck and classifier. `fit_head` starts those well.
 
     Args:
         model: It is left as it is.
         pool: A name from `list_pools`.
-        options: The pool's own, and `num_classes`, `embed_dim`, `head`, `stages`, `focus`, `norm` or `sketch_dim`.
+        options: The pool's own, `num_classes`, and the recipe's keys `embed_dim`, `head`, `stages`, `layers`,
+            `focus`, `norm` and `sketch_dim`.
     """
     num_classes = options.pop("num_classes", getattr(model, "num_classes", 0))
-    settings: dict[str, Any] = {"head": "tuned", "pool": pool}
+    settings: dict[str, Any] = {"head": "joined", "pool": pool}
     settings |= {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
     settings["pool_options"] = settings.get("pool_options", {}) | options
+    if isinstance(model, PooledNet) and pool != "cls" and model.head.pool != "cls" and "stages" not in settings:
+        settings.setdefault("layers", model.head.layers)  # The layers after them may be gone.
     net = model.backbone.net if isinstance(model, PooledNet) else model
     swapped = _assemble(copy.deepcopy(net), "kspd_net", settings, num_classes, 0.0)
     if isinstance(model, PooledNet):
@@ -155,9 +175,15 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
     return swapped.train(model.training)
 
 
-def untrained(backbone: str) -> PooledNet:
-    """A pretrained backbone under the tuned head, with the same seeded projection in every call."""
-    net = create_backbone(backbone, pretrained=True)
+def untrained(backbone: str, head: str, image_size: int | None = None) -> PooledNet:
+    """A pretrained backbone under this head, with the same seeded projection in every call."""
+    if image_size is not None:
+        require_count("The image size", image_size, 32)
+        require_between("The image size", image_size, 32, _LARGEST_SIDE)
+    net = create_backbone(backbone, pretrained=True, img_size=image_size)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return _assemble(net, "kspd_net", {"head": "tuned"}, 0, 0.0).eval()
+        model = _assemble(net, "kspd_net", {"head": head}, 0, 0.0)
+    if image_size is not None:
+        model.pretrained_cfg["input_size"] = (model.in_chans, image_size, image_size)
+    return model.eval()

@@ -6,14 +6,13 @@ have a default that gives the released behaviour, and counts only where it diffe
 
 import hashlib
 import json
-from dataclasses import MISSING, fields
 from typing import Any
 
 import torch
 from timm.data import resolve_model_data_config
 
 from .._pooling import pool_options
-from .head import Head
+from .head import Head, later_settings
 from .model import PooledNet
 
 # The options that version 1 hashes whatever their values. Never add to these.
@@ -42,18 +41,12 @@ def _hashed_options(head: Head) -> dict[str, Any]:
     return options
 
 
-def _later_settings(head: Head) -> dict[str, Any]:
-    """The fields of `Head` that have a default are those that version 1 lacks."""
-    defaults = {field.name: field.default for field in fields(head) if field.default is not MISSING}
-    return {name: getattr(head, name) for name, default in defaults.items() if getattr(head, name) != default}
-
-
 def fingerprint(model: PooledNet) -> str:
     """Equal for two models that give the same embeddings: a hash of the weights, the head and the input."""
     head, config = model.head, resolve_model_data_config(model)
     inputs = [config[key] for key in ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")]
     settings = [head.pool, _hashed_options(head), head.focus, head.norm, model.embedding_size, inputs]
-    if later := _later_settings(head):
+    if later := later_settings(head):
         settings.append(later)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(model.state_dict().items()):

@@ -20,6 +20,17 @@ def require_room(layer: str, inputs: int, outputs: int, remedy: str) -> None:
         )
 
 
+def keep_inputs(layer: nn.Linear, count: int) -> None:
+    """Cut a linear layer down to its first inputs, in place."""
+    layer.in_features, layer.weight.data = count, layer.weight.data[:, :count].clone()
+
+
+def shares_of(stages: int, earlier: float = 0.5, token: float | None = None) -> list[float]:
+    """Each part's share of a descriptor: `token` of the whole, and `earlier` of what that leaves to the stages."""
+    of_stages = [earlier, 1 - earlier] if stages == 2 else [1.0]
+    return of_stages if token is None else [*((1 - token) * share for share in of_stages), token]
+
+
 class Standardise(nn.Module):
     """Batch normalisation with no affine part, to a mean square length of 1.
 
@@ -78,20 +89,51 @@ class Neck(nn.Module):
 
     A linear layer on 131,328 values would have 67 million weights. So the descriptor is first folded to
     `sketch_dim` values under fixed random signs: a count sketch, which keeps inner products in expectation.
+
+    Args:
+        token_size: The descriptor ends in a token of this size. It is normalised as the stages are, and never folded.
+        weighed: Whether the parts have `shares`, which a fit may change. Otherwise they count equally.
+
+    Attributes:
+        shares: Of the mean square length, for each stage and any token. They sum to 1.
+        sketch_size: How many values the linear layer takes.
     """
 
     signs: Tensor | None
+    shares: Tensor | None
 
-    def __init__(self, sizes: Sequence[int], norm: str, embed_dim: int, sketch_dim: int) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        norm: str,
+        embed_dim: int,
+        sketch_dim: int,
+        token_size: int = 0,
+        weighed: bool = False,
+    ) -> None:
         super().__init__()
-        self.sizes, self.norm = list(sizes), norm
-        self.statistics = nn.ModuleList(Standardise(n, norm == "batch") for n in sizes if norm in ("batch", "centre"))
+        self.stages, self.has_token = len(sizes), token_size > 0
+        self.sizes, self.norm = [*sizes, token_size] if token_size else list(sizes), norm
+        standardised = self.sizes if norm in ("batch", "centre") else []
+        self.statistics = nn.ModuleList(Standardise(size, norm == "batch") for size in standardised)
         whole = sum(sizes)
-        self.folded = min(whole, sketch_dim or whole) if embed_dim else whole
-        self.out_features = embed_dim or whole
-        require_room("neck", self.folded, embed_dim, "Lower embed_dim or sketch_dim.")
-        self.register_buffer("signs", random_signs(whole).to(torch.int8) if self.folded < whole else None)
-        self.projection = nn.Linear(self.folded, embed_dim, bias=False) if embed_dim else None
+        self._folded = min(whole, sketch_dim or whole) if embed_dim else whole
+        self.sketch_size = self._folded + token_size
+        self.out_features = embed_dim or self.sketch_size
+        require_room("neck", self.sketch_size, embed_dim, "Lower embed_dim or sketch_dim.")
+        self.register_buffer("signs", random_signs(whole).to(torch.int8) if self._folded < whole else None)
+        shares = shares_of(self.stages, token=0.5 if token_size else None)
+        self.register_buffer("shares", torch.tensor(shares) if token_size or (weighed and len(shares) > 1) else None)
+        self.projection = nn.Linear(self.sketch_size, embed_dim, bias=False) if embed_dim else None
+
+    def simplify(self) -> None:
+        """Drop the token and the shares. The projection stays the same parameter, for an optimizer's sake."""
+        self.sizes, self.statistics = self.sizes[: self.stages], self.statistics[: self.stages]
+        self.shares, self.has_token, self.sketch_size = None, False, self._folded
+        if self.projection is None:
+            self.out_features = self.sketch_size
+        else:
+            keep_inputs(self.projection, self.sketch_size)
 
     def _parts(self, descriptors: Tensor) -> list[Tensor]:
         parts = descriptors.to(torch.promote_types(descriptors.dtype, torch.float32)).split(self.sizes, 1)
@@ -104,16 +146,23 @@ class Neck(nn.Module):
             assert isinstance(standardise, Standardise)
             standardise.fit(part)
 
-    def sketch(self, descriptors: Tensor) -> Tensor:
-        """What the linear layer takes: (B, folded)."""
+    def normalised(self, descriptors: Tensor) -> list[Tensor]:
+        """Each stage's descriptor and any token, under `norm`."""
         parts = self._parts(descriptors)
-        if self.statistics:
-            parts = [standardise(part) for standardise, part in zip(self.statistics, parts, strict=True)]
-        x = parts[0] if len(parts) == 1 else torch.cat(parts, 1) * len(parts) ** -0.5
-        if self.signs is None:
-            return x
-        padded = nn.functional.pad(x * self.signs, (0, -x.shape[1] % self.folded))
-        return padded.unflatten(1, (-1, self.folded)).sum(1)
+        if not self.statistics:
+            return parts
+        return [standardise(part) for standardise, part in zip(self.statistics, parts, strict=True)]
+
+    def sketch(self, descriptors: Tensor) -> Tensor:
+        """What the linear layer takes: (B, sketch_size)."""
+        parts = self.normalised(descriptors)
+        scales = [len(parts) ** -0.5] * len(parts) if self.shares is None else self.shares.sqrt().unbind()
+        parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+        x = torch.cat(parts[: self.stages], 1)
+        if self.signs is not None:
+            padded = nn.functional.pad(x * self.signs, (0, -x.shape[1] % self._folded))
+            x = padded.unflatten(1, (-1, self._folded)).sum(1)
+        return torch.cat([x, parts[-1]], 1) if self.has_token else x
 
     def project(self, descriptors: Tensor) -> Tensor:
         """The output, before it is scaled to unit length."""

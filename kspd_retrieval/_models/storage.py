@@ -17,13 +17,12 @@ from torch import nn
 
 from .._errors import KSPDError, unknown
 from .._files import StrPath, absolute, atomically, require_unused, sqlite_uri
-from .backbone import is_backbone
 from .factory import WEIGHTS, untrained
 from .model import PooledNet
+from .sources import CONFIG, architecture_of, is_backbone
 
 ModelSource = StrPath | nn.Module
 DEFAULT_BACKBONE = "resnet18"
-CONFIG = "config.json"
 CATALOGUE = "catalogue.sqlite"
 
 
@@ -93,15 +92,10 @@ def _saved_in(folder: Path) -> Path:
 
 
 def _from_timm(name: str) -> PooledNet:
+    architecture = architecture_of(name)
+    if not architecture.startswith("kspd_"):
+        raise KSPDError(f"{name} is a plain {architecture}. Train on it as model.backbone, or use swap_pool.")
     try:
-        if name.startswith("hf-hub:"):
-            from timm.models import load_model_config_from_hf
-
-            architecture = load_model_config_from_hf(name.removeprefix("hf-hub:"))[1]
-        else:
-            architecture = json.loads(Path(name.removeprefix("local-dir:"), CONFIG).read_bytes())["architecture"]
-        if not architecture.startswith("kspd_"):
-            raise KSPDError(f"{name} is a plain {architecture}. Train on it as model.backbone, or use swap_pool.")
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
             return _unwrapped(timm.create_model(name, pretrained=True))
     except KSPDError:
@@ -111,21 +105,27 @@ def _from_timm(name: str) -> PooledNet:
 
 
 def names_backbone(model: ModelSource | None) -> bool:
-    """Whether MODEL is a backbone's name, and so has no fitted neck. A folder of that name comes first."""
-    return model is None or (isinstance(model, str) and not Path(model).exists() and is_backbone(model))
+    """Whether MODEL names a plain timm model, and so has no fitted neck. A folder of that name comes first."""
+    if not isinstance(model, str):
+        return model is None
+    in_folder = model.startswith("local-dir:") and Path(model.removeprefix("local-dir:"), CONFIG).is_file()
+    if in_folder or model.startswith("hf-hub:"):
+        return is_backbone(architecture_of(model))
+    return not Path(model).exists() and is_backbone(model)
 
 
 def load_model(model: ModelSource | None = None) -> PooledNet:
     """The model that `model` means. One that is loaded here is on the CPU, in evaluation mode.
 
     Args:
-        model: The folder of a run, a saved model or an index; `hf-hub:ORG/NAME`; a timm backbone's name,
-            for its pretrained weights under an untrained KSPD head; or a model, which is returned as it is.
+        model: The folder of a run, a saved model or an index; `hf-hub:ORG/NAME`; a model, which is returned as it is;
+            or a timm backbone, for its pretrained weights under the head "tuned", untrained. A backbone is given by
+            its name, as `hf-hub:ORG/NAME` or as `local-dir:FOLDER`.
     """
     if isinstance(model, nn.Module):
         return _unwrapped(model)
     if model is None or names_backbone(model):
-        return untrained(str(model or DEFAULT_BACKBONE))
+        return untrained(str(model or DEFAULT_BACKBONE), "tuned")  # Users have stored the vectors of this head.
     name = str(model).removeprefix("local-dir:")
     if name.startswith("hf-hub:"):
         return _from_timm(name).eval()
@@ -141,3 +141,17 @@ def own_model(model: ModelSource | None) -> PooledNet:
     """`load_model`, in evaluation mode, that may be moved and changed: a user's own model is copied."""
     loaded = load_model(model)
     return (copy.deepcopy(loaded) if isinstance(model, nn.Module) else loaded).float().eval()
+
+
+def best_model(model: ModelSource | None, image_size: int | None = None) -> PooledNet:
+    """`own_model`, but a backbone gets the joined head, and takes images of `image_size`."""
+    if names_backbone(model):
+        return untrained(str(model or DEFAULT_BACKBONE), "joined", image_size)
+    loaded = own_model(model)
+    height, width = resolve_model_data_config(loaded)["input_size"][1:]
+    if image_size is not None and (height, width) != (image_size, image_size):
+        raise KSPDError(
+            f"This model was fitted to images of {width} x {height} px, not {image_size}. "
+            "Leave out the image size, which is for a backbone's name, or train with data.image_size."
+        )
+    return loaded

@@ -3,10 +3,11 @@
 from .base import Pool
 from .horde import HORDEPool
 from .kspd import KSPDPool
-from .registry import create_pool, list_pools, pool_options, require_options
+from .registry import BASELINES, create_pool, list_pools, pool_options, require_options
 from .vectors import random_signs, signed_sqrt, unit
 
 __all__ = [
+    "BASELINES",
     "HORDEPool",
     "KSPDPool",
     "Pool",

@@ -46,3 +46,12 @@ class GeMPool(AveragePool):
         # Relative to the peak, the mean of the powers can neither overflow nor vanish.
         peak = x.detach().amax((2, 3), keepdim=True)
         return ((x / peak).log() * p).exp().mean((2, 3)) ** (1 / p) * peak.flatten(1)
+
+
+class TokenPool(AveragePool):
+    """The backbone's own embedding: its class token, or its attention pool's output.
+
+    A model hands it that embedding as a map of one position, which the mean leaves as it is.
+    """
+
+    pool_type = "cls"

@@ -10,7 +10,7 @@ from .bilinear import BilinearPool
 from .bow import BagOfWordsPool
 from .compact_bilinear import CompactBilinearPool
 from .cov import CovariancePool
-from .first_order import AveragePool, GeMPool, MaxPool
+from .first_order import AveragePool, GeMPool, MaxPool, TokenPool
 from .fisher import FisherPool
 from .horde import HORDEPool
 from .jcf import JCFPool
@@ -39,9 +39,12 @@ _POOLS: dict[str, type[Pool]] = {
         MaxPool,
         STAPool,
         TaylorPool,
+        TokenPool,
         VLATPool,
     )
 }
+BASELINES = ("avg", "cls", "gem", "max")
+"""What people use without this library. Nothing is joined to them, and `compare` measures leads over them."""
 
 
 def list_pools() -> list[str]:

@@ -1,7 +1,23 @@
 """Figures as text, for the terminal and the pages alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+LEAD_NOTE = "A lead is over the best baseline, named after it. In brackets is its 95% interval, by a paired bootstrap."
+SHOWN_METRICS = ("top1", "recall@1", "recall@8", "map@r")
+
+
+@dataclass(frozen=True)
+class Lead:
+    """How far a pool is ahead of the baseline `over` in one metric, with the 95% interval of that difference."""
+
+    over: str
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{100 * self.mean:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}] {self.over}"
 
 
 @dataclass(frozen=True)
@@ -14,6 +30,7 @@ class PoolRow:
     means: Mapping[str, float]
     spreads: Mapping[str, float]
     settings: Mapping[str, object]
+    leads: Mapping[str, Lead] = field(default_factory=dict)
 
 
 def figure(value: float) -> str:
@@ -28,17 +45,17 @@ def _with_spread(row: PoolRow, name: str, scale: int, digits: int) -> str:
 
 
 def comparison_table(rows: Sequence[PoolRow]) -> list[list[str]]:
-    names = [name for name in ("top1", "recall@1", "recall@8", "map@r") if name in rows[0].means]
-    return [["pool", *(f"{name}, %" for name in names), "dim", "descriptor", "seconds"]] + [
-        [
-            row.pool,
-            *(_with_spread(row, name, 100, 1) for name in names),
-            f"{row.dim:,}",
-            f"{row.descriptor_dim:,}",
-            _with_spread(row, "seconds", 1, 0),
-        ]
-        for row in rows
-    ]
+    """A line for each pool, and under it a line for its lead over the best baseline."""
+    names = [name for name in SHOWN_METRICS if name in rows[0].means]
+    table = [["pool", *(f"{name}, %" for name in names), "dim", "descriptor", "seconds"]]
+    for row in rows:
+        figures = [_with_spread(row, name, 100, 1) for name in names]
+        table.append(
+            [row.pool, *figures, f"{row.dim:,}", f"{row.descriptor_dim:,}", _with_spread(row, "seconds", 1, 0)]
+        )
+        if row.leads:
+            table.append(["  its lead", *(str(row.leads.get(name, "")) for name in names), "", "", ""])
+    return table
 
 
 def aligned(table: Sequence[Sequence[str]]) -> str:

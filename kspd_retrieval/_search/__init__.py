@@ -5,14 +5,17 @@ from .explanation import Explanation, explain
 from .metrics import count_positives, retrieval_metrics
 from .neighbours import nearest
 from .rerank import require_reranker
+from .significance import Difference, paired_difference
 
 __all__ = [
+    "Difference",
     "Evaluation",
     "Explanation",
     "count_positives",
     "explain",
     "measure",
     "nearest",
+    "paired_difference",
     "require_reranker",
     "retrieval_metrics",
 ]

@@ -14,7 +14,7 @@ from .._models import Name
 from . import rerank
 from .metrics import KEPT_MATCHES, Ranking, Reorder, rank, require_positives
 
-_EXPANDED_AT_ONCE = 1024
+_QUERIES_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Evaluation:
     """The metrics, and what they were computed from.
 
     Attributes:
-        matches: See `Ranking`.
+        matches, outcomes: See `Ranking`.
         predicted: The classifier's choice for each query.
     """
 
@@ -33,6 +33,7 @@ class Evaluation:
     gallery_vectors: np.ndarray
     matches: np.ndarray
     predicted: Sequence[str] | None
+    outcomes: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def embed_once(runner: Runner, samples: Sequence[Sample], with_maps: bool) -> Em
     views = list(dict.fromkeys(View(sample.path) for sample in samples))
     vectors = np.empty((len(views), runner.model.embedding_size), np.float32)
     choices, rows, maps = np.zeros(len(views), int), dict[View, int](), Cache(Processes.single("cpu"))
-    outputs: list[Name] = ["embedding", "predicted", "last_map"] if with_maps else ["embedding", "predicted"]
+    kept = runner.encoder.maps if with_maps else ()
+    outputs: list[Name] = ["embedding", "predicted", *kept]
     for batch in runner.run(views, outputs, "Embedding"):
         for problem in batch.problems:
             warn(f"Left out an image. {problem}")
@@ -71,7 +73,7 @@ def embed_once(runner: Runner, samples: Sequence[Sample], with_maps: bool) -> Em
         choices[place] = batch.tensors["predicted"].cpu().numpy()
         rows |= {view: row for row, view in enumerate(read, len(rows))}
         if with_maps and read and runner.processes.is_main:
-            maps.put(read, Batch({"last_map": batch.tensors["last_map"]}, []))
+            maps.put(read, Batch({name: batch.tensors[name] for name in kept}, []))
     if not np.isfinite(vectors[: len(rows)]).all():
         raise KSPDError("The model gives embeddings that are not finite. Train it again, at a lower learning rate.")
     return Embedded(rows, vectors[: len(rows)], choices[: len(rows)], maps)
@@ -81,28 +83,32 @@ def reordering(name: str, embedded: Embedded, asked: np.ndarray, held: np.ndarra
     """The re-ranker `name`, for queries and a gallery at the rows `asked` and `held`."""
     views, vectors = list(embedded.rows), embedded.vectors
 
-    def expanded(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
-        parts = [slice(start, start + _EXPANDED_AT_ONCE) for start in range(0, len(queries), _EXPANDED_AT_ONCE)]
-        scores = [rerank.by_expansion(vectors[asked[queries[p]]], vectors[held[neighbours[p]]]) for p in parts]
+    def by_vectors(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+        parts = [slice(start, start + _QUERIES_AT_ONCE) for start in range(0, len(queries), _QUERIES_AT_ONCE)]
+        scores = [rerank.BY_VECTORS[name](vectors[asked[queries[p]]], vectors[held[neighbours[p]]]) for p in parts]
         return np.argsort(-np.concatenate(scores), axis=1, kind="stable")
 
-    def matched(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+    def by_images(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
         scores = np.empty_like(cosines)
         # One query at a time: comparing its map with its candidates' is already a large batch.
         for i in progress(range(len(queries)), "Re-ranking"):
             rows = [asked[queries[i]], *held[neighbours[i]]]
-            maps = embedded.maps.get([views[row] for row in rows]).tensors["last_map"].float()
-            scores[i] = rerank.by_local_descriptors(name, maps[0], maps[1:], cosines[i])
+            found = embedded.maps.get([views[row] for row in rows]).tensors
+            scores[i] = rerank.by_local_descriptors(name, found, cosines[i])
         return np.argsort(-scores, axis=1, kind="stable")
 
-    return expanded if name == rerank.EXPANSION else matched
+    return Reorder(rerank.depth_of(name), by_images if rerank.is_local(name) else by_vectors)
 
 
-def _top1(queries: Sequence[Sample], predicted: Sequence[str], known: set[str]) -> dict[str, float]:
-    right = [name == query.label for name, query in zip(predicted, queries, strict=True) if query.label in known]
-    if 0 < len(right) < len(queries):
-        warn(f"top1 leaves out {len(queries) - len(right):,} images of classes that the model does not know.")
-    return {"top1": sum(right) / len(right)} if right else {}
+def _named_rightly(queries: Sequence[Sample], predicted: Sequence[str], known: set[str]) -> dict[str, np.ndarray]:
+    """The outcomes of top-1, if any query is of a known class."""
+    counted = np.array([query.label in known for query in queries], bool)
+    if not counted.any():
+        return {}
+    if not counted.all():
+        warn(f"top1 leaves out {(~counted).sum():,} images of classes that the model does not know.")
+    right = [name == query.label for name, query in zip(predicted, queries, strict=True)]
+    return {"top1": np.where(counted, right, np.nan)}
 
 
 def measure(
@@ -116,11 +122,12 @@ def measure(
     if not classifies:
         require_positives(queries, gallery)
     samples = [*queries, *gallery]
-    embedded = embed_once(runner, samples, with_maps=reranker not in (None, rerank.EXPANSION))
+    embedded = embed_once(runner, samples, with_maps=rerank.is_local(reranker))
     (queries, asked), (gallery, held) = embedded.among(queries), embedded.among(gallery)
     query_vectors, gallery_vectors = embedded.vectors_at(asked), embedded.vectors_at(held)
     predicted = [classes[choice] for choice in embedded.choices[asked]] if classifies else None
-    top1 = _top1(queries, predicted, known) if predicted else {}
+    named = _named_rightly(queries, predicted, known) if predicted else {}
+    top1 = {name: float(np.nanmean(right)) for name, right in named.items()}
 
     def ranked() -> Ranking:
         reorder = reordering(reranker, embedded, asked, held) if reranker else None
@@ -130,7 +137,7 @@ def measure(
             if not top1:
                 raise
             warn(str(error))
-            return Ranking({}, np.full((len(queries), KEPT_MATCHES), -1))
+            return Ranking({}, np.full((len(queries), KEPT_MATCHES), -1), {})
         if alone := [queries[i].label or "" for i in np.flatnonzero(ranking.matches[:, 0] < 0)]:
             names = some(sorted(set(alone)))
             warn(f"Recall leaves out {len(alone):,} queries, since the gallery has no other image of: {names}.")
@@ -138,4 +145,5 @@ def measure(
 
     ranking = runner.processes.from_main(ranked)
     metrics = top1 | ranking.metrics | {"skipped": len({sample.path for sample in samples}) - len(embedded.rows)}
-    return Evaluation(metrics, queries, query_vectors, gallery, gallery_vectors, ranking.matches, predicted)
+    outcomes = named | ranking.outcomes
+    return Evaluation(metrics, queries, query_vectors, gallery, gallery_vectors, ranking.matches, predicted, outcomes)

@@ -10,14 +10,21 @@ from .._console import progress
 from .._data import Sample
 from .._errors import KSPDError
 from .neighbours import nearest
-from .rerank import DEPTH
 
 RECALL_AT = (1, 2, 4, 8)
 KEPT_MATCHES = 4
 _NEIGHBOURS_IN_A_BLOCK = 2**22
 
-Reorder = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-"""From n queries' positions, and their neighbours' positions and cosines, (n, k), to a new order of each row."""
+
+@dataclass(frozen=True)
+class Reorder:
+    """A new order for each query's first `depth` neighbours.
+
+    `order` takes n queries' positions, and their neighbours' positions and cosines, (n, k), and orders each row.
+    """
+
+    depth: int
+    order: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -25,10 +32,14 @@ class Ranking:
     """The metrics, and each query's first matches as positions in the gallery, (queries, KEPT_MATCHES).
 
     A match that is missing is -1, as are all those of a query that was not counted.
+
+    Attributes:
+        outcomes: Each metric's value for each query, or NaN for one that was not counted.
     """
 
     metrics: dict[str, float]
     matches: np.ndarray
+    outcomes: dict[str, np.ndarray]
 
 
 def count_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> np.ndarray:
@@ -70,12 +81,12 @@ def _others(queries: np.ndarray, own: np.ndarray, gallery: np.ndarray, depth: in
     return cosines[~dropped].reshape(len(own), -1), found[~dropped].reshape(len(own), -1)
 
 
-def _totals(hits: np.ndarray, positives: np.ndarray) -> list[float]:
-    """Each metric's sum over a block. `hits` says for each query and rank whether the class is right."""
+def _outcomes(hits: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """Each metric for each query of a block. `hits` says for each query and rank whether the class is right."""
     queries, ranks = np.nonzero(hits & (np.arange(hits.shape[1]) < positives[:, None]))
     so_far = np.arange(1, len(queries) + 1) - np.searchsorted(queries, queries)  # A query's hits up to this one.
-    precision = (so_far / (ranks + 1) / positives[queries]).sum()
-    return [*(hits[:, :k].any(1).sum() for k in RECALL_AT), precision]
+    precision = np.bincount(queries, so_far / (ranks + 1), len(hits)) / positives
+    return np.stack([*(hits[:, :k].any(1) for k in RECALL_AT), precision])
 
 
 def rank(
@@ -95,19 +106,21 @@ def rank(
     asked, held = (np.array([numbers[sample.label] for sample in samples]) for samples in (queries, gallery))
     places = {sample.path: i for i, sample in enumerate(gallery)}
     own = np.array([places.get(sample.path, -1) for sample in queries])
-    depths = np.where(positives, np.maximum(positives, DEPTH if reorder else max(RECALL_AT)), 0)
+    depths = np.where(positives, np.maximum(positives, reorder.depth if reorder else max(RECALL_AT)), 0)
 
-    totals, matches = np.zeros(len(RECALL_AT) + 1), np.full((len(queries), KEPT_MATCHES), -1)
+    names = [*(f"recall@{k}" for k in RECALL_AT), "map@r"]
+    values, matches = np.full((len(names), len(queries)), np.nan), np.full((len(queries), KEPT_MATCHES), -1)
     for block in progress(list(_blocks(depths, own >= 0)), "Ranking"):
         cosines, found = _others(query_vectors[block], own[block], gallery_vectors, int(depths[block].max()))
         if reorder is not None:
-            first = found[:, :DEPTH]
-            found[:, :DEPTH] = np.take_along_axis(first, reorder(block, first, cosines[:, :DEPTH]), 1)
-        totals += _totals(held[found] == asked[block, None], positives[block])
+            first = found[:, : reorder.depth]
+            first[:] = np.take_along_axis(first, reorder.order(block, first, cosines[:, : reorder.depth]), 1)
+        values[:, block] = _outcomes(held[found] == asked[block, None], positives[block])
         matches[block, : found.shape[1]] = found[:, :KEPT_MATCHES]
 
-    names, counted = [*(f"recall@{k}" for k in RECALL_AT), "map@r"], int(np.count_nonzero(positives))
-    return Ranking(dict(zip(names, (totals / counted).tolist(), strict=True)) | {"queries": counted}, matches)
+    outcomes = dict(zip(names, values, strict=True))
+    metrics = {name: float(np.nanmean(each)) for name, each in outcomes.items()}
+    return Ranking(metrics | {"queries": int(np.count_nonzero(positives))}, matches, outcomes)
 
 
 def retrieval_metrics(

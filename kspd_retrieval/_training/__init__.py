@@ -3,6 +3,7 @@
 from .job import Job
 from .recipe import Recipe
 from .recipe_files import (
+    as_begun,
     as_toml,
     experiment_of,
     find_recipe,
@@ -11,13 +12,15 @@ from .recipe_files import (
     require_same,
     with_overrides,
 )
-from .setup import Caches, read_splits, without_unreadable
+from .setup import Caches, build_model, read_splits, without_unreadable
 
 __all__ = [
     "Caches",
     "Job",
     "Recipe",
+    "as_begun",
     "as_toml",
+    "build_model",
     "experiment_of",
     "find_recipe",
     "load_recipe",

@@ -10,6 +10,7 @@ from .keeping import Keeper
 from .loop import Loop
 from .phases import Phase
 from .plan import plan
+from .rates import with_rates
 from .recipe import Recipe
 from .setup import Caches, build_model, build_objective, build_runner
 from .svm import fit_svm
@@ -26,7 +27,8 @@ class Job:
 
     def __init__(self, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches | None = None) -> None:
         require_trackers(recipe)
-        self.recipe, self.splits, self.model = recipe, splits, build_model(recipe, splits)
+        self.splits, self.model = splits, build_model(recipe, splits)
+        self.recipe = with_rates(recipe, self.model)
         self.runner = build_runner(self.model, recipe, splits, processes, {} if caches is None else caches)
         self._objective = None if recipe.train.method == "svm" else build_objective(self.model, recipe, splits)
 

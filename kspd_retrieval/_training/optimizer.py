@@ -1,4 +1,4 @@
-"""The optimizer: each weight's learning rate, the schedule, and the state that a checkpoint keeps."""
+"""The optimizer: its groups of weights, the schedule, and the state that a checkpoint keeps."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._errors import require_choice
 from .objective import Objective
+from .rates import learning_rates
 from .recipe import Train
 
 _WARMUP = 0.1
@@ -39,18 +40,6 @@ def require_optimizer(name: str) -> None:
     require_choice("optimizer", name, list(map(str, list_optimizers(exclude_filters=_UNSUITED))))
 
 
-def learning_rates(objective: Objective, settings: Train) -> dict[nn.Parameter, float]:
-    rates = {}
-    for name, parameter in objective.named_parameters():
-        if name.startswith("model.neck."):
-            rates[parameter] = settings.neck_lr
-        elif name.startswith(("model.backbone.", "model.horde.")) or ("_pool." in name and parameter.ndim > 1):
-            rates[parameter] = settings.lr
-        else:  # The classifier, the losses' proxies, and scalars such as θ and α.
-            rates[parameter] = settings.head_lr
-    return rates
-
-
 def create_optimizer(
     objective: Objective, settings: Train, steps: int, scaler: GradScaler
 ) -> tuple[Optimizer, CosineLRScheduler]:
@@ -74,7 +63,7 @@ def create_optimizer(
             for (lr, decayed), parameters in groups.items()
         ],
         settings.optimizer,
-        settings.lr,
+        float(settings.lr),
         **options,
     )
     warmup = int(_WARMUP * steps)

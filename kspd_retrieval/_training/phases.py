@@ -89,7 +89,7 @@ class Fit(Phase):
             unseen=recipe.data.protocol == "unseen",
             maps=self.maps,
             # On the whole descriptor, the paper's classifier starts at random.
-            classifier=recipe.model.head == "tuned" or recipe.model.embed_dim > 0,
+            classifier=recipe.model.head != "paper" or recipe.model.embed_dim > 0,
         )
         self.reads.processes.copy_from_main(self.objective)
 

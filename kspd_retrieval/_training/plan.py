@@ -8,8 +8,8 @@ from .._embedding import Cache, Runner, cached
 from .._models import Name, trained_weights
 from .examples import Examples
 from .objective import Objective
-from .optimizer import learning_rates
 from .phases import Descent, Fit, Phase
+from .rates import learning_rates
 from .recipe import Recipe
 
 _PASSES_IN_A_STEP = 3  # A backward pass costs about two forward ones.
@@ -19,6 +19,7 @@ def _trained(objective: Objective, recipe: Recipe) -> tuple[list[nn.Parameter], 
     """The weights of stage one, which follow the pools, and of stage two, all but the backbone's frozen front."""
     model = objective.model
     front = set(model.backbone.parameters()) - set(trained_weights(model.backbone, recipe.train.stage_count))
+    front.update(model.idle_weights)
     rates = learning_rates(objective, recipe.train)
     everything = [parameter for parameter, rate in rates.items() if rate > 0 and parameter not in front]
     head = {p for module in (model.neck, model.classifier, objective.metrics) for p in module.parameters()}

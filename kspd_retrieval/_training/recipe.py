@@ -51,10 +51,11 @@ class Data(Section):
 class Model(Section):
     backbone: str = "vgg16"
     pretrained: bool = True
-    head: Literal["tuned", "paper"] = "tuned"
+    head: Literal["joined", "tuned", "paper"] = "tuned"
     pool: str = "kspd"
     pool_options: dict[str, Any] = {}
     stages: int | None = None
+    layers: list[int] | int | None = None
     focus: bool = True
     norm: str | None = None
     embed_dim: Count = 512
@@ -85,7 +86,8 @@ class Train(Section):
     micro_batch_size: int | None = Field(default=None, ge=1)
     per_class: int = Field(default=4, ge=1)
     optimizer: str = "adamw"
-    lr: Amount = 1e-4
+    lr: Amount | Literal["auto"] = 1e-4
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] = 1.0
     neck_lr: Amount = 1e-4
     head_lr: Amount = 1e-3
     weight_decay: Amount = 0.01

@@ -25,6 +25,8 @@ _FREE_KEYS = (
     "train.micro_batch_size",
     "train.trackers",
 )
+# What the shipped recipes have gained since release 0.1.0.
+_LATER_VALUES = {"model.head": "joined", "train.lr": "auto", "train.layer_decay": "auto"}
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -87,7 +89,9 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 def _explain(error: ValidationError) -> KSPDError:
     first = error.errors()[0]
-    key = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and part != "constrained-int")
+    key = ".".join(
+        str(part) for part in first["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")
+    )
     if first["type"] != "extra_forbidden":
         return KSPDError(f"The recipe's {key} is {first['input']!r}: {first['msg'].removeprefix('Value error, ')}.")
     keys = [name for name, _ in flattened(Recipe().model_dump())]
@@ -126,6 +130,17 @@ def experiment_of(recipe: Recipe) -> dict[str, Any]:
     settings = flattened(recipe.model_dump(exclude_defaults=True))
     experiment = {key: value for key, value in settings if key not in _FREE_KEYS and value != {}}
     return experiment | {"loss.metric": sorted(recipe.loss.metric)}  # A loss may have defaults for all its keys.
+
+
+def as_begun(earlier: Recipe, now: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """`now`, for going on with a run that began as `earlier`: a shipped recipe's newer values yield to the run's."""
+    old, new, given = (
+        dict(flattened(earlier.model_dump())),
+        dict(flattened(now.model_dump())),
+        dict(flattened(overrides)),
+    )
+    kept = {key: old[key] for key, value in _LATER_VALUES.items() if new[key] == value and key not in given}
+    return with_overrides(now.model_dump(), kept)
 
 
 def require_same(earlier: Recipe, now: Recipe, what: str, remedy: str) -> None:

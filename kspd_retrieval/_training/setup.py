@@ -9,17 +9,19 @@ from typing import Any
 import timm
 import torch
 
+from .._console import warn_once
 from .._data import Splits, classes_of, read_data, split_by_protocol
 from .._distributed import Processes
 from .._embedding import Cache, Runner, cached, unreadable
 from .._errors import KSPDError
-from .._models import Encoder, PooledNet, cut_before
+from .._models import Encoder, Name, PooledNet, cut_before, front_layers
 from .losses import require_loss
 from .objective import Objective
 from .optimizer import require_optimizer
 from .recipe import Recipe
 
-Caches = dict[Hashable, Cache]
+Caches = dict[tuple[Hashable, frozenset[tuple[Name, int]]], Runner]
+"""From a frozen backbone, and the outputs of it that are stored with the layer of each, to the runner that has them."""
 
 
 def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
@@ -92,15 +94,23 @@ def build_runner(model: PooledNet, recipe: Recipe, splits: Splits, processes: Pr
     runner = Runner.of(model, processes, precision, recipe.data.workers)
     if not settings.cache or (recipe.data.augment == "crop" and settings.epochs):
         return runner
-    names = runner.encoder.maps
+    stored = model.backbone.layers_of_outputs
     if settings.stage_count != 0:
         probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
         if (cut := cut_before(model.backbone, settings.stage_count, probe)) is None:
+            if front_layers(model.backbone, settings.stage_count):
+                warn_once(f"{recipe.model.backbone} cannot be cut in two, so its frozen stages run in every epoch.")
             return runner
-        runner, names = replace(runner, encoder=Encoder(model, precision, cut)), ("front",)
-    weights = recipe.model.backbone, recipe.model.pretrained or settings.seed
-    cache = caches.setdefault((weights, runner.preprocessing, precision, settings.stage_count, names), Cache(processes))
-    return cached(runner, names, cache, len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test))
+        runner, stored = replace(runner, encoder=Encoder(model, precision, cut)), {"front": cut.stage}
+
+    backbone = recipe.model.backbone, recipe.model.pretrained or settings.seed, runner.preprocessing, precision
+    needed = frozenset(stored.items())
+    for (its_backbone, held), holder in caches.items():
+        if its_backbone == backbone and held >= needed:
+            return runner.reading(holder.source, holder.batch_size)
+    views = len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test)
+    caches[backbone, needed] = cached(runner, list(stored), Cache(processes), views)
+    return caches[backbone, needed]
 
 
 def build_objective(model: PooledNet, recipe: Recipe, splits: Splits) -> tuple[Objective, int]:

@@ -11,7 +11,7 @@ from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_choice
 from .._files import StrPath, absolute
-from .._models import ModelSource, own_model
+from .._models import ModelSource, best_model
 from .._search import measure, require_reranker
 from .run_folder import RECIPE
 
@@ -87,4 +87,4 @@ def evaluate(
     protocol = protocol or _protocol_of(model)
     require_choice("protocol", protocol, PROTOCOLS)
     queries, held = _queries_and_gallery(data, gallery, protocol, split)
-    return measure(Runner.of(own_model(model), Processes.launched(device)), queries, held, rerank).metrics
+    return measure(Runner.of(best_model(model), Processes.launched(device)), queries, held, rerank).metrics

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from .._console import warn
 from .._data import Sample, Splits
 from .._errors import KSPDError, require_format
 from .._files import delete, require_unused, write_text
-from .._models import PooledNet, load_model, save_model
-from .._training import Recipe, as_toml, require_same
+from .._models import load_model
+from .._training import Recipe, as_begun, as_toml, require_same
 from .._training.checkpoints import LAST, load_checkpoint
 from .folders import require_unclaimed
 
 FORMAT_VERSION = 1
-RECIPE = "recipe.toml"
-_IDENTITY, _MODEL, _DAMAGED_MODEL = "run.json", "model", "model-damaged"
+RECIPE, MODEL = "recipe.toml", "model"
+_IDENTITY, _DAMAGED_MODEL = "run.json", "model-damaged"
 _ELSEWHERE = "Put them back, or train into another --out."
 
 
@@ -39,10 +39,11 @@ def _keeping(splits: Splits, keeps: Callable[[int, Sample], bool]) -> Splits:
     return Splits(*([sample for sample in samples if keeps(part, sample)] for part, samples in enumerate(splits.parts)))
 
 
-def require_usable(folder: Path, recipe: Recipe, resume: bool) -> None:
-    """Refuse a folder that holds anything but this run, and without `resume` that too."""
+def usable_recipe(folder: Path, recipe: Recipe, overrides: Mapping[str, Any], resume: bool) -> Recipe:
+    """The recipe to run. Refuses a folder that holds anything but this run, and without `resume` that too."""
     if not (folder / RECIPE).is_file():
-        return require_unclaimed(folder)
+        require_unclaimed(folder)
+        return recipe
     if not resume:
         require_unused(folder, ", or add --resume to go on with that run")
     try:
@@ -51,7 +52,9 @@ def require_usable(folder: Path, recipe: Recipe, resume: bool) -> None:
         raise KSPDError(
             f"{folder / RECIPE} is damaged, or a later release wrote it. Restore it, or upgrade."
         ) from error
-    return require_same(earlier, recipe, f"The run in {folder}", _ELSEWHERE)
+    recipe = as_begun(earlier, recipe, overrides)
+    require_same(earlier, recipe, f"The run in {folder}", _ELSEWHERE)
+    return recipe
 
 
 def _identity(folder: Path) -> dict[str, Any] | None:
@@ -90,16 +93,16 @@ def begin(folder: Path, recipe: Recipe, listed: Splits, readable: Splits) -> Spl
 
 def finished_model(folder: Path) -> dict[str, Any] | None:
     """The weights of the run's model, if it has a sound one. A damaged one is moved aside."""
-    if not (folder / _MODEL).exists():
+    if not (folder / MODEL).exists():
         return None
     try:
-        return load_model(folder / _MODEL).state_dict()
+        return load_model(folder / MODEL).state_dict()
     except KSPDError as error:
         if not (folder / "checkpoints" / LAST).exists():
-            raise KSPDError(f"{error} Or delete {folder / _MODEL} to train it again.") from error
+            raise KSPDError(f"{error} Or delete {folder / MODEL} to train it again.") from error
         delete(folder / _DAMAGED_MODEL)
-        (folder / _MODEL).rename(folder / _DAMAGED_MODEL)
-        warn(f"{folder / _MODEL} could not be read. It is now {_DAMAGED_MODEL}, and the run writes its model again.")
+        (folder / MODEL).rename(folder / _DAMAGED_MODEL)
+        warn(f"{folder / MODEL} could not be read. It is now {_DAMAGED_MODEL}, and the run writes its model again.")
         return None
 
 
@@ -109,7 +112,3 @@ def finished_history(folder: Path) -> list[dict[str, float]]:
         return load_checkpoint(folder / "checkpoints" / LAST).progress.history
     except (KSPDError, FileNotFoundError):
         return []
-
-
-def keep_model(folder: Path, model: PooledNet) -> None:
-    save_model(model, folder / _MODEL)

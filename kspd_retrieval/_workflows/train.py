@@ -11,7 +11,9 @@ from .._console import say
 from .._data import Sample, Splits, classes_of, gallery_of, hold_out
 from .._distributed import Processes
 from .._embedding import Runner
+from .._errors import KSPDError
 from .._files import StrPath, absolute, write_text
+from .._models import save_model
 from .._reports import run_page
 from .._search import Evaluation, count_positives, measure
 from .._training import Job, Recipe, as_toml, load_recipe, read_splits, without_unreadable
@@ -57,7 +59,7 @@ def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
     threads = f" Threads in each: {torch.get_num_threads()}." if processes.device.type == "cpu" else ""
     say(f"Training {_summary(job)} {place}.{threads}")
     history = job.run(folder)
-    processes.from_main(lambda: run_folder.keep_model(folder, job.model))
+    processes.from_main(lambda: save_model(job.model, folder / run_folder.MODEL))
     return history
 
 
@@ -102,8 +104,11 @@ def train(
         data = settings.data.model_copy(update={"root": str(absolute(settings.data.root))})
         settings = settings.model_copy(update={"data": data})
     processes = Processes.launched(device)
-    processes.from_main(lambda: run_folder.require_usable(folder, settings, resume))
 
+    def usable_recipe() -> Recipe:
+        return run_folder.usable_recipe(folder, settings, overrides or {}, resume)
+
+    settings = processes.from_main(usable_recipe)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         listed = read_splits(settings)
         job = _job_on(listed, settings, processes)  # It refuses a mistake before the slow check of the images.
@@ -111,8 +116,8 @@ def train(
         if readable != listed:
             job = _job_on(readable, settings, processes)
         with claimed(folder, processes):
-            # Another run may have come and gone since the first look.
-            processes.from_main(lambda: run_folder.require_usable(folder, settings, resume))
+            if processes.from_main(usable_recipe) != settings:  # Another run has come and gone since the first look.
+                raise KSPDError(f"Another command has just trained into {folder}. Give this one again.")
             images = processes.from_main(lambda: run_folder.begin(folder, settings, listed, readable))
             if images != readable:
                 job = _job_on(images, settings, processes)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from .._console import warn
 from .._distributed import Processes
 from .._errors import KSPDError, require_format
 from .._files import write_text
-from .._training import Recipe, experiment_of, require_same
+from .._training import Recipe, as_begun, experiment_of, require_same
 from .folders import require_unclaimed
 
 FORMAT_VERSION = 1
@@ -31,9 +31,12 @@ class Trials:
         self._folder, self._processes = folder, processes
         self._finished: dict[str, Trial] = {}
 
-    def require_usable(self) -> None:
+    def usable_recipe(self, recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+        """The recipe to go on with. Refuses a folder that holds anything but a comparison."""
         if not (self._folder / _SETTINGS).is_file():
             require_unclaimed(self._folder)
+            return recipe
+        return as_begun(self._stored()[0], recipe, overrides)
 
     def begin(self, recipe: Recipe, images: str) -> None:
         """Start the folder, or read it if it is of this recipe and of the data with the fingerprint `images`."""
@@ -55,7 +58,7 @@ class Trials:
     def _open(self, recipe: Recipe, images: str) -> dict[str, Trial]:
         file = self._folder / _SETTINGS
         if file.is_file():
-            self._require_same(file, recipe, images)
+            self._require_same(recipe, images)
         settings = recipe.model_dump() | {"images": images}
         write_text(file, json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=2))
 
@@ -68,16 +71,21 @@ class Trials:
                 warn(f"{stored} is damaged, so that trial runs again.")
         return finished
 
-    def _require_same(self, file: Path, recipe: Recipe, images: str) -> None:
+    def _stored(self) -> tuple[Recipe, str]:
+        """The recipe that the comparison began with, and the fingerprint of its images."""
+        file = self._folder / _SETTINGS
         try:
             stored = json.loads(file.read_bytes())
             require_format(str(file), stored["format_version"], FORMAT_VERSION)
-            earlier_images = stored["settings"].pop("images")
-            earlier = Recipe.model_validate(stored["settings"])
+            images = stored["settings"].pop("images")
+            return Recipe.model_validate(stored["settings"]), images
         except (ValueError, LookupError, TypeError) as error:
             raise KSPDError(
                 f"{file} is damaged, or a later release wrote it. Restore it, upgrade, or use another --out."
             ) from error
+
+    def _require_same(self, recipe: Recipe, images: str) -> None:
+        earlier, earlier_images = self._stored()
         require_same(earlier, recipe, f"The comparison in {self._folder}", "Use another --out.")
         if earlier_images != images:
             raise KSPDError(

@@ -56,6 +56,20 @@ def test_compare_searches_on_validation_and_goes_on_where_it_stopped(kspd, photo
     assert "train.seed was 0" in kspd(*command, "avg", "train.seed=5")[2]
 
 
+def test_compare_sets_kspd_against_a_transformers_token(kspd, lookalikes, tmp_path):
+    fixed = {"train.epochs": 0, "train.trained_stages": 0, "train.whitening": 1, "data.val_fraction": 0}
+    settings = words(TINY | fixed | {"model.backbone": "test_vit", "model.pool_options.reduce_to": 16})
+    command = "compare", lookalikes, *settings, "--seeds", 2, "--out", tmp_path
+    *baselines, ours = rows = json.loads(kspd(*command, "--json")[1])
+    assert [(row["pool"], "lead" in row) for row in rows] == [("cls", 0), ("avg", 0), ("gem", 0), ("kspd", 1)]
+    for name in ("top1", "recall@1", "map@r"):
+        lead, best = ours["lead"][name], max(baselines, key=lambda row: row[name])
+        assert (lead["over"], lead["mean"]) == (best["pool"], pytest.approx(ours[name] - best[name], abs=1e-5))
+        assert lead["low"] <= lead["mean"] <= lead["high"]
+    interval = "[{:+.1f}, {:+.1f}]".format(100 * lead["low"], 100 * lead["high"])
+    assert interval in kspd(*command)[1] and interval in (tmp_path / "compare.html").read_text()
+
+
 def test_a_comparison_runs_a_damaged_trial_again(kspd, photos, tmp_path):
     settings = words(TINY | {"train.epochs": 0, "train.whitening": 1, "model.stages": 1})
     command = "compare", photos, *settings, "--pools", "avg", "--seeds", 2, "--out", tmp_path
@@ -154,6 +168,19 @@ def test_the_api_works_under_spawn(photos, tmp_path):
         finish(start(sys.executable, tmp_path / "script.py", photos, tmp_path, stdin=subprocess.DEVNULL))[0]
         == "class1\n"
     )
+
+
+def test_onnx_runtime_agrees_with_a_joined_head(kspd, tmp_path):
+    model = kr.swap_pool(timm.create_model("test_vit", img_size=64, depth=2), reduce_to=8, embed_dim=8).eval()
+    pixels = torch.randn(3, 3, 64, 64)
+    with torch.no_grad():
+        torch.nn.init.normal_(model.backbone.net.blocks[-1].attn.qkv.weight, std=0.3)  # Or it attends evenly.
+        model.neck.fit_statistics(model.describe(model.backbone(pixels)))
+        expected = model.embed(pixels).numpy()
+    kr.save_model(model, tmp_path / "model")
+    assert kspd("export", tmp_path / "model", "--onnx", tmp_path / "model.onnx")[0] == 0
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["embedding"], {"pixels": pixels.numpy()})
+    assert (found * expected).sum(1).min() >= 0.9999
 
 
 def test_onnx_runtime_agrees_with_torch_on_photographs(kspd, pretrained, tmp_path):

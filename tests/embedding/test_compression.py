@@ -5,7 +5,7 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 
 from kspd_retrieval._embedding.classifier import linear_classifier, ridge, ridge_within
-from kspd_retrieval._embedding.compression import by_classes, by_variance
+from kspd_retrieval._embedding.compression import by_classes, by_neighbours
 from kspd_retrieval._embedding.labelled_fit import sample_of_classes
 from kspd_retrieval._embedding.moments import moments_of, principal_directions
 from kspd_retrieval._pooling import unit
@@ -23,9 +23,21 @@ def test_principal_directions_agree_with_scikit_learn(shape):
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_a_few_images_give_a_compression_that_keeps_later_ones_apart(count):
     torch.manual_seed(1)  # With 0, the images would be the rows of the compression's own random projection.
-    weight, later = by_variance(torch.randn(count, 2000), 256), torch.randn(10, 2000)
+    weight, later = by_neighbours(torch.randn(count, 2000), 256), torch.randn(10, 2000)
     ratios = torch.pdist(later @ weight.T) / torch.pdist(later)
     assert 0.8 < ratios.min() < ratios.max() < 1.2
+
+
+def test_without_labels_what_differs_between_neighbours_is_damped():
+    targets = torch.arange(400) % 20
+    centres, poses = torch.randn(20, 20), torch.randn(400, 20)
+    x = torch.cat([centres[targets] + 0.1 * torch.randn(400, 20), 0.7 * poses], 1)
+    gains = by_neighbours(x - x.mean(0), 40).norm(dim=0)
+    assert gains[:20].min() > 0.9 and gains[20:].max() < 0.6  # Though the classes' directions are the stronger.
+
+
+def test_exact_copies_leave_the_compression_finite():
+    assert by_neighbours(torch.randn(3, 50).repeat(10, 1), 8).isfinite().all()
 
 
 def test_what_varies_within_classes_is_damped():

@@ -47,7 +47,8 @@ def test_the_pool_compiles_whole():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("pool", kr.list_pools())
 def test_every_pool_takes_a_step_under_autocast(pool, dtype):
-    model = timm.create_model("kspd_resnet18", pool=pool, num_classes=4).cuda()
+    backbone = "test_vit" if pool == "cls" else "resnet18"
+    model = timm.create_model("kspd_net", backbone=backbone, pool=pool, num_classes=4).cuda()
     with torch.autocast("cuda", dtype):
         logits = model(torch.randn(4, 3, 96, 96, device="cuda"))
     torch.nn.functional.cross_entropy(logits, torch.arange(4, device="cuda")).backward()

@@ -198,7 +198,7 @@ def test_a_few_unlabelled_photographs_need_no_training(count, pretrained, tmp_pa
         assert np.ptp([match.score for match in result.matches[1:]]) > 0.02
 
 
-@pytest.mark.parametrize("name", ["qe", "keypoints", "sum", "mmd", "emd"])
+@pytest.mark.parametrize("name", ["reciprocal", "qe", "patches", "keypoints", "sum", "mmd", "emd"])
 def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, shop, caplog):
     index, query = kr.Index.open(shop / "index"), picture(1, 5)
     first = index.query(query, 9).matches
@@ -208,7 +208,7 @@ def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, 
     scores = [match.rerank_score for match in second if match.rerank_score is not None]
     assert scores == sorted(scores, reverse=True)
     assert max(abs(match.rerank_score - match.score) for match in second if match.rerank_score is not None) > 1e-3
-    if name != "qe":
+    if name not in ("reciprocal", "qe"):
         assert (second[1], len(scores)) == (first[1], 8)
         assert "first-stage rank" in caplog.text
 

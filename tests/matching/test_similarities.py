@@ -52,7 +52,7 @@ def test_the_distances_for_training_have_true_gradients(pair, distance):
 def test_keypoints_find_a_known_crop_and_not_an_unrelated_photograph(pretrained):
     def feature_map(image):
         x = normalize(to_tensor(image.resize((320, 320))), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-        return pretrained.backbone(x[None])[0][0]
+        return pretrained.backbone(x[None])["earlier_map"][0]
 
     photograph = Image.fromarray(skimage.data.astronaut())
     whole = feature_map(photograph)

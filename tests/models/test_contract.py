@@ -20,7 +20,7 @@ BACKBONES = [
 SMALL = {"img_size": 64, "pool_options": {"reduce_to": 24}, "embed_dim": 16}
 
 
-@pytest.mark.parametrize("head", ["paper", "tuned"])
+@pytest.mark.parametrize("head", ["paper", "joined"])
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_timm_contract(backbone, head, tmp_path):
     model = timm.create_model("kspd_net", backbone=backbone, head=head, num_classes=5, **SMALL)
@@ -71,7 +71,7 @@ def test_swap_pool_keeps_the_weights_and_leaves_the_original_alone(size, tmp_pat
     before = copy.deepcopy(original.state_dict())
     swapped = kr.swap_pool(original, "kspd", reduce_to=16, embed_dim=8)
     x = torch.randn(2, 3, *size)
-    assert torch.equal(swapped.backbone(x)[-1], original.forward_features(x))
+    assert torch.equal(swapped.backbone(x)["last_map"], original.forward_features(x))
     assert before.keys() == original.state_dict().keys()
     assert swapped(x).shape == (2, 7)
     torch.testing.assert_close(swapped.forward_head(swapped.forward_features(x)), swapped(x), atol=1e-3, rtol=0)
@@ -86,7 +86,7 @@ def test_focus_weights_the_earlier_map_by_the_last_ones_strength(focus, expected
     earlier, last = torch.zeros(2, 256, 2, 4), torch.zeros(2, 512, 1, 2)
     # Strengths of 2 and 0 spread over the finer grid as 2, 1.5, 0.5 and 0. The second image is blank.
     earlier[..., :2], last[0, ..., 0] = 1, 7
-    first, blank = model.describe([earlier, last.requires_grad_()])
+    first, blank = model.describe({"earlier_map": earlier, "last_map": last.requires_grad_()})
     torch.testing.assert_close(first[:256], torch.full((256,), expected))
     assert torch.autograd.grad(blank.sum(), last)[0].isfinite().all()
 

@@ -43,10 +43,6 @@ def test_a_cut_shares_the_weights_and_leaves_the_backbone_whole(backbone):
     torch.testing.assert_close([model.backbone(x), cut.rest(cut.front(x))], [before, before])
 
 
-def test_a_transformer_has_no_clean_cut():
-    assert cut_before(model_of("test_vit").backbone, 2, torch.randn(1, 3, 64, 64)) is None
-
-
 @pytest.mark.parametrize("backbone", ["resnet18", "test_efficientnet", "test_byobnet", "vgg11_bn", "densenet121"])
 def test_checkpointing_changes_no_output_gradient_or_statistic_of_a_batch_norm(backbone):
     plain, x = model_of(backbone, pool="avg", pool_options={}).double().train(), torch.randn(6, 3, 32, 32).double()

@@ -35,6 +35,8 @@ def test_shapes_values_and_gradients(name):
 def test_it_trains_saves_loads_and_serves_an_index(name, photos, tmp_path, monkeypatch):
     monkeypatch.setattr("kspd_retrieval._workflows.train.run_page", lambda *_: "")  # Its plots take the longest.
     settings = {"data.root": photos, "model.pool": name, "model.pool_options": small(name), "data.image_size": 96}
+    if name == "cls":
+        settings["model.backbone"] = "test_vit"
     metrics = kr.train("cpu", TINY | settings | {"train.head_epochs": 1, "train.epochs": 1}, out=tmp_path / "run")
     assert metrics["recall@1"] > 0.5
     assert kr.evaluate(tmp_path / "run", photos) == metrics

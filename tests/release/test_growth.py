@@ -59,6 +59,15 @@ def test_an_interrupted_run_goes_on_as_its_release_would_have(left):
     assert [row["loss"] for row in history[:-1]] == pytest.approx(expected, rel=5e-3)
 
 
+def test_a_run_goes_on_with_its_own_head_and_rates_though_the_shipped_recipe_has_newer_ones(photos, tmp_path):
+    settings = {key: value for key, value in TINY.items() if key != "train.lr"} | {"data.root": photos}
+    released = {"model.head": "tuned", "train.lr": 1e-3, "train.layer_decay": 1.0, "train.epochs": 0}
+    metrics = kr.train("cpu", settings | released, out=tmp_path)
+    assert kr.train("cpu", settings | {"train.epochs": 0}, out=tmp_path, resume=True) == metrics
+    with pytest.raises(kr.KSPDError, match="was 'tuned' and is now 'joined'"):
+        kr.train("cpu", settings | released | {"model.head": "joined"}, out=tmp_path, resume=True)
+
+
 def test_a_release_with_more_settings_opens_and_resumes_everything(left, repository, tmp_path):
     package = shutil.copytree(repository / "kspd_retrieval", tmp_path / "kspd_retrieval")
     for folder in ("recipes", "indexes"):

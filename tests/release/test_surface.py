@@ -17,10 +17,15 @@ from kspd_retrieval._training import Recipe
 from kspd_retrieval._training.recipe import MetricLoss
 from kspd_retrieval._training.recipe_files import flattened
 
+# A keyword that a released function has gained gets a line of its own, so that the function's line stays.
+LATER_KEYWORDS = {"kr.Index.build": ["image_size"], "kr.Index.rebuild": ["image_size"]}
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+def signature(name, function):
+    parameters = {key: p.replace(annotation=p.empty) for key, p in inspect.signature(function).parameters.items()}
+    later = [parameters.pop(key) for key in LATER_KEYWORDS.get(name, [])]
+    yield f"{name}{inspect.Signature(list(parameters.values()))}"
+    yield from (f"{name} {parameter.kind.description} {parameter}" for parameter in later)
 
 
 def api():
@@ -30,9 +35,12 @@ def api():
             yield from (f"kr.{name}.{field.name}" for field in dataclasses.fields(value))
         elif value is kr.Index:
             methods = [method for method in vars(value) if not method.startswith("_")]
-            yield from (f"kr.Index.{method}{signature(getattr(value, method))}" for method in methods)
+            for method in methods:
+                yield from signature(f"kr.Index.{method}", getattr(value, method))
+        elif value is kr.KSPDError:
+            yield f"kr.{name}"
         else:
-            yield f"kr.{name}{'' if value is kr.KSPDError else signature(value)}"
+            yield from signature(f"kr.{name}", value)
 
 
 def flags(command, words):

@@ -33,7 +33,9 @@ def test_the_recipe_key_bounds_the_backbones_batch_and_changes_no_loss(job_of):
     losses, largest = [], []
     for size in (None, 3):
         job, sizes = job_of({"train.micro_batch_size": size, "train.cache": False, "train.optimizer": "sgd"}), []
-        job.model.backbone.register_forward_hook(lambda _, x, out, to=sizes: to.append(len(*x) * out[0].requires_grad))
+        job.model.backbone.register_forward_hook(
+            lambda _, x, out, to=sizes: to.append(len(*x) * out["last_map"].requires_grad)
+        )
         losses.append([row["loss"] for row in job.run()])
         largest.append(max(sizes))
     assert largest == [8, 3]

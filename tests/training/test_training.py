@@ -82,7 +82,19 @@ def test_a_transformer_trains_its_last_blocks(trained):
     assert history[-1]["loss"] < history[0]["loss"]
 
 
-@pytest.mark.parametrize(("cache", "passes"), [(True, 1), (False, 7)])
+def test_a_partly_frozen_transformer_is_cached_and_trains_as_without(job_of):
+    losses, calls = [], []
+    for cache in (True, False):
+        settings = {"model.backbone": "test_vit", "train.trained_stages": 3, "model.pool_options.reduce_to": 16}
+        job, images = job_of(settings | {"train.cache": cache}), []
+        job.model.backbone.net.blocks[0].register_forward_pre_hook(lambda _, x, to=images: to.append(len(*x)))
+        losses.append([row["loss"] for row in job.run()])
+        calls.append(sum(images))
+    assert calls[0] <= 65 < calls[1] / 2  # Each image and its mirror image once, and a blank to measure with.
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+@pytest.mark.parametrize(("cache", "passes"), [(True, 1), (False, 9)])
 def test_with_the_cache_the_frozen_layers_see_each_view_once(cache, passes, job_of):
     job, seen = job_of({"train.cache": cache, "data.augment": "none", "train.refit": True}), Counter()
     phases = job.phases()
@@ -90,7 +102,7 @@ def test_with_the_cache_the_frozen_layers_see_each_view_once(cache, passes, job_
     first_layer.register_forward_pre_hook(lambda _, inputs: seen.update(x.numpy().tobytes() for x in inputs[0]))
     job.run_phases(phases)
     assert len(seen) == 32
-    assert set(seen.values()) == {passes}  # Uncached: the pools' start, two fits and four epochs.
+    assert set(seen.values()) == {passes}  # Uncached: the pools' start, two fits of two passes, and four epochs.
 
 
 def test_stage_one_trains_the_head_and_stage_two_the_last_stages_and_the_pool(trained):

@@ -1,0 +1,91 @@
+"""Fitting the head of a user's own model, as a run does before its first step."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._console import say, some
+from .._data import Sample, View, classes_of, labelled, read_data
+from .._distributed import Processes
+from .._embedding import Cache, Runner, cached, fit_to_classes, fit_to_collection, initialize_pools, unreadable
+from .._errors import KSPDError
+from .._files import StrPath
+from .._models import PooledNet, load_model, own_model
+from .._training import Recipe
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def _training_images(data: StrPath, processes: Processes) -> list[Sample]:
+    dataset = read_data(data)
+    samples = [*dataset.split("train"), *dataset.split(None)]
+    damaged = unreadable(samples, processes)
+    if not (readable := [sample for sample in samples if sample.path not in damaged]):
+        raise KSPDError(f"{dataset.root} has no readable training image. Give a folder of images, or one with train/.")
+    return readable
+
+
+def _name_classes(model: PooledNet, classes: list[str]) -> list[str]:
+    """The classifier's classes in order: those that it has names for, or else these."""
+    if not model.num_classes:
+        return classes
+    if model.classes and set(model.classes) == set(classes):
+        return model.classes
+    if model.num_classes != len(classes):
+        say(f"The classifier had {model.num_classes:,} outputs, and now has {len(classes):,}: {some(classes)}.")
+        model.reset_classifier(len(classes))
+    model.pretrained_cfg["label_names"] = classes
+    return classes
+
+
+def _fit_to_labels(runner: Runner, samples: list[Sample]) -> None:
+    defaults, classes = Recipe(), _name_classes(runner.model, classes_of(samples))
+    numbers = {name: number for number, name in enumerate(classes)}
+    views = [View(sample.path, flip) for flip in defaults.data.flips for sample in samples]
+    targets = np.tile([numbers[sample.label or ""] for sample in samples], len(defaults.data.flips))
+    initialize_pools(runner, views)
+    described = cached(runner, ["descriptor"], Cache(runner.processes), len(views))
+    fit_to_classes(described, views, targets, defaults.train.whitening)
+
+
+def fit_head(model: M, data: StrPath) -> M:
+    """Fit everything after the backbone to your images, in closed form and in place. `kspd train` starts so too.
+
+    It runs on the model's device, takes no gradient, and leaves the backbone, the dtype and the training mode alone.
+
+    Args:
+        model: From `swap_pool`, `load_model` or `timm.create_model("kspd_...")`.
+        data: A folder, a table or a benchmark's layout. If it has splits, only `train` is read. With two classes
+            or more, any classifier is fitted too, and `model.classes` names its outputs: the labels in sorted order.
+            A classifier of another size is replaced, so create your optimizer afterwards.
+
+    Returns:
+        `model`.
+
+    Raises:
+        KSPDError: If `model` is not a kspd model, or `data` has no readable training image.
+
+    Example:
+        >>> model = kr.fit_head(kr.swap_pool(timm.create_model("resnet18", pretrained=True)), "photos")
+    """
+    if not isinstance(model, nn.Module):
+        raise KSPDError(f"fit_head changes a model in place, and {model!r} is none. Give it load_model({model!r}).")
+    target = load_model(model)
+    processes = Processes.single(next(target.parameters()).device)
+    samples = _training_images(data, processes)
+    with torch.random.fork_rng(devices=[]):
+        fitted = own_model(target)  # A copy, since a runner changes its model's dtype and layout.
+        runner = Runner.of(fitted, processes)
+        if len(classes_of(samples)) < 2:
+            fit_to_collection(runner, samples)
+        else:
+            _fit_to_labels(runner, labelled(samples))
+        if target.num_classes != fitted.num_classes:
+            target.reset_classifier(fitted.num_classes)
+    head = {name: value for name, value in fitted.state_dict().items() if not name.startswith("backbone.")}
+    target.load_state_dict(head, strict=False)
+    if fitted.classes:
+        target.pretrained_cfg["label_names"] = fitted.classes
+    return model
