@@ -6,6 +6,8 @@ from typing import Any
 
 from kspd_retrieval._data import Splits
 from kspd_retrieval._distributed import Processes
+from kspd_retrieval._search import paired_difference
+from kspd_retrieval._search.metrics import Ranking
 from kspd_retrieval._training import Caches, Job, load_recipe, parse_overrides, read_splits
 from kspd_retrieval._workflows.train import final_evaluation
 
@@ -37,3 +39,9 @@ def metrics_of(job: Job) -> dict[str, float]:
 
 def percent(share: float) -> str:
     return f"{100 * share:.1f}"
+
+
+def lead(ours: Ranking, theirs: Ranking, metric: str) -> str:
+    """In points, with its 95% interval."""
+    gain = paired_difference(ours.outcomes[metric], theirs.outcomes[metric])
+    return f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]"

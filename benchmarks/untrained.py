@@ -1,4 +1,4 @@
-"""Retrieval with no training: the compression that `index build` fits, under each pool and on unseen classes.
+"""Retrieval with no labels: the compression that `index build` fits, under each pool and on unseen classes.
 
 python -m benchmarks.untrained DATA [KEY=VALUE ...]
 
@@ -10,24 +10,32 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measuring import print_table
-from benchmarks.runs import FROZEN, given_settings, job_of, percent
+from benchmarks.runs import FROZEN, given_settings, job_of, lead, percent
 from kspd_retrieval._embedding import fit_to_collection
-from kspd_retrieval._search import retrieval_metrics
+from kspd_retrieval._search.metrics import Ranking, rank
 
-HEADS = [("avg", 1), ("gem", 1), ("avg", 2), ("gem", 2), ("kspd", 2)]
+BASELINES = [("avg", 1), ("gem", 1), ("avg", 2), ("gem", 2)]
+METRICS = ("recall@1", "map@r")
 
 
-def row(settings: dict[str, Any], pool: str, stages: int) -> list[object]:
+def ranking_of(settings: dict[str, Any], pool: str, stages: int) -> Ranking:
     job = job_of("cpu", settings | {"model.pool": pool, "model.stages": stages})
     images, embedded = job.splits.test, fit_to_collection(job.runner, job.splits.test)
     vectors = np.stack([embedded[image.path] for image in images])
-    metrics = retrieval_metrics(images, vectors, images, vectors)
-    return [pool, stages, percent(metrics["recall@1"]), percent(metrics["map@r"])]
+    return rank(images, vectors, images, vectors)
 
 
 def main() -> None:
     settings = FROZEN | {"data.protocol": "unseen"} | given_settings(__doc__)
-    print_table(["pool", "stages", "recall@1", "MAP@R"], (row(settings, *head) for head in HEADS))
+    heads = [("cls", 1), *BASELINES] if job_of("cpu", settings).model.head.join else BASELINES
+    baselines = {head: ranking_of(settings, *head) for head in heads}
+    ours = ranking_of(settings, "kspd", 2)
+
+    rankings = baselines | {("kspd", 2): ours}
+    rows = [[*head, *(percent(ranking.metrics[name]) for name in METRICS)] for head, ranking in rankings.items()]
+    best = {name: max(baselines.values(), key=lambda ranking: ranking.metrics[name]) for name in METRICS}
+    rows.append(["its lead", "", *(lead(ours, best[name], name) for name in METRICS)])
+    print_table(["pool", "stages", "recall@1", "MAP@R"], rows)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from .._errors import KSPDError
 from .names import MAPS, Name, Tensors
 from .recomputing import mixes_images, recomputing_blocks
-from .token import KeepLastAttention, attention_over, has_token, pools_by_attention, use_fused_attention
+from .token import KeepLastAttention, attention_over, has_token, pools_by_attention, token_pooling, use_fused_attention
 
 _CHECKPOINTED_PARTS = 4
 
@@ -87,8 +87,10 @@ class Backbone(nn.Module):
         self._probe()
 
     def _keep_head(self) -> None:
-        self.outputs += ("token", "attention") if pools_by_attention(self.net) else ("token",)
-        self.net.reset_classifier(0, self.args.get("global_pool"))
+        if (pooling := token_pooling(self.net)) is not None:
+            self.args["global_pool"] = pooling
+        self.outputs += ("token", "attention") if pools_by_attention(pooling) else ("token",)
+        self.net.reset_classifier(0, pooling)
         use_fused_attention(self.net)
 
     def _prune_head(self) -> None:

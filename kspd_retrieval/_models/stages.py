@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from .._errors import KSPDError
 from .backbone import Backbone
 
 
@@ -13,6 +14,8 @@ def layers_up_to(backbone: Backbone, stage: int) -> list[nn.Module]:
     # Each module on the way down has its elder siblings before it.
     for name in list(parent.feature_info)[stage]["module"].split("."):
         children = dict(parent.named_children())
+        if name not in children:
+            raise KSPDError(f"The stages of {backbone.architecture} are not known. Train all of them, or 0.")
         layers += list(children.values())[: list(children).index(name)]
         parent = children[name]
     return [*layers, parent]

@@ -69,8 +69,10 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
     with atomically(target) as partial:
         partial.mkdir()
         (partial / CONFIG).write_text(json.dumps(_config(model, names), indent=2))
-        # safetensors refuses channels-last tensors, and its own writer makes the file private to its owner.
-        state = {key: value.detach().cpu().contiguous() for key, value in model.state_dict().items()}
+        # safetensors refuses channels-last or shared tensors, and its own writer makes a file private to its owner.
+        state = {
+            key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in model.state_dict().items()
+        }
         (partial / WEIGHTS).write_bytes(save(state))
 
 

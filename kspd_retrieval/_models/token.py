@@ -16,9 +16,19 @@ def has_token(net: nn.Module) -> bool:
     return (class_token or attention_pool) and get_model_args(net).get("global_pool") != ""
 
 
-def pools_by_attention(net: nn.Module) -> bool:
-    """Some models average their patches, though they have a class token. Its last attention was never trained."""
-    return get_model_args(net).get("global_pool") not in ("avg", "max", "avgmax")
+def token_pooling(net: nn.Module) -> str | None:
+    """The `global_pool` under which a model that `has_token` gives its own embedding.
+
+    That is timm's, but where timm averages the patches of a model that was trained through its class token, such as
+    DINOv3. A model that was trained on the average has a norm after it.
+    """
+    pooling = get_model_args(net).get("global_pool")
+    return "token" if pooling == "avg" and isinstance(getattr(net, "fc_norm", None), nn.Identity) else pooling
+
+
+def pools_by_attention(pooling: str | None) -> bool:
+    """Under any other pooling, the class token's last attention was never trained."""
+    return pooling not in ("avg", "max", "avgmax")
 
 
 def is_transformer(net: nn.Module) -> bool:

@@ -89,6 +89,15 @@ def test_a_model_that_averages_its_patches_is_not_focused_by_an_untrained_attent
         swapped(timm.create_model("test_vit2"), "cls")
 
 
+@torch.no_grad()
+def test_dinov3_gives_its_class_token_though_timm_averages(tmp_path):
+    net, x = timm.create_model("vit_small_patch16_dinov3", depth=2).eval(), torch.randn(1, 3, 64, 64)
+    kr.save_model(swapped(net), tmp_path / "model")
+    found = kr.load_model(tmp_path / "model").backbone(x)
+    assert "attention" in found
+    torch.testing.assert_close(found["token"], net.forward_features(x)[:, 0])
+
+
 @pytest.mark.parametrize("head", ["joined", "tuned"])
 @torch.no_grad()
 def test_layers_choose_the_maps(head, tmp_path):
