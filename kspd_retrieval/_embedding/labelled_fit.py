@@ -26,7 +26,8 @@ _VALUES_IN_A_SAMPLE = 2**28
 _LENGTHS_MEASURED = 1024
 # What separates the training classes is worth less to a search among other ones. Among the same ones, more of it
 # raises MAP@R and lowers recall@8: the classes shrink to points, and a wrong first match brings its whole class along.
-_EMPHASIS_FOR_SEEN, _EMPHASIS_FOR_UNSEEN = 0.45, 0.3
+# A backbone's token holds a class together already, so it has MAP@R to spare.
+_EMPHASIS_FOR_UNSEEN, _EMPHASIS_FOR_SEEN, _EMPHASIS_WITH_TOKEN = 0.3, 0.7, 0.45
 
 
 def sample_of_classes(targets: np.ndarray, size: int) -> np.ndarray:
@@ -84,7 +85,8 @@ def fit_to_classes(
         # They serve new classes alone, and more images than values leave them no direction to add.
         if unseen and len(sample) < neck.sketch_size:
             windows = torch.cat([sketch(model, part).to(device) for part in describe_windows(maps or runner, sampled)])
-        emphasis = _EMPHASIS_FOR_UNSEEN if unseen else _EMPHASIS_FOR_SEEN
+        among_seen = _EMPHASIS_WITH_TOKEN if model.backbone.token_size else _EMPHASIS_FOR_SEEN
+        emphasis = _EMPHASIS_FOR_UNSEEN if unseen else among_seen
         rows = set_projection(model, by_classes(moments, neck.out_features, whitening, emphasis, windows))
         length = (sample[:_LENGTHS_MEASURED] @ rows.T).norm(dim=1).mean().item()
     if classifier and isinstance(model.classifier, Classifier):
