@@ -14,13 +14,14 @@ from ._models import load_model, save_model, swap_pool
 from ._pooling import KSPDPool, create_pool, list_pools
 
 if TYPE_CHECKING:
-    from ._index import Index, Match, Result
+    from ._index import Candidate, Index, Match, Result
     from ._workflows.evaluate import evaluate
     from ._workflows.fit_head import fit_head
     from ._workflows.train import train
 
 __version__ = "0.1.0"
 __all__ = [
+    "Candidate",
     "Index",
     "KSPDError",
     "KSPDPool",
@@ -43,6 +44,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "Candidate": "._index",
     "Index": "._index",
     "Match": "._index",
     "Result": "._index",

@@ -1,8 +1,11 @@
 """Writing files and folders so that they are either whole or absent."""
 
+import hashlib
 import os
 import shutil
+import unicodedata
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +28,41 @@ def stamp_of(path: Path) -> str | None:
     except OSError:
         return None
     return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def digest_of(path: Path) -> str | None:
+    """The same for files with the same bytes."""
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+    except OSError:
+        return None
+
+
+def unicode_forms(text: str) -> list[str]:
+    """The text, and its other spellings: macOS stores `é` as two characters where other systems store one."""
+    return list(dict.fromkeys([text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]))
+
+
+def as_on_disk(path: Path) -> Path:
+    """The path with each part in the spelling of `unicode_forms` that exists, if one does."""
+    if str(path).isascii() or os.path.lexists(path) or path.parent == path:
+        return path
+    parent = as_on_disk(path.parent)
+    return next(filter(os.path.lexists, (parent / name for name in unicode_forms(path.name))), parent / path.name)
+
+
+def checksum(file: Path) -> int:
+    value = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def unguarded_state(file: Path) -> object:
+    """Changes when someone writes to an SQLite file that this process can only read, and so cannot lock."""
+    return None if os.access(file.parent, os.W_OK) else (stamp_of(file), stamp_of(file.with_name(f"{file.name}-wal")))
 
 
 def sqlite_uri(file: Path) -> str:

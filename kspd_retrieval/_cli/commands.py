@@ -6,7 +6,20 @@ from pathlib import Path
 from cyclopts import App, Parameter
 
 from .._console import say
-from .shared import Data, Device, Html, Json, Model, Rerank, Split, page_writer, show, show_json, show_metrics
+from .shared import (
+    Data,
+    Device,
+    Html,
+    ImageSize,
+    Json,
+    Model,
+    Rerank,
+    Split,
+    page_writer,
+    show,
+    show_json,
+    show_metrics,
+)
 
 app = App(
     name="kspd",
@@ -98,7 +111,8 @@ def evaluate(
     Example: `kspd evaluate runs/photos photos/test --gallery photos/train`
 
     Args:
-        gallery: The DATA to search. The default is the train split, or with no splits DATA itself.
+        gallery: The DATA to search. The default is the train split, or else MODEL's images if it is an index, or
+            else DATA itself.
         protocol: seen, or unseen for the second half of the classes. The default is the run's own.
     """
     from .._workflows.evaluate import evaluate
@@ -172,6 +186,37 @@ def compare(
         if any(row.leads for row in rows):
             say(LEAD_NOTE)
     say(f"The page is {Path(out, 'compare.html')}.")
+
+
+@app.command
+def audit(
+    data: Data,
+    /,
+    *,
+    model: str | None = None,
+    split: Split = None,
+    device: Device = None,
+    image_size: ImageSize = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Find likely wrong labels, duplicates and outliers, and group unlabelled photographs. No file is changed.
+
+    Example: `kspd audit photos --html audit.html`
+
+    Args:
+        model: A run, a saved model or a timm backbone's name. The default is resnet18, with no training.
+    """
+    from .._workflows.audit import audit
+    from .._workflows.audit_report import as_json, as_page, as_text
+
+    write_page = page_writer(html)
+    found = audit(data, model, split, image_size, device)
+    write_page(lambda: as_page(found))
+    if json:
+        show_json(as_json(found))
+    else:
+        show(as_text(found))
 
 
 @app.command

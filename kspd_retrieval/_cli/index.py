@@ -1,26 +1,19 @@
 """The commands of `kspd index`."""
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from cyclopts import App, Parameter
 
 from .._console import say
-from .._errors import KSPDError
-from .shared import Device, Html, Json, Rerank, Split, page_writer, show, show_json
-
-if TYPE_CHECKING:
-    from .._index import Box, Result
+from .query import query
+from .shared import Device, Folder, Html, ImageSize, Json, Split, page_writer, show, show_json, show_metrics
 
 index = App(
     name="index",
     help="Build, change and search an index of images.\n\nExample: `kspd index build indexes/photos photos`",
 )
 
-Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder.")]
 Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
-ImageSize = Annotated[int | None, Parameter(help="The side in pixels at which a backbone sees the images.")]
 _PRESETS = "auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string."
 
 
@@ -113,82 +106,62 @@ def rebuild(
     say(f"Rebuilt {folder}.")
 
 
-def _box(text: str) -> "Box":
-    try:
-        left, top, right, bottom = map(float, text.split(","))
-    except ValueError:
-        raise KSPDError(f"--box takes LEFT,TOP,RIGHT,BOTTOM in pixels, such as 10,20,300,400, not {text!r}.") from None
-    return left, top, right, bottom
-
-
-def _as_json(image: Path, result: "Result") -> dict[str, Any]:
-    matches = [{k: v for k, v in asdict(m).items() if k != "rerank_score" or v is not None} for m in result.matches]
-    return {"query": str(image), "label": result.label, "confidence": result.confidence, "matches": matches}
-
-
-def _as_text(image: Path, result: "Result") -> str:
-    from .._reports import aligned
-
-    vote = "" if result.label is None else f": {result.label}, with {result.confidence:.0%} of the vote"
-    table = [[f"  {match.score:6.3f}", match.id, match.label or "", match.path] for match in result.matches]
-    return f"{image}{vote}\n{aligned(table) or '  No match.'}"
+index.command(query)
 
 
 @index.command
-def query(
+def calibrate(
     folder: Folder,
+    data: str | None = None,
     /,
-    *images: str,
-    k: Annotated[int, Parameter(name="-k")] = 10,
-    box: str | None = None,
-    label: list[str] | None = None,
-    one_per_label: bool = False,
-    rerank: Rerank = None,
+    *,
+    precision: float = 0.9,
+    split: Split = None,
     device: Device = None,
     json: Json = False,
-    html: Html = None,
 ) -> None:
-    """Find each image's nearest matches, and the label that they vote for.
+    """Fit the probabilities that queries get, and set how sure the index must be to answer.
 
-    Example: `kspd index query indexes/photos query.jpg -k 5 --html results.html`
+    Example: `kspd index calibrate indexes/photos held-out --precision 0.95`
 
     Args:
-        images: Images, or folders of them.
-        k: How many matches.
-        box: Search for this part alone: LEFT,TOP,RIGHT,BOTTOM in pixels.
-        label: Search only among this label. It may be repeated.
-        one_per_label: Keep only each label's best match.
+        data: Labelled images that are not in the index, unknown classes included. The default is the index's own.
+        precision: The share of the answers that should be right. The other queries are called unknown.
     """
-    from .._data import read_data
-    from .._index import Index, cropped
+    from .._index import Index
+
+    found = Index(folder, device).calibrate(data, precision, split=split)
+    if json:
+        show_json(found)
+    else:
+        done = "Not calibrated" if found["calibrated_on"] == "too few images" else "Calibrated"
+        say(f"{done}, on {found['calibrated_on']}. The index answers from a probability of {found['threshold']:.0%}.")
+
+
+@index.command
+def evaluate(
+    folder: Folder, data: Data, /, *, split: Split = None, device: Device = None, json: Json = False, html: Html = None
+) -> None:
+    """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
+
+    Example: `kspd index evaluate indexes/photos held-out --html evaluation.html`
+    """
+    from .._files import absolute
+    from .._index import Listing, Reader, assess
+    from .._workflows.index_report import as_page, figures_of
 
     write_page = page_writer(html)
-    if not images:
-        raise KSPDError(f"Name an image to search for, as in: kspd index query {folder} query.jpg")
-    files = [
-        file
-        for image in map(Path, images)
-        for file in ([sample.path for sample in read_data(image).samples] if image.is_dir() else [image])
-    ]
-    pictures = [file if box is None else cropped(file, _box(box)) for file in files]
-    with Index.open(folder, device=device) as opened:
-        results = opened.query_many(pictures, k, label=label, one_per_label=one_per_label, rerank=rerank)
-
-    def page() -> str:
-        from .._workflows.results import results_page
-
-        return results_page(folder, list(zip(files, pictures, strict=True)), results, rerank, device)
-
-    write_page(page)
+    assessment = assess(Reader(absolute(folder), device), Listing.of_queries(data, split))
+    write_page(lambda: as_page(absolute(folder).name, assessment))
     if json:
-        show_json(list(map(_as_json, files, results)))
+        show_json(assessment.metrics())
     else:
-        show("\n".join(map(_as_text, files, results)))
+        show_metrics(figures_of(assessment))
 
 
 @index.command
 def info(folder: Folder, /, *, json: Json = False) -> None:
-    """Check an index, and show its size, its preset and that preset's measured recall.
+    """Check an index, and show its size, its preset with the measured recall, and its calibration.
 
     Example: `kspd index info indexes/photos`
     """

@@ -17,8 +17,10 @@ Model = Annotated[
 Data = Annotated[
     str, Parameter(help="A folder of images (sub-folders are labels), a CSV table, a benchmark's layout, or one image.")
 ]
+Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder.")]
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val or test.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
+ImageSize = Annotated[int | None, Parameter(help="The side in pixels at which a backbone sees the images.")]
 Json = Annotated[bool, Parameter(help="Print one JSON document.")]
 Html = Annotated[str | None, Parameter(help="Also write the results as one page with pictures.")]
 Rerank = Annotated[

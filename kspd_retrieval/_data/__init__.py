@@ -1,6 +1,7 @@
 """From files on disk to batches of pixels."""
 
 from .batches import Batch, BatchSource, PixelSource, View
+from .folder import COPIES
 from .images import ImageSource, read_image, thumbnail, why_unreadable
 from .preprocessing import Preprocessing
 from .protocols import PROTOCOLS, Splits, gallery_of, hold_out, split_by_protocol, warn_if_disjoint
@@ -10,6 +11,7 @@ from .sources import read_data
 from .threads import in_background
 
 __all__ = [
+    "COPIES",
     "PROTOCOLS",
     "Batch",
     "BatchSource",

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._console import some, warn
+from .._models import CATALOGUE
 from .images import EXTENSIONS
 from .sample import SPLITS, Dataset, Sample, as_label, classes_of
 
+COPIES = "added-images"  # The folder in which an index keeps its own copies of images.
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
@@ -17,6 +19,8 @@ def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
     with os.scandir(folder) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
             if entry.name.startswith(".") or entry.name in _CLUTTER:
+                continue
+            if entry.name == COPIES and (folder / CATALOGUE).exists():
                 continue
             path = folder / entry.name
             if entry.is_dir():

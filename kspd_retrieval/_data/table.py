@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._console import warn
 from .._errors import KSPDError
-from .._files import absolute
+from .._files import absolute, as_on_disk
 from .sample import SPLITS, Dataset, Sample, as_label, classes_of
 
 MAX_ROWS = 20_000_000
@@ -72,8 +72,9 @@ def _sample(place: str, values: dict[str, str], folder: Path) -> Sample:
     if split and split not in SPLITS:
         raise KSPDError(f"{place} has the split {values['split']!r}. Use train, val or test.")
     path = values["path"].replace("\\", "/")
+    start = folder.resolve() if path.startswith("../") else folder  # Up from a link's target.
     return Sample(
-        path=absolute((folder.resolve() if path.startswith("../") else folder) / path),  # Up from a link's target.
+        path=as_on_disk(absolute(start / path)),
         label=as_label(values.get("label", "")),
         split=SPLITS.get(split),
         id=values.get("id"),

@@ -1,7 +1,24 @@
 """The stored index: its catalogue in SQLite, its FAISS snapshot, and the queries that it answers."""
 
+from .assessment import Assessment, assess, reliability
 from .index import Index
-from .querying import Box, cropped
-from .results import Match, Result
+from .items import Listing
+from .labelled import stored_images
+from .queries import Box, cropped
+from .reader import Reader
+from .results import Candidate, Match, Result
 
-__all__ = ["Box", "Index", "Match", "Result", "cropped"]
+__all__ = [
+    "Assessment",
+    "Box",
+    "Candidate",
+    "Index",
+    "Listing",
+    "Match",
+    "Reader",
+    "Result",
+    "assess",
+    "cropped",
+    "reliability",
+    "stored_images",
+]

@@ -10,35 +10,20 @@ import numpy as np
 from .._console import say, some, warn
 from .._data import Sample
 from .._distributed import Processes
-from .._embedding import Chunk, Runner, VectorFile, embed_samples, fit_to_collection
+from .._embedding import Chunk, Runner, embed_samples, fit_to_collection
 from .._errors import KSPDError
 from .._files import delete, require_unused, write_text
-from .._models import CATALOGUE, ModelSource, PooledNet, best_model, fingerprint, load_model, names_backbone, own_model
+from .._models import CATALOGUE, ModelSource, best_model, fingerprint, names_backbone, own_model
+from .calibrating import calibrate_if_due
 from .catalogue import Catalogue, Settings, create_catalogue, transaction
 from .items import Changes, Listing, Update
+from .own_model import replace_model, require_same_model, store_model, stored_model
 from .presets import empty_index
 from .snapshot import write_snapshot
-from .writing import LOCK, locked, store_model, sweep, writing
+from .writing import LOCK, locked, sweep, writing
 
 _REQUEST = "request.json"
 _IMAGES_IN_A_COMMIT = 256
-
-
-def stored_model(folder: Path, name: str) -> PooledNet:
-    if not (folder / name).is_dir():
-        raise FileNotFoundError(folder / name)
-    model = load_model(folder / name)
-    if not name.endswith(fingerprint(model)):
-        raise KSPDError(f"{folder / name} is damaged. Restore it, or run `kspd index rebuild --model MODEL`.")
-    return model
-
-
-def _require_same_model(file: VectorFile, name: str) -> None:
-    if f"model-{file.fingerprint}" != name:
-        raise KSPDError(
-            f"{file.file} was written by another model than the index's. Build with the --model that wrote it, "
-            "or embed again with the index itself as MODEL."
-        )
 
 
 class _Writer:
@@ -58,7 +43,7 @@ class _Writer:
         self.update = Update(self.catalogue, listing)
         if listing.vectors is None:
             return self.update.plan()
-        _require_same_model(listing.vectors, self.catalogue.settings.model)
+        require_same_model(listing.vectors, self.catalogue.settings.model)
         for chunk in listing.vectors.chunks(self.catalogue.settings.dim):
             self.update.put(*chunk)
         return []
@@ -81,7 +66,7 @@ def add(
             writer.update.changes.skipped = skipped
             labelled = listing.columns or any(sample.label for sample in listing.samples)
             if writer.update.changes.added and not labelled and next(writer.catalogue.items("label > ''"), None):
-                warn("The new images have no label, so they do not vote. Add them again with --label to give one.")
+                warn("The new images have no label, so they name no query. Add them again with --label to give one.")
             stack.close()
             return writer.update.changes
 
@@ -130,7 +115,7 @@ def build(
     empty_index(preset, len(listing.samples), model.embedding_size)
     request = {"data": repr(listing.source), "model": fingerprint(model)}
     if listing.vectors is not None:
-        _require_same_model(listing.vectors, f"model-{request['model']}")
+        require_same_model(listing.vectors, f"model-{request['model']}")
     staging = place.with_name(f".{place.name}.building")
 
     with ExitStack() as stack:
@@ -145,6 +130,7 @@ def build(
                 )
                 write_text(staging / _REQUEST, json.dumps(request))
             writer.catalogue = stack.enter_context(transaction(staging))
+            writer.catalogue.upgrade()
             writer.catalogue.settings.preset = preset
             return writer.plan(listing)
 
@@ -154,6 +140,7 @@ def build(
             if not writer.catalogue.settings.count:
                 raise KSPDError(f"None of the images in {listing.root} could be read, so no index was built.")
             write_snapshot(writer.catalogue)
+            calibrate_if_due(writer.catalogue)
             writer.catalogue.commit()
             sweep(staging)
             stack.close()
@@ -203,21 +190,11 @@ def rebuild(
 
         def finish() -> None:
             if model is not None:
-                settings.model, settings.dim = _replace_model(model, folder), model.embedding_size
+                settings.model, settings.dim = replace_model(model, folder), model.embedding_size
             write_snapshot(writer.catalogue)
             stack.close()
 
         processes.from_main(finish)
-
-
-def _replace_model(model: PooledNet, folder: Path) -> str:
-    name = store_model(model, folder)
-    try:
-        stored_model(folder, name)
-    except KSPDError:
-        warn(f"Writing the damaged {folder / name} again.")
-        delete(folder / name)
-    return store_model(model, folder)
 
 
 def _files_of(catalogue: Catalogue) -> dict[Path, int]:

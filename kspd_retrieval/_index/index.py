@@ -1,38 +1,34 @@
 """The index as users hold it."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .._data import as_label
+from .._data import ImageSource, read_image
 from .._distributed import Processes
 from .._embedding import Runner
-from .._errors import KSPDError, require_count
+from .._errors import KSPDError, require_between
 from .._files import StrPath, absolute
 from .._models import ModelSource
-from .._search.rerank import BY_VECTORS, depth_of, is_local, require_reranker
-from . import changing, querying
-from .catalogue import Catalogue, transaction
+from . import calibrating, changing, queries
+from .answering import Answering, Request
+from .assessment import assess, require_known
+from .calibration import PRECISION
+from .catalogue import Catalogue
+from .copies import Copy
+from .filters import Filter, Names, Where, as_names
 from .items import Changes, Listing, rows_to_remove
+from .labelled import Labelled
+from .own_model import stored_model
 from .presets import AUTO, choose
-from .querying import Box, Query
+from .queries import Box, Query
+from .reader import Reader
 from .results import Result
-from .searcher import Searcher
 from .writing import writing
-
-T = TypeVar("T")
-MAX_K = 1_000_000
-Names = str | Iterable[str]
-
-
-def _names(names: Names | None) -> list[str]:
-    return [] if names is None else [str(name) for name in ([names] if isinstance(names, str | int) else names)]
 
 
 class Index:
@@ -45,9 +41,7 @@ class Index:
 
     def __init__(self, path: StrPath, device: str | None = None) -> None:
         self._folder, self._device = absolute(path), device
-        self._lock, self._closed = threading.Lock(), False
-        self._searcher: Searcher | None = None
-        self._loaded: tuple[str, Runner] | None = None
+        self._open: Reader | None = Reader(self._folder, device)
 
     @classmethod
     def build(
@@ -76,11 +70,11 @@ class Index:
     def open(cls, path: StrPath, *, device: str | None = None) -> Self:
         """Check an index and load its snapshot. The model is loaded when an image first needs it."""
         index = cls(path, device)
-        index._read(index._searcher_of)
+        index._reader.read(index._reader.searcher)
         return index
 
     def close(self) -> None:
-        self._closed, self._searcher, self._loaded = True, None, None
+        self._open = None
 
     def __enter__(self) -> Self:
         return self
@@ -89,52 +83,28 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        return self._read(lambda catalogue: catalogue.settings.count)
+        return self._reader.read(lambda catalogue: catalogue.settings.count)
 
-    def _open_folder(self) -> Path:
-        if self._closed:
+    @property
+    def _reader(self) -> Reader:
+        if (reader := self._open) is None:
             raise KSPDError(f"The index {self._folder} has been closed. Open it again with Index.open.")
-        return self._folder
-
-    def _read(self, work: Callable[[Catalogue], T]) -> T:
-        """Run `work` in one transaction, and again if a writer has meanwhile deleted a file that it names."""
-        while True:
-            with transaction(self._open_folder()) as catalogue:
-                try:
-                    return work(catalogue)
-                except (FileNotFoundError, KSPDError) as error:
-                    with transaction(self._folder) as now:
-                        old, new = catalogue.settings, now.settings
-                    if (old.snapshot, old.model) != (new.snapshot, new.model):
-                        continue
-                    if isinstance(error, KSPDError):
-                        raise
-                    raise KSPDError(
-                        f"The index lacks {error.filename or error}. Restore it, or run `kspd index rebuild`, "
-                        "with --model if the model is what is missing."
-                    ) from None
-
-    def _searcher_of(self, catalogue: Catalogue) -> Searcher:
-        with self._lock:
-            self._searcher = Searcher.of(catalogue, self._searcher, gpus=self._device != "cpu")
-            return self._searcher
-
-    def _runner_of(self, name: str) -> Runner:
-        with self._lock:
-            if self._loaded is None or self._loaded[0] != name:
-                self._loaded = (
-                    name,
-                    Runner.of(changing.stored_model(self._folder, name), Processes.single(self._device)),
-                )
-            return self._loaded[1]
+        return reader
 
     def info(self) -> dict[str, Any]:
-        """`count`, `labels`, `dim`, `preset`, its measured `recall`, `fingerprint` and `format_version`."""
+        """Check the model, and describe the index.
+
+        Returns:
+            `count`, `labels`, `dim`, `preset`, its measured `recall`, `fingerprint` and `format_version`. An index
+            with labels also has what it was `calibrated_on`, its `precision`, and the `threshold` for `known`.
+        """
+        reader = self._reader
 
         def describe(catalogue: Catalogue) -> dict[str, Any]:
             settings = catalogue.settings
+            reader.runner(settings.model)
             snapshot = settings.snapshot or {"preset": choose(settings.preset, 0), "recall": 1.0}
-            return {
+            facts = {
                 "count": settings.count,
                 "labels": catalogue.count_labels()[0],
                 "dim": settings.dim,
@@ -143,8 +113,9 @@ class Index:
                 "fingerprint": settings.model.removeprefix("model-"),
                 "format_version": settings.format_version,
             }
+            return facts | (reader.selection(catalogue).calibration.summary() if facts["labels"] else {})
 
-        return self._read(describe)
+        return reader.read(describe)
 
     def add(self, data: StrPath, *, prune: bool = False, label: str | None = None, split: str | None = None) -> Changes:
         """Embed what is new or changed in DATA, and update the labels of the rest.
@@ -156,18 +127,34 @@ class Index:
         Returns:
             The counts `added`, `updated` and `removed`, and in `skipped` why any image could not be read.
         """
-        folder, processes = self._open_folder(), Processes.launched(self._device)
+        reader, folder, processes = self._reader, self._folder, Processes.launched(self._device)
 
         def runner_of(name: str) -> Runner:
-            runner = self._read(lambda _: self._runner_of(name))
-            return runner if processes.count == 1 else Runner.of(changing.stored_model(folder, name), processes)
+            runner = reader.read(lambda _: reader.runner(name))
+            return runner if processes.count == 1 else Runner.of(stored_model(folder, name), processes)
 
         return changing.add(folder, Listing.read(data, split, label), prune, processes, runner_of)
 
+    def add_image(
+        self, image: ImageSource, label: str | None = None, id: str | None = None, meta: Mapping[str, str] | None = None
+    ) -> str:
+        """Add one image, of which the index keeps a copy, and return its id.
+
+        Args:
+            image: A path, a file's bytes, an open file or a PIL image.
+            id: An image that was added under this id before is replaced. The default comes from the image's bytes,
+                so adding it again only changes its label and columns.
+            meta: Its columns, for `where`.
+        """
+        reader, copy = self._reader, Copy.of(image, label, id, meta)
+        with writing(self._folder) as catalogue:
+            copy.add_to(catalogue, reader.read(lambda _: reader.runner(catalogue.settings.model)))
+        return copy.id
+
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
-        """Drop images by path or folder, by id and by label, and return how many. Their files stay."""
-        with writing(self._open_folder()) as catalogue:
-            rows = rows_to_remove(catalogue, paths, _names(id), _names(label))
+        """Drop images by path or folder, by id and by label, and return how many. Your files stay."""
+        with writing(self._reader.folder) as catalogue:
+            rows = rows_to_remove(catalogue, paths, as_names(id), as_names(label))
             catalogue.delete(rows)
         return len(rows)
 
@@ -175,7 +162,47 @@ class Index:
         self, model: ModelSource | None = None, *, preset: str | None = None, image_size: int | None = None
     ) -> None:
         """Move to another preset, which embeds nothing, or to another model. The ids stay."""
-        changing.rebuild(self._open_folder(), model, preset, image_size, Processes.launched(self._device))
+        changing.rebuild(self._reader.folder, model, preset, image_size, Processes.launched(self._device))
+
+    def calibrate(
+        self, data: StrPath | None = None, precision: float = PRECISION, *, split: str | None = None
+    ) -> dict[str, Any]:
+        """Fit the results' `probability`, and set how sure the index must be to answer.
+
+        Args:
+            data: Labelled images that are not in the index, like the queries to come, unknown classes included.
+                Without it the index uses its own images.
+            precision: The share of the results with `known` that should be right.
+            split: Of DATA. The default is its val split, or else its test split, or else all of it.
+
+        Returns:
+            `calibrated_on`, `precision` and `threshold`, as `info` has them.
+        """
+        require_between("precision", precision, 0.01, 0.9999)
+        reader, listing = self._reader, None if data is None else Listing.of_queries(data, split, ("val", "test"))
+        with writing(self._folder) as catalogue:
+            if not len(catalogue.classes):
+                raise KSPDError(f"The index {self._folder} has no labels, so it names nothing. Add labelled images.")
+            images = None
+            if listing is not None:
+                images = reader.read(lambda read: Labelled.embed(read, listing, reader.runner))
+                require_known(catalogue, images, listing)
+                images = calibrating.usable(images)
+            calibration = calibrating.calibrate(catalogue, precision, images)
+        calibrating.warn_if_unfitted(calibration)
+        return calibration.summary()
+
+    def evaluate(self, data: StrPath, *, split: str | None = None) -> dict[str, Any]:
+        """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
+
+        Args:
+            split: Of DATA. The default is its test split, or else its val split, or else all of it.
+
+        Returns:
+            `top1` and `per_class`, over the classes that the index has; `unknown_auroc`, or None with no unknown query;
+            `calibration_error`; the share `answered`, and its `precision`; the counts `queries`, `unknown`, `skipped`.
+        """
+        return assess(self._reader, Listing.of_queries(data, split)).metrics()
 
     def query(
         self,
@@ -186,8 +213,10 @@ class Index:
         label: Names | None = None,
         one_per_label: bool = False,
         rerank: str | None = None,
+        where: Where | None = None,
+        exclude_self: bool = False,
     ) -> Result:
-        """The `k` nearest images, or all if there are fewer.
+        """The `k` nearest images, or all if there are fewer, and the class that the image shows.
 
         Args:
             image: A path, a file's bytes, an open file, a PIL image or an embedding.
@@ -196,9 +225,11 @@ class Index:
             one_per_label: Keep only each label's best match.
             rerank: Order the first results again: by their vectors, with "reciprocal" or "qe", or by their images,
                 with "patches", "keypoints", "sum", "mmd" or "emd".
+            where: Search only the images whose columns have these values, such as `{"store": ["north", "east"]}`.
+            exclude_self: If the image is in the index, answer as if it were not.
         """
-        image = image if box is None else querying.cropped(image, box)
-        return self.query_many([image], k, label=label, one_per_label=one_per_label, rerank=rerank)[0]
+        request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
+        return self._answer([image if box is None else queries.cropped(image, box)], request, [image])[0]
 
     def query_many(
         self,
@@ -208,56 +239,50 @@ class Index:
         label: Names | None = None,
         one_per_label: bool = False,
         rerank: str | None = None,
+        where: Where | None = None,
+        exclude_self: bool = False,
     ) -> list[Result]:
         """`query` for each image, in batches."""
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             raise KSPDError("query_many takes a list of images. For one, use query.")
-        require_reranker(rerank)
-        queries: list[Any] = [querying.rereadable(image) for image in images]
-        pictures = [i for i, query in enumerate(queries) if not querying.is_vector(query)]
-        local = is_local(rerank)
-        if local and len(pictures) < len(queries):
-            others = " or ".join(BY_VECTORS)
-            raise KSPDError(f"The re-ranker {rerank} needs the query's picture, not its vector. Use {others}.")
-        labels, depth = self._checked(k, label), max(k, depth_of(rerank))
+        request, images = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), list(images)
+        return self._answer(images, request, images)
 
-        def work(catalogue: Catalogue) -> list[Result]:
-            vectors = np.empty((len(queries), catalogue.settings.dim), np.float32)
-            for i in set(range(len(queries))).difference(pictures):
-                if len(rows := querying.as_vectors(queries[i], catalogue.settings.dim)) != 1:
-                    raise KSPDError(f"A query is one vector, not {len(rows)}. For many, use search.")
-                vectors[i] = rows[0]
-            if pictures:
-                runner = self._runner_of(catalogue.settings.model)
-                encoded = querying.embed_queries(runner, [queries[i] for i in pictures], local)
-                vectors[pictures] = encoded["embedding"].numpy()
-            rankings = self._searcher_of(catalogue).search(catalogue, vectors, depth, labels, one_per_label)
-            for i, ranking in enumerate(rankings):
-                if rerank and ranking and local:
-                    maps = {name: encoded[name][i : i + 1] for name in runner.encoder.maps}
-                    rankings[i] = querying.by_images(runner, rerank, maps, ranking)
-                elif rerank and ranking:
-                    rankings[i] = querying.by_vectors(catalogue, rerank, vectors[i], ranking)
-            return [Result.of([match for _, match in ranking[:k]]) for ranking in rankings]
-
-        return self._read(work)
+    def query_boxes(
+        self,
+        image: ImageSource,
+        boxes: Iterable[Box],
+        k: int = 10,
+        *,
+        label: Names | None = None,
+        one_per_label: bool = False,
+        rerank: str | None = None,
+        where: Where | None = None,
+        exclude_self: bool = False,
+    ) -> list[Result]:
+        """`query` for each box of one image, which is read once."""
+        request, picture = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), read_image(image)
+        crops = [queries.crop(picture, box) for box in boxes]
+        return self._answer(crops, request, [image] * len(crops))
 
     def search(
-        self, vectors: np.ndarray | Tensor, k: int = 10, *, label: Names | None = None, one_per_label: bool = False
+        self,
+        vectors: np.ndarray | Tensor,
+        k: int = 10,
+        *,
+        label: Names | None = None,
+        one_per_label: bool = False,
+        where: Where | None = None,
+        exclude_self: bool = False,
     ) -> list[Result]:
         """`query` for each row of (n, dim). The rows need not have unit length."""
-        labels = self._checked(k, label)
+        reader, request = self._reader, Request(k, Filter.of(label, where), one_per_label, None, exclude_self)
 
         def work(catalogue: Catalogue) -> list[Result]:
-            queries = querying.as_vectors(vectors, catalogue.settings.dim)
-            rankings = self._searcher_of(catalogue).search(catalogue, queries, k, labels, one_per_label)
-            return [Result.of([match for _, match in ranking]) for ranking in rankings]
+            return Answering(reader, catalogue, request).to_vectors(queries.as_vectors(vectors, catalogue.settings.dim))
 
-        return self._read(work)
+        return reader.read(work)
 
-    @staticmethod
-    def _checked(k: int, label: Names | None) -> set[str] | None:
-        require_count("k", k)
-        if k > MAX_K:
-            raise KSPDError(f"k is {k:,}, and the limit is {MAX_K:,}. Ask for fewer matches.")
-        return None if label is None else {as_label(name) or "" for name in _names(label)}
+    def _answer(self, images: Iterable[Query], request: Request, origins: Sequence[Query]) -> list[Result]:
+        reader, asked = self._reader, [queries.rereadable(image) for image in images]
+        return reader.read(lambda catalogue: Answering(reader, catalogue, request).to_queries(asked, origins))

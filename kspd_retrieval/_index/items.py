@@ -10,10 +10,11 @@ from typing import Self
 
 import numpy as np
 
+from .._console import say
 from .._data import Dataset, Sample, as_label, read_data
 from .._embedding import VectorFile
 from .._errors import KSPDError
-from .._files import StrPath, absolute, stamp_of
+from .._files import StrPath, absolute, as_on_disk, digest_of, stamp_of, unicode_forms
 from .catalogue import Catalogue, Item, locate
 
 
@@ -42,6 +43,16 @@ class Listing:
             samples = [replace(sample, label=as_label(label)) for sample in samples]
         return cls(root, split, samples, dataset.columns, file and replace(file, samples=samples))
 
+    @classmethod
+    def of_queries(cls, data: StrPath, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
+        """With no `split`, the first of `preferred` that DATA has, or else all of it."""
+        listing = cls.read(data, split)
+        for name in preferred if split is None else ():
+            if samples := [sample for sample in listing.samples if sample.split == name]:
+                say(f"Using the {name} split of {data}.")
+                return replace(listing, split=name, samples=samples)
+        return listing
+
     @property
     def source(self) -> bytes:
         return os.fsencode(self.root) + (b"\0" + self.split.encode() if self.split else b"")
@@ -57,14 +68,6 @@ class Changes:
     skipped: list[str] = field(default_factory=list)
 
 
-def _digest(path: Path) -> str | None:
-    try:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-    except OSError:
-        return None
-
-
 class Update:
     """One listing's changes to a catalogue: `plan`, then `put` for what must be embedded."""
 
@@ -77,17 +80,22 @@ class Update:
     def _digest_once(self, path: Path) -> str | None:
         """Kept for `put`, so that a file is hashed once."""
         if path not in self._digests:
-            self._digests[path] = _digest(path)
+            self._digests[path] = digest_of(path)
         return self._digests[path]
+
+    def _has_digest(self, path: Path, digest: str | None) -> bool:
+        return bool(digest) and self._digest_once(path) == digest
 
     def _find(self, column: str, value: object) -> Item | None:
         return next(self._catalogue.items(f"{column} = ?", value), None)
 
     def _new_id(self, path: bytes) -> str:
         """From the path's last parts, so that it does not depend on where the photographs lie."""
-        seed = b"/".join(path.rsplit(os.sep.encode(), 3)[-3:])
+        parts = path.split(os.sep.encode())
+        seed = b"/".join(parts[-3:])
+        del parts[-3:]
         while self._find("id", id := hashlib.sha256(seed).hexdigest()[:12]):
-            seed += b"/"
+            seed = (parts.pop() if parts else b"") + b"/" + seed
         return id
 
     def _item(self, sample: Sample, old: Item | None) -> Item:
@@ -122,7 +130,7 @@ class Update:
 
     def _keep(self, old: Item, new: Item) -> None:
         if new != old:
-            self._catalogue.update([new])
+            self._catalogue.update(old, new)
             self.changes.updated += new._replace(stamp=old.stamp, source=old.source) != old
 
     def plan(self) -> list[Sample]:
@@ -133,32 +141,35 @@ class Update:
             stamp = self._stamps[sample.path] = stamp_of(sample.path)
             old = old or self._moved_here(sample)
             # A copy changes a file's time and not its bytes.
-            if old and stamp and not holder and (stamp == old.stamp or self._digest_once(sample.path) == old.digest):
+            if old and stamp and not holder and (stamp == old.stamp or self._has_digest(sample.path, old.digest)):
                 self._keep(old, self._item(sample, old)._replace(stamp=stamp))
             else:
                 pending.append(sample)
         return pending
 
     def put(self, samples: Sequence[Sample], vectors: np.ndarray) -> None:
+        file = self._listing.vectors
         for sample, vector in zip(samples, vectors, strict=True):
             holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
+            stamp = (file.stamps if file else self._stamps).get(sample.path)
+            if file and stamp:
+                old = old or self._moved_here(sample)
             item = self._item(sample, old)
-            if (file := self._listing.vectors) is None:
-                stamp = self._stamps[sample.path]
-                digest = self._digests.pop(sample.path, None) or _digest(sample.path)
-                # The digest of a file that changed since it was listed may not be that of what was embedded.
-                item = item._replace(stamp=stamp, digest=digest if stamp_of(sample.path) == stamp else "")
-            elif old and not holder and np.allclose(self._catalogue.vectors(np.array([old.row]))[1], vector, 0, 1e-6):
+            if file and old and not holder and self._holds(old, vector):
                 self._keep(old, item)
                 continue
-            else:
-                item = item._replace(stamp=file.stamps.get(sample.path), digest=None)
+            digest = stamp and (self._digests.pop(sample.path, None) or digest_of(sample.path))
+            # The digest of a file that changed since it was listed may not be that of what was embedded.
+            item = item._replace(stamp=stamp, digest=digest if digest and stamp_of(sample.path) == stamp else None)
             if replaced := [other.row for other in (holder, old) if other]:
                 self._catalogue.delete(replaced)
                 self.changes.updated += 1
             else:
                 self.changes.added += 1
             self._catalogue.insert(item, vector)
+
+    def _holds(self, item: Item, vector: np.ndarray) -> bool:
+        return np.allclose(self._catalogue.vectors(np.array([item.row]))[1], vector, 0, 1e-6)
 
     def prune(self, everything: bool = False) -> None:
         """Drop the items that this DATA once held and now lacks, or with `everything` all that it lacks."""
@@ -175,6 +186,14 @@ class Update:
         self.changes.removed += len(gone)
 
 
+def _at_path(catalogue: Catalogue, path: Path) -> list[Item]:
+    """The item of that file or those in that folder, however its accents are spelled."""
+    for spelling in [as_on_disk(path), *map(Path, unicode_forms(str(path)))]:
+        if found := [*catalogue.items("path = ?", os.fsencode(spelling)), *catalogue.under(spelling)]:
+            return found
+    return []
+
+
 def rows_to_remove(
     catalogue: Catalogue, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]
 ) -> set[int]:
@@ -183,9 +202,8 @@ def rows_to_remove(
     for name in paths:
         if not str(name).strip():
             raise KSPDError("An empty path names no image. Nothing was removed.")
-        path = absolute(name)
-        at_path = [*catalogue.items("path = ?", os.fsencode(path)), *catalogue.under(path)]
-        found[f"the path {name}"] = at_path or list(catalogue.items("id = ?", as_label(str(name))))
+        with_id = catalogue.items("id = ?", as_label(str(name)))
+        found[f"the path {name}"] = _at_path(catalogue, absolute(name)) or list(with_id)
     found |= {f"the id {id!r}": list(catalogue.items("id = ?", str(id))) for id in ids}
     found |= {f"the label {label!r}": list(catalogue.items("label = ?", as_label(label))) for label in labels}
     if not found:
@@ -209,5 +227,5 @@ def settle_paths(catalogue: Catalogue) -> None:
     for item in list(catalogue.items()):
         path = settled(item.path)
         if path == item.path or next(catalogue.items("path = ?", path), None) is None:
-            catalogue.update([item._replace(path=path, source=settled(item.source))])
+            catalogue.update(item, item._replace(path=path, source=settled(item.source)))
     catalogue.settings.home = str(folder)

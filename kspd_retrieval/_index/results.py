@@ -1,13 +1,7 @@
 """What a query returns."""
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
-
-_VOTERS = 10
-_TEMPERATURE = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,25 +24,28 @@ class Match:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """A class that the query may show, and the probability that it does."""
+
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
 class Result:
-    """The matches, best first, and the label that the first ten vote for, the nearer with more weight.
+    """The nearest images, best first, and the class that the query shows.
 
     Attributes:
-        confidence: That label's share of the votes, which is not a calibrated probability.
+        label: The best class, whatever `k` is. It is None if no image that was searched has a label.
+        confidence: That class's share among the index's classes, from 0 to 1. It takes for granted that one is right.
+        probability: How often such an answer is right, counting the queries that show none of the classes.
+        known: False means "none of my classes, or too unsure to say". `Index.calibrate` sets how sure it must be.
+        candidates: Up to five classes, the best first.
     """
 
     matches: list[Match]
     label: str | None
     confidence: float
-
-    @classmethod
-    def of(cls, matches: list[Match]) -> Self:
-        votes: dict[str, float] = defaultdict(float)
-        for match in matches[:_VOTERS]:
-            if match.label is not None:
-                score = match.score if match.rerank_score is None else match.rerank_score
-                votes[match.label] += math.exp(score / _TEMPERATURE)
-        if not votes:
-            return cls(matches, None, 0.0)
-        label = max(votes, key=votes.__getitem__)
-        return cls(matches, label, votes[label] / sum(votes.values()))
+    probability: float = 0.0
+    known: bool = False
+    candidates: Sequence[Candidate] = ()

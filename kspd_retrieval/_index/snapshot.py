@@ -1,8 +1,9 @@
 """The FAISS file of an index: written once, tuned against exact search, and never changed."""
 
+import hashlib
 import threading
 import uuid
-import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -13,9 +14,10 @@ import numpy as np
 
 from .._console import warn
 from .._errors import KSPDError
-from .._files import atomically
+from .._files import atomically, checksum
 from .._search.neighbours import Found, merge, scan
 from .catalogue import Catalogue
+from .mirror import Mirror, MirrorInfo, write_mirror
 from .presets import POINTS_IN_A_LIST, choose, empty_index
 
 TARGET_RECALL = 0.95
@@ -24,6 +26,7 @@ _AIM = 0.97
 _QUERIES, _K = 300, 10
 _MAX_REFINE, _MAX_EF = 64, 2048
 _MAPPED_FROM = 2**26
+_MIRRORED_FROM = 10_000
 _GPU_MAX_K = 2048
 
 
@@ -36,6 +39,7 @@ class SnapshotInfo:
         parameters: FAISS's `nprobe` or `efSearch`.
         refine: 0 if its scores are exact. Otherwise it fetches this many times k, to be scored exactly.
         recall: Of the 10 nearest neighbours, against exact search.
+        mirror: The fields of its `MirrorInfo`, if it is large.
     """
 
     file: str
@@ -46,37 +50,34 @@ class SnapshotInfo:
     parameters: dict[str, int] = field(default_factory=dict)
     refine: int = 0
     recall: float = 1.0
-
-
-def _checksum(file: Path) -> int:
-    value = 0
-    with file.open("rb") as stream:
-        while block := stream.read(2**22):
-            value = zlib.crc32(block, value)
-    return value
+    mirror: dict[str, Any] | None = None
 
 
 def verify(folder: Path, info: SnapshotInfo) -> None:
     """FAISS reads a damaged file without a word, or crashes on it."""
     file = folder / info.file
-    if file.stat().st_size != info.size or _checksum(file) != info.checksum:
+    if file.stat().st_size != info.size or checksum(file) != info.checksum:
         raise KSPDError(f"{file} is damaged. The vectors are safe: `kspd index rebuild` writes it again.")
 
 
 class Snapshot:
     """Safe to search from many threads."""
 
-    def __init__(self, index: Any, info: SnapshotInfo) -> None:
+    def __init__(self, index: Any, info: SnapshotInfo, catalogue: Catalogue) -> None:
         self.index, self.info = index, info
+        self.mirror = None
+        if info.mirror:
+            self.mirror = Mirror(catalogue.folder, MirrorInfo(**info.mirror), catalogue.settings.dim)
+        self._twins = catalogue.twins() if catalogue.is_current else {}
         self._on_gpus: Any = None
         self._gpu_lock = threading.Lock()
         for name, value in info.parameters.items():
             faiss.ParameterSpace().set_index_parameter(index, name, value)
 
     @classmethod
-    def load(cls, folder: Path, info: SnapshotInfo, gpus: bool) -> Self:
-        verify(folder, info)
-        file = folder / info.file
+    def load(cls, catalogue: Catalogue, info: SnapshotInfo, gpus: bool) -> Self:
+        verify(catalogue.folder, info)
+        file = catalogue.folder / info.file
         with file.open("rb") as stream:
             # On Windows FAISS opens only ASCII paths; Python's own files have no such limit.
             if info.size >= _MAPPED_FROM and str(file).isascii():
@@ -87,7 +88,7 @@ class Snapshot:
                     raise
             else:
                 index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
-        snapshot = cls(index, info)
+        snapshot = cls(index, info, catalogue)
         if gpus and faiss.get_num_gpus() > 0 and info.parameters.get("nprobe", 1) <= _GPU_MAX_K:
             with suppress(RuntimeError):  # HNSW and most PQ sizes have no GPU form, and memory may be short.
                 snapshot._on_gpus = faiss.index_cpu_to_all_gpus(index)
@@ -102,7 +103,9 @@ class Snapshot:
         else:
             scores, rows = self.index.search(queries, depth)
         if not self.info.refine:
-            return scores, rows
+            return self._with_twins(scores, rows, k) if self._twins else (scores, rows)
+        if self.mirror:
+            return merge([(self.mirror.cosines(queries, rows), rows)], k)
         step = max(1, 2**20 // (depth * queries.shape[1]))
         for start in range(0, len(queries), step):
             part = slice(start, start + step)
@@ -114,6 +117,17 @@ class Snapshot:
             scores[part] = np.einsum("qd,qkd->qk", queries[part], vectors[places])
             rows[part][alive[places] != rows[part]] = -1
         return merge([(scores, rows)], k)
+
+    def _with_twins(self, scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
+        """After each row, those that have the same vector."""
+        all_scores, all_rows = np.full((len(rows), k), -np.inf, np.float32), np.full((len(rows), k), -1)
+        for query, found in enumerate(rows.tolist()):
+            filled = 0
+            for score, row in zip(scores[query], found, strict=True):
+                same = [row, *self._twins.get(row, [])[:k]][: k - filled]
+                place = query, slice(filled, filled := filled + len(same))
+                all_scores[place], all_rows[place] = score, same
+        return all_scores, all_rows
 
 
 def _knob(index: Any) -> tuple[str, int, int] | None:
@@ -133,7 +147,7 @@ def _tune(index: Any, info: SnapshotInfo, catalogue: Catalogue, sample: np.ndarr
     truth, _ = scan(queries, catalogue.all_vectors(), k)
 
     def measured(candidate: SnapshotInfo) -> SnapshotInfo:
-        scores, rows = Snapshot(index, candidate).search(catalogue, queries, k)
+        scores, rows = Snapshot(index, candidate, catalogue).search(catalogue, queries, k)
         # By score, so that a tie counts. A query's own vector is too easy to count.
         hits = (scores >= truth[:, -1:] - 1e-5) & (rows >= 0) & (rows != own[:, None])
         return replace(candidate, recall=float(np.minimum(hits.sum(1), k - 1).mean() / (k - 1)) if k > 1 else 1.0)
@@ -155,10 +169,22 @@ def _tune(index: Any, info: SnapshotInfo, catalogue: Catalogue, sample: np.ndarr
     return info
 
 
+def _distinct_vectors(catalogue: Catalogue) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each vector once, with its other rows noted as twins. In a graph, copies link only to each other: a trap."""
+    first: dict[bytes, int] = {}
+    for rows, vectors in catalogue.all_vectors():
+        keys = (hashlib.blake2b(vector, digest_size=16).digest() for vector in vectors)
+        firsts = np.array([first.setdefault(key, row) for key, row in zip(keys, rows.tolist(), strict=True)])
+        is_new = firsts == rows
+        catalogue.add_twins(zip(rows[~is_new].tolist(), firsts[~is_new].tolist(), strict=True))
+        yield rows[is_new], vectors[is_new]
+
+
 def write_snapshot(catalogue: Catalogue) -> None:
     """Write a snapshot of the transaction's vectors. It counts once the transaction is committed."""
     settings = catalogue.settings
-    settings.snapshot, settings.changes = None, 0
+    catalogue.forget_snapshot()
+    catalogue.count_classes()
     if not settings.count:
         return
     index = empty_index(settings.preset, settings.count, settings.dim)
@@ -170,7 +196,8 @@ def write_snapshot(catalogue: Catalogue) -> None:
         if not index.is_trained:
             lists = faiss.try_extract_index_ivf(index)
             index.train(catalogue.vectors(shuffled[: POINTS_IN_A_LIST * max(256, lists.nlist if lists else 0)])[1])
-        for rows, vectors in catalogue.all_vectors():
+        is_graph = isinstance(faiss.downcast_index(index.index), faiss.IndexHNSWFlat)
+        for rows, vectors in _distinct_vectors(catalogue) if is_graph else catalogue.all_vectors():
             index.add_with_ids(vectors, rows)
     except RuntimeError as error:
         cause = str(error).rpartition("failed: ")[2]
@@ -180,4 +207,6 @@ def write_snapshot(catalogue: Catalogue) -> None:
     file = catalogue.folder / info.file
     with atomically(file) as partial, partial.open("wb") as stream:
         faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))  # type: ignore[attr-defined]
-    settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=_checksum(file)))
+    if settings.count >= _MIRRORED_FROM:
+        info = replace(info, mirror=asdict(write_mirror(catalogue, with_vectors=info.refine > 0)))
+    settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=checksum(file)))

@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from .._console import say
 from .._errors import KSPDError
 from .._files import PARTIAL, delete
-from .._models import PooledNet, fingerprint, save_model
+from .calibrating import calibrate_if_due
 from .catalogue import Catalogue, require_index, transaction
+from .copies import sweep_copies
 from .items import settle_paths
 from .presets import fewest_images
 from .snapshot import write_snapshot
@@ -46,21 +47,17 @@ def locked(folder: Path, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
         lock.release()
 
 
-def model_name(model: PooledNet) -> str:
-    return f"model-{fingerprint(model)}"
+def sweep(folder: Path, copies: bool = False) -> None:
+    """Delete the files that the committed catalogue does not name, with `copies` also among the added images.
 
-
-def store_model(model: PooledNet, folder: Path) -> str:
-    if not (folder / (name := model_name(model))).exists():
-        save_model(model, folder / name)
-    return name
-
-
-def sweep(folder: Path) -> None:
-    """Delete the files that the committed catalogue does not name. The caller holds the lock."""
+    The caller holds the lock.
+    """
     with transaction(folder) as catalogue:
-        used = {catalogue.settings.model, (catalogue.settings.snapshot or {}).get("file")}
-    for pattern in ("snapshot-*.faiss", "model-" + "[0-9a-f]" * 32, f".*{PARTIAL}"):
+        snapshot = catalogue.settings.snapshot or {}
+        used = {catalogue.settings.model, snapshot.get("file"), (snapshot.get("mirror") or {}).get("folder")}
+        if copies:
+            sweep_copies(catalogue)
+    for pattern in ("snapshot-*.faiss", "rows-" + "[0-9a-f]" * 32, "model-" + "[0-9a-f]" * 32, f".*{PARTIAL}"):
         for path in list(folder.glob(pattern)):
             if path.name not in used:
                 with suppress(OSError):  # Windows keeps a file that a reader has open; a later writer gets it.
@@ -72,15 +69,20 @@ def sweep(folder: Path) -> None:
 def writing(folder: Path) -> Iterator[Catalogue]:
     require_index(folder)
     with locked(folder):
+        spare_copies = True
         try:
             with transaction(folder) as catalogue:
+                model = catalogue.settings.model
+                catalogue.upgrade()
                 settle_paths(catalogue)
                 yield catalogue
                 settings = catalogue.settings
                 due = settings.changes > max(_CHANGES_AT_LEAST, _CHANGED_SHARE * settings.count)
                 if due and settings.count >= fewest_images(settings.preset, settings.count, settings.dim):
                     write_snapshot(catalogue)
+                calibrate_if_due(catalogue, new_model=settings.model != model)
                 catalogue.commit()
+                spare_copies = catalogue.deleted
         finally:
             with suppress(KSPDError):
-                sweep(folder)
+                sweep(folder, spare_copies)

@@ -12,7 +12,7 @@ from .names import Name, Tensors
 from .neck import shares_of
 from .recomputing import is_batch_norm
 from .stages import front_layers, trained_weights
-from .storage import CATALOGUE, ModelSource, best_model, load_model, names_backbone, own_model, save_model
+from .storage import CATALOGUE, ModelSource, best_model, classes_in, load_model, names_backbone, own_model, save_model
 from .token import is_transformer
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "PooledNet",
     "Tensors",
     "best_model",
+    "classes_in",
     "cut_before",
     "export_onnx",
     "fingerprint",

@@ -76,6 +76,14 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
         (partial / WEIGHTS).write_bytes(save(state))
 
 
+def classes_in(folder: Path) -> list[str]:
+    """The classes that a saved model was trained on, read without loading it."""
+    try:
+        return list(json.loads((folder / CONFIG).read_bytes()).get("label_names", []))
+    except (OSError, ValueError, AttributeError) as error:
+        raise KSPDError(f"Cannot read {folder / CONFIG} ({error}). Restore it from a copy.") from error
+
+
 def _saved_in(folder: Path) -> Path:
     """The saved model that a run's folder or an index holds."""
     if (folder / CATALOGUE).is_file():

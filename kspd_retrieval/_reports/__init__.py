@@ -1,7 +1,7 @@
 """HTML pages, plots and tables, from plain results."""
 
-from .pages import Card, Row, RunReport, comparison_page, gallery_page, run_page
-from .tables import LEAD_NOTE, SHOWN_METRICS, Lead, PoolRow, aligned, comparison_table, figure
+from .pages import Card, Row, RunReport, Section, comparison_page, gallery_page, run_page, sections_page
+from .tables import LEAD_NOTE, SHOWN_METRICS, Lead, PoolRow, aligned, also_possible, comparison_table, figure, verdict
 
 __all__ = [
     "LEAD_NOTE",
@@ -11,10 +11,14 @@ __all__ = [
     "PoolRow",
     "Row",
     "RunReport",
+    "Section",
     "aligned",
+    "also_possible",
     "comparison_page",
     "comparison_table",
     "figure",
     "gallery_page",
     "run_page",
+    "sections_page",
+    "verdict",
 ]

@@ -1,4 +1,7 @@
-"""Self-contained HTML pages, from plain results."""
+"""Self-contained HTML pages, from plain results.
+
+Matplotlib is imported only for a page with plots, since it needs a folder to write in, which a service may not have.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from .._data import ImageSource
 from .._search import Explanation
-from . import pictures, plots
+from . import pictures
 from .tables import PoolRow, comparison_table, figure
 
 _PAGES = Environment(
@@ -31,6 +34,18 @@ class Card:
 class Row:
     heading: str
     cards: Sequence[Card]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of a page. `plots` has each plot's data URI by its title, and the first row of `table` is its header."""
+
+    heading: str
+    note: str = ""
+    rows: Sequence[Row] = ()
+    plots: Mapping[str, str] = field(default_factory=dict)
+    table: Sequence[Sequence[str]] = ()
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,13 @@ def gallery_page(title: str, note: str, rows: Sequence[Row]) -> str:
     return _PAGES.get_template("gallery.html").render(title=title, note=note, rows=rows)
 
 
+def sections_page(title: str, note: str, sections: Sequence[Section]) -> str:
+    return _PAGES.get_template("sections.html").render(title=title, note=note, sections=sections)
+
+
 def run_page(title: str, run: RunReport) -> str:
+    from . import plots
+
     names = list(dict.fromkeys(name for row in run.history for name in row))
     validation = [name for name in names if name.startswith("val ") and name != "val score"]
     others = {"stage", "epoch", "seconds", "theta", "alpha", "val score", *validation}
@@ -71,6 +92,8 @@ def run_page(title: str, run: RunReport) -> str:
 
 
 def comparison_page(title: str, note: str, rows: Sequence[PoolRow]) -> str:
+    from . import plots
+
     pools = [row.pool for row in rows]
     shown = {
         name: plots.means(name, pools, [row.means[name] for row in rows], [row.spreads[name] for row in rows])

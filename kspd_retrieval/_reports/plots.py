@@ -66,3 +66,32 @@ def means(title: str, names: Sequence[str], values: Sequence[float], spreads: Se
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(alpha=0.3)
     return _uri(axes)
+
+
+def reliability(title: str, counts: np.ndarray, claimed: np.ndarray, found: np.ndarray) -> str:
+    """A point for each group of queries, whose area is its share of them."""
+    axes = _shares(title, "probability given", "share that was right")
+    axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
+    axes.scatter(claimed, found, 10 + 500 * counts / counts.sum(), COLOURS[0], alpha=0.7, linewidths=0, clip_on=False)
+    axes.set_ylim(0, 1)
+    return _uri(axes)
+
+
+def precision(title: str, probabilities: np.ndarray, right: np.ndarray, answered: np.ndarray, target: float) -> str:
+    """As the threshold falls, with a dot where it is now."""
+    axes, counts = _shares(title, "share answered", "share of the answers right"), np.arange(1, len(right) + 1)
+    precisions = np.cumsum(right[np.argsort(-probabilities)]) / counts
+    axes.plot(counts / len(right), precisions, color=COLOURS[0])
+    axes.axhline(target, color="grey", linestyle="--", linewidth=1)
+    if answered.any():
+        axes.plot(answered.mean(), right[answered].mean(), "o", color=COLOURS[4], clip_on=False)
+    axes.set_ylim(max(0, min(target, precisions.min()) - 0.05), 1.01)
+    return _uri(axes)
+
+
+def _shares(title: str, across: str, up: str) -> Axes:
+    axes = _axes(title, 3.6)
+    axes.set(xlabel=across, ylabel=up, xlim=(0, 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, 0))
+    return axes

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .._index import Result
+
 LEAD_NOTE = "A lead is over the best baseline, named after it. In brackets is its 95% interval, by a paired bootstrap."
 SHOWN_METRICS = ("top1", "recall@1", "recall@8", "map@r")
 
@@ -36,6 +38,25 @@ class PoolRow:
 def figure(value: float) -> str:
     """A count, or a fraction as a percentage."""
     return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
+
+
+def _chance(probability: float) -> str:
+    """Never 100%, which no answer deserves."""
+    return f"{min(probability, 0.99):.0%}"
+
+
+def verdict(result: Result) -> str:
+    """A query's answer in plain words, or nothing for an index without labels."""
+    if result.label is None:
+        return ""
+    if result.known:
+        return f"{result.label}, with a probability of {_chance(result.probability)}"
+    return f"unknown; the best guess is {result.label}, at {_chance(result.probability)}"
+
+
+def also_possible(result: Result) -> str:
+    others = [other for other in result.candidates[1:] if other.probability >= 0.01]
+    return "Also possible: " + ", ".join(f"{o.label} {_chance(o.probability)}" for o in others) if others else ""
 
 
 def _with_spread(row: PoolRow, name: str, scale: int, digits: int) -> str:

@@ -1,7 +1,8 @@
 """Measuring a model on labelled images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -49,6 +50,12 @@ class Embedded:
         """Those of the samples that were read, and their rows."""
         read = [sample for sample in samples if View(sample.path) in self.rows]
         return read, np.array([self.rows[View(sample.path)] for sample in read], int)
+
+    def joined_by(self, stored: Mapping[Path, np.ndarray]) -> "Embedded":
+        """With those of the stored images that it lacks."""
+        paths = [path for path in stored if View(path) not in self.rows]
+        rows = self.rows | {View(path): row for row, path in enumerate(paths, len(self.rows))}
+        return Embedded(rows, np.vstack([self.vectors, *(stored[path] for path in paths)]), self.choices, self.maps)
 
     def vectors_at(self, rows: np.ndarray) -> np.ndarray:
         """Without a copy where the rows follow each other, as they usually do."""
@@ -112,9 +119,16 @@ def _named_rightly(queries: Sequence[Sample], predicted: Sequence[str], known: s
 
 
 def measure(
-    runner: Runner, queries: Sequence[Sample], gallery: Sequence[Sample], reranker: str | None = None
+    runner: Runner,
+    queries: Sequence[Sample],
+    gallery: Sequence[Sample],
+    reranker: str | None = None,
+    stored: Mapping[Path, np.ndarray] | None = None,
 ) -> Evaluation:
-    """Embed each image once, and rank the gallery for each query. `skipped` counts the unreadable images."""
+    """Embed each image once, and rank the gallery for each query. `skipped` counts the unreadable images.
+
+    `stored` has the gallery's vectors, where they are at hand.
+    """
     rerank.require_reranker(reranker)
     classes = runner.model.classes or []
     known = set(classes)
@@ -122,7 +136,10 @@ def measure(
     if not classifies:
         require_positives(queries, gallery)
     samples = [*queries, *gallery]
-    embedded = embed_once(runner, samples, with_maps=rerank.is_local(reranker))
+    if stored and not rerank.is_local(reranker):
+        embedded = embed_once(runner, queries, with_maps=False).joined_by(stored)
+    else:
+        embedded = embed_once(runner, samples, with_maps=rerank.is_local(reranker))
     (queries, asked), (gallery, held) = embedded.among(queries), embedded.among(gallery)
     query_vectors, gallery_vectors = embedded.vectors_at(asked), embedded.vectors_at(held)
     predicted = [classes[choice] for choice in embedded.choices[asked]] if classifies else None

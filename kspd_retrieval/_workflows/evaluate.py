@@ -3,15 +3,29 @@
 import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 from torch import nn
 
-from .._data import PROTOCOLS, Dataset, Sample, gallery_of, labelled, read_data, split_by_protocol, warn_if_disjoint
+from .._console import say, warn
+from .._data import (
+    PROTOCOLS,
+    Dataset,
+    Sample,
+    classes_of,
+    gallery_of,
+    labelled,
+    read_data,
+    split_by_protocol,
+    warn_if_disjoint,
+)
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_choice
 from .._files import StrPath, absolute
-from .._models import ModelSource, best_model
+from .._index import Reader, stored_images
+from .._models import CATALOGUE, ModelSource, best_model
 from .._search import measure, require_reranker
 from .run_folder import RECIPE
 
@@ -59,6 +73,20 @@ def _queries_and_gallery(
     return queries, gallery_of(queries, train)
 
 
+def _images_of_index(
+    model: ModelSource, queries: Sequence[Sample]
+) -> tuple[list[Sample], dict[Path, np.ndarray]] | None:
+    """Its labelled images and their vectors, if MODEL is an index that has some of the queries' classes."""
+    if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
+        return None
+    samples, vectors = Reader(absolute(model), "cpu").read(stored_images)
+    if set(classes_of(samples)).isdisjoint(classes_of(queries)):
+        warn(f"The index {model} has none of these classes, so only its model is used: the images search each other.")
+        return None
+    say(f"The queries search the images of {model}. `kspd index evaluate` measures the names that it gives.")
+    return samples, vectors
+
+
 def evaluate(
     model: ModelSource,
     data: StrPath,
@@ -76,7 +104,8 @@ def evaluate(
     Args:
         model: See `load_model`.
         gallery: What DATA's images search. Without it the protocol decides.
-        protocol: "seen" reads the test split against the train split, and DATA with no splits against itself.
+        protocol: "seen" reads the test split against the train split, and DATA with no splits against itself,
+            or against the images of `model` if that is an index.
             "unseen" ranks the second half of the classes against each other. The default is the run's own.
         rerank: See `Index.query`.
         split: The queries' split, in place of the test split.
@@ -87,4 +116,7 @@ def evaluate(
     protocol = protocol or _protocol_of(model)
     require_choice("protocol", protocol, PROTOCOLS)
     queries, held = _queries_and_gallery(data, gallery, protocol, split)
-    return measure(Runner.of(best_model(model), Processes.launched(device)), queries, held, rerank).metrics
+    stored = None
+    if held is queries and protocol == "seen":
+        held, stored = _images_of_index(model, queries) or (held, None)
+    return measure(Runner.of(best_model(model), Processes.launched(device)), queries, held, rerank, stored).metrics

@@ -9,7 +9,7 @@ from .._embedding import Runner
 from .._files import StrPath
 from .._index import Result
 from .._models import load_model
-from .._reports import Card, Row, gallery_page
+from .._reports import Card, Row, also_possible, gallery_page, verdict
 from .._search import explain
 
 _EXPLAINED = 10
@@ -37,7 +37,6 @@ def results_page(
             score = f"{match.score:.3f}"
             title, *lines = [match.label, score, *lines] if match.label else [score, *lines]
             cards.append(Card(match.path, title, lines, why=next(reasons, None)))
-        vote = f": {result.label}, with {result.confidence:.0%} of the vote" if result.label is not None else ""
-        rows.append(Row(file.name + vote, cards))
+        rows.append(Row(": ".join(filter(None, [file.name, verdict(result)])), cards, also_possible(result)))
     note = about + _NOTE + (" Lines join the keypoints that agree." if keypoints else "")
     return gallery_page("Search results", note + (f" The order is that of {rerank}." if rerank else ""), rows)

@@ -290,7 +290,7 @@ def test_a_newer_format_a_closed_index_and_a_wrong_k_are_refused(index, tmp_path
             index.search(vectors_of([0]), k)
     copy = shutil.copytree(tmp_path / "index", tmp_path / "newer")
     with closing(sqlite3.connect(copy / "catalogue.sqlite")) as connection, connection:
-        connection.execute("UPDATE settings SET value = '2' WHERE key = 'format_version'")
+        connection.execute("UPDATE settings SET value = '3' WHERE key = 'format_version'")
     with pytest.raises(kr.KSPDError, match="Upgrade"):
         kr.Index.open(copy)
     index.close()

@@ -1,0 +1,125 @@
+"""Calibrating an index: on held-out images, or on its own, each of which leaves itself out."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from .._console import warn
+from .._models import classes_in
+from .calibration import PRECISION, Calibration, Outcomes
+from .catalogue import Catalogue
+from .labelled import Labelled, stored_selves
+from .naming import NEIGHBOURS, Namer, Shortlist, fit_damping
+from .searcher import Searcher
+
+FEWEST_IMAGES = 30
+_MOST_IMAGES, _MOST_VALUES = 2048, 2**24
+_CHANGED_SHARE = 0.25
+_HAS_A_CLASSMATE = "label IN (SELECT label FROM items GROUP BY label HAVING COUNT(label) > 1)"
+# Where the images include no unknown class, this share of the queries to come is taken to be unknown.
+_UNKNOWN_AFTER_OWN, _UNKNOWN_AFTER_HELD_OUT = 0.2, 0.05
+# A model names the images that it was trained on all too well. Together they count as this many queries at most.
+_TRAINED_COUNT_AS = 5
+
+
+def _sample_of(rows: np.ndarray, dim: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows)[: min(_MOST_IMAGES, max(FEWEST_IMAGES, _MOST_VALUES // dim))]
+
+
+def damping_of(catalogue: Catalogue) -> np.ndarray:
+    vectors = catalogue.vectors(_sample_of(catalogue.rows(), catalogue.settings.dim))[1]
+    return fit_damping(vectors) if len(vectors) else vectors
+
+
+def _without_class(shortlist: Shortlist, labels: np.ndarray) -> Shortlist:
+    """As if the index lacked each query's class."""
+    scores = np.where(shortlist.labels == labels[:, None], -np.inf, shortlist.scores)
+    order = np.argsort(-scores, axis=1, kind="stable")
+    ranked_labels, ranked_scores = (np.take_along_axis(x, order, 1) for x in (shortlist.labels, scores))
+    return Shortlist(ranked_labels, ranked_scores, shortlist.none)
+
+
+def _outcomes(shortlist: Shortlist, labels: np.ndarray, weights: np.ndarray, unknown_share: float) -> Outcomes:
+    """Each query counts a second time, by `unknown_share`, as one of a class that the index lacks."""
+    right = shortlist.labels[:, 0] == labels
+    if not unknown_share:
+        return Outcomes(shortlist, right, weights)
+    pairs = zip(vars(shortlist).values(), vars(_without_class(shortlist, labels)).values(), strict=True)
+    return Outcomes(
+        Shortlist(*map(np.concatenate, pairs)),
+        np.concatenate([right, np.zeros_like(right)]),
+        np.concatenate([(1 - unknown_share) * weights, unknown_share * weights]),
+    )
+
+
+def _shortlist(catalogue: Catalogue, searcher: Searcher, namer: Namer, images: Labelled) -> Shortlist:
+    neighbours = searcher.search(catalogue, images.vectors, NEIGHBOURS, left_out=images.own_rows)
+    return namer.shortlist(catalogue, images.vectors, neighbours, stored_selves(catalogue, images.own_rows))
+
+
+def on_own_images(catalogue: Catalogue, searcher: Searcher, namer: Namer, precision: float) -> Calibration:
+    """Only an image whose class has another can be asked about."""
+    rows = _sample_of(catalogue.rows(_HAS_A_CLASSMATE), catalogue.settings.dim)
+    if len(rows) < FEWEST_IMAGES or catalogue.count_labels()[0] < 2:
+        return Calibration.unfitted(precision)
+    images = Labelled.stored(catalogue, rows)
+    trained = set(classes_in(catalogue.folder / catalogue.settings.model))
+    is_trained = np.array([label in trained for label in images.labels])
+    weights = np.where(is_trained, min(1, _TRAINED_COUNT_AS / max(1, is_trained.sum())), 1.0)
+    shortlist = _shortlist(catalogue, searcher, namer, images)
+    outcomes = _outcomes(shortlist, images.labels, weights, _UNKNOWN_AFTER_OWN)
+    return Calibration.fit(outcomes, "own images", precision)
+
+
+def on_held_out(
+    catalogue: Catalogue, searcher: Searcher, namer: Namer, precision: float, images: Labelled
+) -> Calibration:
+    share = _UNKNOWN_AFTER_HELD_OUT if images.known_to(catalogue).all() else 0
+    outcomes = _outcomes(_shortlist(catalogue, searcher, namer, images), images.labels, np.ones(len(images)), share)
+    return Calibration.fit(outcomes, "held-out images", precision)
+
+
+def usable(images: Labelled) -> Labelled | None:
+    """Those that are held out, if they are enough."""
+    held_out = images.only(images.own_rows < 0)
+    if len(held_out) < len(images):
+        warn(f"Left out {len(images) - len(held_out):,} images that are in the index, and so are not held out.")
+    if len(held_out) >= FEWEST_IMAGES:
+        return held_out
+    warn(f"DATA has too few images to calibrate on: {len(held_out)} of {FEWEST_IMAGES}. Using the index's own.")
+    return None
+
+
+def calibrate(catalogue: Catalogue, precision: float, held_out: Labelled | None = None) -> Calibration:
+    """It counts once the writer's transaction is committed."""
+    catalogue.set_damping(damping_of(catalogue))
+    tools = catalogue, Searcher.of(catalogue, None, gpus=False), Namer.of(catalogue, catalogue.damping())
+    calibration = on_held_out(*tools, precision, held_out) if held_out else on_own_images(*tools, precision)
+    catalogue.settings.calibration, catalogue.settings.uncalibrated = asdict(calibration), 0
+    return calibration
+
+
+def warn_if_unfitted(calibration: Calibration) -> None:
+    if calibration.source == "too few images":
+        warn(
+            f"The index has too few images to calibrate: that takes {FEWEST_IMAGES} in classes of two or more, and two "
+            "classes. Its probabilities are a rough guess until it grows, or `kspd index calibrate` gets DATA."
+        )
+
+
+def calibrate_if_due(catalogue: Catalogue, new_model: bool = False) -> None:
+    """When the index first has labels, and whenever a quarter of it has changed."""
+    settings = catalogue.settings
+    before = Calibration(**settings.calibration) if settings.calibration else None
+    if before is None and not len(catalogue.classes):
+        return
+    if before and not new_model and settings.uncalibrated <= _CHANGED_SHARE * settings.count:
+        return
+    after = calibrate(catalogue, before.precision if before else PRECISION)
+    if before is None:
+        warn_if_unfitted(after)
+    elif before.source == "held-out images":
+        warn(
+            "The index has changed much, so it has calibrated itself on its own images. "
+            "Run `kspd index calibrate` with your held-out DATA again."
+        )

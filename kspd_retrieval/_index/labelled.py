@@ -1,0 +1,98 @@
+"""Labelled queries, with which an index is calibrated and measured."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from .._data import Sample, labelled
+from .._embedding import Runner, embed_samples
+from .._errors import KSPDError
+from .._files import absolute
+from .catalogue import Catalogue, locate
+from .items import Listing
+from .naming import Stored
+from .own_model import require_same_model
+
+
+def own_row(catalogue: Catalogue, path: Path) -> int:
+    """The row of the image at this path, or -1."""
+    home, here = catalogue.settings.home, str(absolute(path))
+    spellings = [here, str(path.resolve())]
+    if home != str(catalogue.folder) and Path(here).drive == catalogue.folder.drive:  # Where it was before a move.
+        spellings.append(os.path.normpath(Path(home, os.path.relpath(here, catalogue.folder))))
+    for spelling in spellings:
+        for item in catalogue.items("path = ?", os.fsencode(spelling)):
+            return item.row
+    return -1
+
+
+def stored_selves(catalogue: Catalogue, rows: np.ndarray) -> list[Stored | None]:
+    """None for the row -1."""
+    entries, vectors = catalogue.entries(rows), dict(zip(*catalogue.vectors(rows), strict=True))
+    return [Stored(entries[row][2], vectors[row]) if row in entries else None for row in rows.tolist()]
+
+
+def stored_images(catalogue: Catalogue) -> tuple[list[Sample], dict[Path, np.ndarray]]:
+    """The index's labelled images, and their vectors."""
+    items = list(catalogue.items("label IS NOT NULL"))
+    paths = [item.file for item in items]
+    if (home := catalogue.settings.home) != str(catalogue.folder):
+        paths = [Path(locate(str(path), home, catalogue.folder)) for path in paths]
+    vectors = catalogue.vectors_in_order(np.array([item.row for item in items], np.int64))
+    samples = [Sample(path, item.label) for path, item in zip(paths, items, strict=True)]
+    return samples, dict(zip(paths, vectors, strict=True))
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """`own_rows` has each image's row in the index, or -1. `skipped` counts those that could not be read."""
+
+    samples: Sequence[Sample]
+    vectors: np.ndarray
+    own_rows: np.ndarray
+    skipped: int = 0
+
+    @classmethod
+    def stored(cls, catalogue: Catalogue, rows: np.ndarray) -> Self:
+        entries = catalogue.entries(rows)
+        samples = [Sample(Path(entries[row][1]), entries[row][2]) for row in rows.tolist()]
+        return cls(samples, catalogue.vectors_in_order(rows), rows)
+
+    @classmethod
+    def embed(cls, catalogue: Catalogue, listing: Listing, runner_of: Callable[[str], Runner]) -> Self:
+        settings, skipped = catalogue.settings, list[str]()
+        if not (wanted := labelled(listing.samples)):
+            raise KSPDError(
+                f"{listing.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
+            )
+        if listing.vectors is None:
+            chunks = list(embed_samples(runner_of(settings.model), wanted, skipped))
+        else:
+            require_same_model(listing.vectors, settings.model)
+            chunks = list(listing.vectors.chunks(settings.dim))
+        pairs = [pair for chunk in chunks for pair in zip(*chunk, strict=True) if pair[0].label is not None]
+        if not pairs:
+            raise KSPDError(f"None of the images in {listing.root} could be read.")
+        samples, vectors = zip(*pairs, strict=True)
+        return cls(samples, np.stack(vectors), np.array([own_row(catalogue, s.path) for s in samples]), len(skipped))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.array([sample.label for sample in self.samples], object)
+
+    def only(self, kept: np.ndarray) -> Self:
+        samples = [self.samples[i] for i in np.flatnonzero(kept).tolist()]
+        return type(self)(samples, self.vectors[kept], self.own_rows[kept], self.skipped)
+
+    def known_to(self, catalogue: Catalogue) -> np.ndarray:
+        """For each image, whether the index has another with its label."""
+        rows = {label: catalogue.rows("label = ? LIMIT 2", label).tolist() for label in set(self.labels)}
+        pairs = zip(self.labels, self.own_rows.tolist(), strict=True)
+        return np.array([any(row != own for row in rows[label]) for label, own in pairs], bool)

@@ -1,0 +1,56 @@
+"""From a user's queries to vectors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from .._data import ImageSource, View, read_image
+from .._embedding import Runner, unit_vectors
+from .._errors import KSPDError
+from .._models import Name, Tensors
+
+Query = ImageSource | np.ndarray | Tensor
+Box = tuple[float, float, float, float]
+
+
+def is_vector(query: Query) -> bool:
+    return isinstance(query, np.ndarray | Tensor | list | tuple)
+
+
+def as_vectors(vectors: object, dim: int) -> np.ndarray:
+    array = vectors.detach().float().cpu() if isinstance(vectors, Tensor) else vectors
+    return unit_vectors(array, dim, "A query's vectors")
+
+
+def cropped(image: Query, box: Box) -> Image.Image:
+    """`box` is (left, top, right, bottom) in pixels of the upright picture. What lies outside it is cut off."""
+    if is_vector(image):
+        raise KSPDError("A box crops an image, and this query is a vector. Leave the box out.")
+    return crop(read_image(image), box)  # type: ignore[arg-type]
+
+
+def crop(picture: Image.Image, box: Box) -> Image.Image:
+    if np.shape(box) == (4,) and np.isfinite(box).all():
+        left, top, right, bottom = np.clip(box, 0, picture.size * 2).round().astype(int).tolist()
+        if min(right - left, bottom - top) > 1:
+            return picture.crop((left, top, right, bottom))
+    raise KSPDError(
+        f"The box {box} holds none of this {picture.width} x {picture.height} picture. "
+        "Give left, top, right and bottom, in pixels."
+    )
+
+
+def rereadable(query: Query) -> Query:
+    """A stream can be read once, and a query may be read again."""
+    return query.read() if hasattr(query, "read") else query
+
+
+def embed_queries(runner: Runner, images: Sequence[ImageSource], with_maps: bool) -> Tensors:
+    """The "embedding", and on request the backbone's outputs."""
+    outputs: list[Name] = ["embedding", *runner.encoder.maps] if with_maps else ["embedding"]
+    embedded = runner.collect([View(image) for image in images], outputs, "Embedding")
+    for problem in embedded.problems:
+        raise KSPDError(problem)
+    return embedded.tensors
