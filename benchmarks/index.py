@@ -17,6 +17,7 @@ import kspd_retrieval as kr
 from benchmarks.measuring import interleaved, peak_megabytes, print_table, seconds
 
 QUERIES, K = 1000, 10
+CASES = ["100000:auto:1000", "100000:auto:100000", "1000000:auto:1000"]
 
 
 def mixed(real: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -31,10 +32,12 @@ def mixed(real: np.ndarray, count: int, seed: int) -> np.ndarray:
     return vectors
 
 
-def measure(model: str, real: np.ndarray, fingerprint: str, count: int, preset: str, folder: Path) -> list[object]:
+def measure(
+    model: str, real: np.ndarray, fingerprint: str, count: int, preset: str, classes: int, folder: Path
+) -> list[object]:
     def write(vectors: np.ndarray, start: int) -> Path:
         numbers = range(start, start + len(vectors))
-        paths, labels = [f"/photos/{n}.jpg" for n in numbers], [str(n % 1000) for n in numbers]
+        paths, labels = [f"/photos/{n}.jpg" for n in numbers], [str(n % classes) for n in numbers]
         np.savez(
             folder / "v.npz", embeddings=vectors, paths=paths, labels=labels, format_version=1, fingerprint=fingerprint
         )
@@ -49,12 +52,13 @@ def measure(model: str, real: np.ndarray, fingerprint: str, count: int, preset: 
     index = kr.Index.open(folder / "index")
     found = [[int(Path(match.path).stem) for match in result.matches] for result in index.search(queries, K)]
     recall = np.mean([np.isin(*pair) for pair in zip(truth, found, strict=True)])
-    bare = index._searcher.snapshot.index  # The same FAISS index, with the same parameters.
+    bare = index._reader._searcher.snapshot.index  # The same FAISS index, with the same parameters.
     times = interleaved({"ours": partial(index.search, queries, K), "bare": partial(bare.search, queries, K)}, 9)
     adding = [seconds(partial(index.add, write(mixed(real, 100, 2 + i), count + 100 * i))) for i in range(7)]
     return [
         f"{count:,}",
         index.info()["preset"],
+        f"{classes:,}",
         f"{took[0]:.0f}",
         f"{memory:.0f}",
         f"{recall:.3f}",
@@ -68,21 +72,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("vectors", help="what `kspd embed` wrote with that model")
-    parser.add_argument(
-        "cases", nargs="*", default=["100000:auto", "100000:ivf-sq", "1000000:auto"], help="COUNT:PRESET"
-    )
+    parser.add_argument("cases", nargs="*", default=CASES, help="COUNT:PRESET:CLASSES")
     arguments = parser.parse_args()
     with np.load(arguments.vectors) as arrays:
         real, fingerprint = arrays["embeddings"], str(arrays["fingerprint"])
 
     def row(case: str) -> list[object]:
-        count, preset = case.split(":")
+        count, preset, classes = case.split(":")
         with tempfile.TemporaryDirectory() as folder:
-            return measure(arguments.model, real, fingerprint, int(count), preset, Path(folder))
+            return measure(arguments.model, real, fingerprint, int(count), preset, int(classes), Path(folder))
 
     header = [
         "vectors",
         "preset",
+        "classes",
         "build, s",
         "build, MB",
         "recall@10",

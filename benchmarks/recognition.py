@@ -33,6 +33,7 @@ def by_class_mean(task: OpenSet, gallery: np.ndarray) -> list[float]:
 
 
 def one_draw(task: OpenSet, shots: int, draw: int, folder: Path) -> list[float]:
+    """Both rules' `figures`, and for each calibration its error and the shares answered rightly and at all."""
     added = task.added(shots, draw)
     index = kr.Index.build(folder / "index", task.write(task.old, folder / "old.npz"), task.model)
     index.add(task.write(added, folder / "added.npz"))
@@ -43,7 +44,11 @@ def one_draw(task: OpenSet, shots: int, draw: int, folder: Path) -> list[float]:
     before = index.evaluate(task.write(measured, folder / "measured.npz"))
     index.calibrate(task.write(held_out, folder / "held-out.npz"), precision=0.9)
     after = index.evaluate(folder / "measured.npz")
-    trust = [found[name] for found in (before, after) for name in ("calibration_error", "precision", "answered")]
+    trust = [
+        value
+        for found in (before, after)
+        for value in (found["calibration_error"], (found["precision"] or 0) * found["answered"], found["answered"])
+    ]
     return [*by_class_mean(task, np.concatenate([task.old, added])), *ours, *trust]
 
 
@@ -54,7 +59,7 @@ def row(data: Path, task: OpenSet, shots: int) -> list[object]:
             draws.append(one_draw(task, shots, draw, Path(folder)))
     theirs, ours, before, after = np.mean(draws, 0).reshape(4, 3)
     leads = f"{100 * (ours - theirs)[:2].mean():+.1f}", f"{100 * (ours - theirs)[2]:+.1f}"
-    trust = [f"{error:.3f}, {percent(right)}, {percent(answered)}" for error, right, answered in (before, after)]
+    trust = [f"{error:.3f}, {percent(right / given)}, {percent(given)}" for error, right, given in (before, after)]
     return [data.name, shots, *(", ".join(map(percent, rule)) for rule in (theirs, ours)), *leads, *trust]
 
 

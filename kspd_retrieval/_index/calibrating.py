@@ -13,13 +13,15 @@ from .naming import NEIGHBOURS, Namer, Shortlist, fit_damping
 from .searcher import Searcher
 
 FEWEST_IMAGES = 30
+_FEW_ANSWERED = 0.1
 _MOST_IMAGES, _MOST_VALUES = 2048, 2**24
-_CHANGED_SHARE = 0.25
+# An index calibrates itself again when this share of it has changed. A fit on held-out images is worth keeping longer.
+_CHANGED_SHARE, _CHANGED_SHARE_AFTER_HELD_OUT = 0.05, 0.25
 _HAS_A_CLASSMATE = "label IN (SELECT label FROM items GROUP BY label HAVING COUNT(label) > 1)"
 # Where the images include no unknown class, this share of the queries to come is taken to be unknown.
 _UNKNOWN_AFTER_OWN, _UNKNOWN_AFTER_HELD_OUT = 0.2, 0.05
-# A model names the images that it was trained on all too well. Together they count as this many queries at most.
-_TRAINED_COUNT_AS = 5
+# A model names the images that it was trained on all too well. So they count as a few queries, of which some fail.
+_TRAINED_COUNT_AS, _TRAINED_RIGHT = 5, 0.8
 
 
 def _sample_of(rows: np.ndarray, dim: int) -> np.ndarray:
@@ -31,20 +33,12 @@ def damping_of(catalogue: Catalogue) -> np.ndarray:
     return fit_damping(vectors) if len(vectors) else vectors
 
 
-def _without_class(shortlist: Shortlist, labels: np.ndarray) -> Shortlist:
-    """As if the index lacked each query's class."""
-    scores = np.where(shortlist.labels == labels[:, None], -np.inf, shortlist.scores)
-    order = np.argsort(-scores, axis=1, kind="stable")
-    ranked_labels, ranked_scores = (np.take_along_axis(x, order, 1) for x in (shortlist.labels, scores))
-    return Shortlist(ranked_labels, ranked_scores, shortlist.none)
-
-
-def _outcomes(shortlist: Shortlist, labels: np.ndarray, weights: np.ndarray, unknown_share: float) -> Outcomes:
+def _outcomes(
+    shortlist: Shortlist, labels: np.ndarray, unknown_share: float, weights: np.ndarray, at_most: np.ndarray | float = 1
+) -> Outcomes:
     """Each query counts a second time, by `unknown_share`, as one of a class that the index lacks."""
-    right = shortlist.labels[:, 0] == labels
-    if not unknown_share:
-        return Outcomes(shortlist, right, weights)
-    pairs = zip(vars(shortlist).values(), vars(_without_class(shortlist, labels)).values(), strict=True)
+    right = (shortlist.labels[:, 0] == labels) * at_most
+    pairs = zip(vars(shortlist).values(), vars(shortlist.without(labels)).values(), strict=True)
     return Outcomes(
         Shortlist(*map(np.concatenate, pairs)),
         np.concatenate([right, np.zeros_like(right)]),
@@ -58,16 +52,20 @@ def _shortlist(catalogue: Catalogue, searcher: Searcher, namer: Namer, images: L
 
 
 def on_own_images(catalogue: Catalogue, searcher: Searcher, namer: Namer, precision: float) -> Calibration:
-    """Only an image whose class has another can be asked about."""
+    """Only an image whose class has another can be asked about.
+
+    A class counts as one query, since its photographs are often shots of one scene.
+    """
     rows = _sample_of(catalogue.rows(_HAS_A_CLASSMATE), catalogue.settings.dim)
     if len(rows) < FEWEST_IMAGES or catalogue.count_labels()[0] < 2:
         return Calibration.unfitted(precision)
     images = Labelled.stored(catalogue, rows)
     trained = set(classes_in(catalogue.folder / catalogue.settings.model))
     is_trained = np.array([label in trained for label in images.labels])
-    weights = np.where(is_trained, min(1, _TRAINED_COUNT_AS / max(1, is_trained.sum())), 1.0)
-    shortlist = _shortlist(catalogue, searcher, namer, images)
-    outcomes = _outcomes(shortlist, images.labels, weights, _UNKNOWN_AFTER_OWN)
+    _, classes, sizes = np.unique(images.labels, return_inverse=True, return_counts=True)
+    weights = np.where(is_trained, _TRAINED_COUNT_AS / max(1, is_trained.sum()), 1 / sizes[classes]).clip(max=1)
+    shortlist, at_most = _shortlist(catalogue, searcher, namer, images), np.where(is_trained, _TRAINED_RIGHT, 1)
+    outcomes = _outcomes(shortlist, images.labels, _UNKNOWN_AFTER_OWN, weights, at_most)
     return Calibration.fit(outcomes, "own images", precision)
 
 
@@ -75,8 +73,15 @@ def on_held_out(
     catalogue: Catalogue, searcher: Searcher, namer: Namer, precision: float, images: Labelled
 ) -> Calibration:
     share = _UNKNOWN_AFTER_HELD_OUT if images.known_to(catalogue).all() else 0
-    outcomes = _outcomes(_shortlist(catalogue, searcher, namer, images), images.labels, np.ones(len(images)), share)
-    return Calibration.fit(outcomes, "held-out images", precision)
+    outcomes = _outcomes(_shortlist(catalogue, searcher, namer, images), images.labels, share, np.ones(len(images)))
+    calibration = Calibration.fit(outcomes, "held-out images", precision)
+    probabilities = calibration.probabilities(outcomes.shortlist)[: len(images), 0]
+    if (answered := np.mean(probabilities >= calibration.threshold)) < _FEW_ANSWERED:
+        warn(
+            f"To be right {precision:.0%} of the time, the index may answer only {answered:.0%} of such queries. "
+            "Lower --precision, or add the classes that it mistakes: `kspd index evaluate --html` shows them."
+        )
+    return calibration
 
 
 def usable(images: Labelled) -> Labelled | None:
@@ -108,18 +113,20 @@ def warn_if_unfitted(calibration: Calibration) -> None:
 
 
 def calibrate_if_due(catalogue: Catalogue, new_model: bool = False) -> None:
-    """When the index first has labels, and whenever a quarter of it has changed."""
+    """When the index first has labels, and whenever it has changed much."""
     settings = catalogue.settings
     before = Calibration(**settings.calibration) if settings.calibration else None
     if before is None and not len(catalogue.classes):
         return
-    if before and not new_model and settings.uncalibrated <= _CHANGED_SHARE * settings.count:
+    held_out = before is not None and before.source == "held-out images"
+    share = _CHANGED_SHARE_AFTER_HELD_OUT if held_out else _CHANGED_SHARE
+    if before and not new_model and settings.uncalibrated <= share * settings.count:
         return
     after = calibrate(catalogue, before.precision if before else PRECISION)
     if before is None:
         warn_if_unfitted(after)
-    elif before.source == "held-out images":
+    elif held_out:
         warn(
-            "The index has changed much, so it has calibrated itself on its own images. "
+            "The index has changed much, so its calibration on held-out images has lapsed. "
             "Run `kspd index calibrate` with your held-out DATA again."
         )

@@ -2,24 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from .naming import Shortlist
-from .results import Candidate, Match, Result
+from .naming import CROWDING, NONE, Shortlist
+from .results import Candidate, Match, Result, many
 
 PRECISION = 0.9
 CANDIDATES = 5
-# How far an index's sharpness (as a logarithm) and doubt are expected to lie from 1 and 0.
-_SPREADS = np.array([0.3, 1.5])
+# How far each of an index's five `adjustments` is expected to lie from 0.
+# Its own images differ too much from its queries to say more than how much to doubt.
+_SPREADS = {"held-out images": np.array([0.3, 0.5, 1.5, 5.0, 2.0]), "own images": np.array([0, 0, 1.5, 0, 0])}
+_USUAL_CROWDING, _USUAL_SMALLNESS = 0.4, 0.3
 
 Source = Literal["held-out images", "own images", "too few images"]
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Queries whose answers are known to be `right` or not. Each counts as `weights` queries in a fit."""
+    """Queries, with how far each answer was `right`, from 0 to 1. Each counts as `weights` queries in a fit."""
 
     shortlist: Shortlist
     right: np.ndarray
@@ -34,15 +37,13 @@ class Calibration:
         source: What it was fitted on.
         precision: The share of the answers that should be right.
         threshold: The least probability that counts as an answer.
-        sharpness: Multiplies every score.
-        doubt: Is added to the score of "none of the classes".
+        adjustments: See `probabilities`. With zeros, the scores are taken for log odds as they are.
     """
 
     source: Source
     precision: float
     threshold: float
-    sharpness: float = 1.0
-    doubt: float = 0.0
+    adjustments: Sequence[float] = (0.0,) * 5
 
     @classmethod
     def unfitted(cls, precision: float) -> Self:
@@ -50,21 +51,21 @@ class Calibration:
         return cls("too few images", precision, max(2 * precision - 1, min(0.5, precision)))
 
     @classmethod
-    def fit(cls, outcomes: Outcomes, source: Source, precision: float) -> "Calibration":
-        """The likeliest sharpness and doubt, given which answers were right."""
+    def fit(cls, outcomes: Outcomes, source: Source, precision: float) -> Self:
+        """The likeliest adjustments, given which answers were right."""
         from scipy.optimize import minimize
 
         start = replace(cls.unfitted(precision), source=source)
+        spreads = _SPREADS[source]
 
-        def at(point: np.ndarray) -> Calibration:
-            return replace(start, sharpness=float(np.exp(point[0])), doubt=float(point[1]))
+        def loss(steps: np.ndarray) -> float:
+            tried = replace(start, adjustments=steps * spreads)
+            best = tried.probabilities(outcomes.shortlist)[:, 0].clip(1e-9, 1 - 1e-9)
+            likelihoods = outcomes.right * np.log(best) + (1 - outcomes.right) * np.log(1 - best)
+            return steps @ steps / 2 - outcomes.weights @ likelihoods
 
-        def loss(point: np.ndarray) -> float:
-            best = at(point).probabilities(outcomes.shortlist)[:, 0]
-            likelihoods = np.where(outcomes.right, best, 1 - best).clip(1e-6)
-            return -outcomes.weights @ np.log(likelihoods) + np.square(point / _SPREADS).sum() / 2
-
-        fitted = at(minimize(loss, np.zeros(2), bounds=[(-3, 3), (-30, 30)]).x)
+        found = minimize(loss, np.zeros(len(spreads)), bounds=[(-10, 10)] * len(spreads))
+        fitted = replace(start, adjustments=(found.x * spreads).tolist())
         threshold = _threshold(fitted.probabilities(outcomes.shortlist)[:, 0], outcomes, precision)
         # An index's own images are easier than its queries will be, so they may only raise the threshold.
         lowest = min(0.5, precision) if source == "held-out images" else start.threshold
@@ -73,25 +74,26 @@ class Calibration:
     def summary(self) -> dict[str, Any]:
         return {"calibrated_on": self.source, "precision": self.precision, "threshold": self.threshold}
 
-    def _odds(self, shortlist: Shortlist) -> np.ndarray:
-        """Of each class, and last of none, against the likeliest of them."""
-        scores = self.sharpness * np.column_stack([shortlist.scores, shortlist.none + self.doubt])
-        return np.exp(scores - scores.max(1, keepdims=True))
-
     def probabilities(self, shortlist: Shortlist) -> np.ndarray:
-        """Of the shortlisted classes. What a row lacks of 1 is the probability of none."""
-        odds = self._odds(shortlist)
-        return odds[:, :-1] / odds.sum(1, keepdims=True)
+        """Of the shortlisted classes. What a row lacks of 1 is the probability that none is right."""
+        against_rivals, against_none, doubt, by_crowding, by_smallness = self.adjustments
+        best = np.nan_to_num(shortlist.scores[:, 0], neginf=0)
+        none = NONE + CROWDING * shortlist.crowding + doubt
+        none += by_crowding * (shortlist.crowding - _USUAL_CROWDING)
+        none += by_smallness * (shortlist.sizes[:, 0] ** -0.5 - _USUAL_SMALLNESS)
+        odds = np.exp(np.exp(against_rivals) * (shortlist.scores - best[:, None]))
+        odds_of_none = np.exp((np.exp(against_none) * (none - best)).clip(-100, 100))
+        return odds / (odds.sum(1) + odds_of_none)[:, None]
 
     def results(self, matches: Sequence[list[Match]], shortlist: Shortlist) -> list[Result]:
         probabilities = self.probabilities(shortlist)
         confidences = probabilities[:, 0] / probabilities.sum(1).clip(np.finfo(float).tiny)
-        columns = shortlist.labels[:, :CANDIDATES], probabilities[:, :CANDIDATES], confidences
-        results = []
-        for found, labels, chances, confidence in zip(matches, *(x.tolist() for x in columns), strict=True):
-            candidates = [Candidate(*pair) for pair in zip(labels, chances, strict=True) if pair[0] is not None]
-            results.append(Result(found, labels[0], confidence, chances[0], chances[0] >= self.threshold, candidates))
-        return results
+        labels, chances = shortlist.labels[:, :CANDIDATES], probabilities[:, :CANDIDATES]
+        filled = np.isfinite(shortlist.scores[:, :CANDIDATES])
+        in_a_row = many(Candidate, labels[filled].tolist(), chances[filled].tolist(), count=filled.sum())
+        candidates = [in_a_row[start:end] for start, end in pairwise([0, *filled.sum(1).cumsum().tolist()])]
+        columns = labels[:, 0], confidences, chances[:, 0], chances[:, 0] >= self.threshold
+        return many(Result, matches, *(column.tolist() for column in columns), candidates, count=len(matches))
 
 
 def _threshold(probabilities: np.ndarray, outcomes: Outcomes, precision: float) -> float:
@@ -99,7 +101,8 @@ def _threshold(probabilities: np.ndarray, outcomes: Outcomes, precision: float) 
 
     With `precision` itself as the threshold, calibrated answers always reach it.
     """
-    order = np.argsort(-probabilities)
+    (counted,) = np.nonzero(outcomes.weights)
+    order = counted[np.argsort(-probabilities[counted])]
     weights, ranked = outcomes.weights[order], probabilities[order]
     found, expected = (np.cumsum(weights * right) / np.cumsum(weights) for right in (outcomes.right[order], ranked))
     (enough,) = np.nonzero(np.minimum(found, expected) >= precision)

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._errors import KSPDError
 from .._files import atomically, checksum
-from .catalogue import Catalogue, Entry
+from .catalogue import Catalogue
 
 _ENTRIES, _PLACES, _VECTORS = "entries", "places", "vectors"
 
@@ -31,7 +31,7 @@ class MirrorInfo:
 
 
 def write_mirror(catalogue: Catalogue, with_vectors: bool) -> MirrorInfo:
-    """`entries` has a JSON array for each row, `vectors` has fp32 values, and `places` says where a row is in both."""
+    """`entries` has four JSON values a row, `vectors` has fp32 values, and `places` says where a row is in both."""
     folder = catalogue.folder / f"rows-{uuid.uuid4().hex}"
     places = np.full((catalogue.settings.last_row + 1, 3), -1, "<i8")
     with atomically(folder) as partial:
@@ -40,7 +40,7 @@ def write_mirror(catalogue: Catalogue, with_vectors: bool) -> MirrorInfo:
             end = 0
             for position, item in enumerate(catalogue.items("1 ORDER BY row")):
                 entry = [item.id, os.fsdecode(item.path), item.label, json.loads(item.meta or "{}")]
-                start, end = end, end + stream.write(json.dumps(entry, separators=(",", ":")).encode())
+                start, end = end, end + stream.write(json.dumps(entry, separators=(",", ":"))[1:-1].encode())
                 places[item.row] = start, end, position
         (partial / _PLACES).write_bytes(places.data)
         if with_vectors:
@@ -59,11 +59,11 @@ class Mirror:
         self._places = np.frombuffer(mapped[_PLACES], "<i8").reshape(-1, 3)
         self._vectors = np.frombuffer(mapped[_VECTORS], "<f4").reshape(-1, dim) if _VECTORS in mapped else None
 
-    def entries(self, rows: np.ndarray) -> list[Entry]:
-        """Of rows that the snapshot holds. One call parses them all."""
+    def entries(self, rows: np.ndarray) -> list[list[Any]]:
+        """The ids, the paths, the labels and the columns of rows that the snapshot holds. One call parses them all."""
         starts, ends, _ = self._places[rows].T.tolist()
-        text = self._entries
-        return json.loads(b"[" + b",".join([text[start:end] for start, end in zip(starts, ends, strict=True)]) + b"]")
+        values = json.loads(b"[" + b",".join(map(self._entries.__getitem__, map(slice, starts, ends))) + b"]")
+        return [values[field::4] for field in range(4)]
 
     def cosines(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Of each query with its own `rows`, which are (queries, k). No vector is copied. The row -1 gets -inf."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,7 +11,6 @@ import torch
 
 from .catalogue import Catalogue
 from .class_sums import ClassSums
-from .results import Match
 from .searcher import Ranking
 
 NEIGHBOURS = 10
@@ -20,10 +20,10 @@ ALL_SCORED_UP_TO = 10_000
 _SCORES_AT_ONCE, _SHORTLISTED_AT_ONCE = 2**18, 32
 
 # The terms' weights, in log odds. `python -m benchmarks.naming_weights` fits them.
-COSINE, DOT, DAMPED, SMALLNESS, TIGHTNESS = 19.2, -10.3, 15.7, 2.9, -2.0
-NONE, CROWDING = 3.9, 5.3
+COSINE, DOT, DAMPED, SMALLNESS, TIGHTNESS = 18.9, -10.1, 15.2, 3.5, -2.0
+NONE, CROWDING = 5.7, 1.9
 # A class gains up to this much as its nearest image's cosine goes from there to 1, so that a copy takes its label.
-_COPY_BONUS, _COPY_FROM = 16.0, 0.9
+_COPY_BONUS, _COPY_FROM = 40.0, 0.9
 
 _DAMPED_DIRECTIONS, _DAMPING, _LEAST_KEPT = 64, 3.0, 1 / 64
 
@@ -62,8 +62,37 @@ class _Classes:
         return cls(sums, COSINE * unit + DOT * mean + DAMPED * damped, biases)
 
     @cached_property
+    def labels(self) -> np.ndarray:
+        return np.array(self.sums.labels, object)
+
+    @cached_property
     def column_of(self) -> dict[str | None, int]:
         return {label: column for column, label in enumerate(self.sums.labels)}
+
+
+class _Neighbours(NamedTuple):
+    """The ten nearest images of many queries, in a row. `queries` says whose each is."""
+
+    queries: np.ndarray
+    labels: list[str | None]
+    cosines: np.ndarray
+
+    @classmethod
+    def of(cls, rankings: Sequence[Ranking]) -> Self:
+        nearest = [ranking.matches[:NEIGHBOURS] for ranking in rankings]
+        queries, matches = np.repeat(np.arange(len(nearest)), list(map(len, nearest))), list(chain(*nearest))
+        return cls(queries, [match.label for match in matches], np.array([match.score for match in matches]))
+
+    @property
+    def distinct_labels(self) -> set[str]:
+        return {label for label in self.labels if label is not None}
+
+    def best_in_each_class(self, classes: _Classes) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+        """The places in the scores, (queries, classes), that have a neighbour, and the nearest one's cosine."""
+        columns = np.fromiter(map(classes.column_of.get, self.labels, repeat(-1)), int)
+        _, firsts = np.unique(self.queries * (len(classes.biases) + 1) + columns, return_index=True)
+        firsts = firsts[columns[firsts] >= 0]
+        return (self.queries[firsts], columns[firsts]), self.cosines[firsts]
 
 
 class Stored(NamedTuple):
@@ -78,18 +107,21 @@ class Shortlist:
     """Each query's best classes, the best first.
 
     Attributes:
-        labels, scores: (queries, SHORTLIST). An empty place has None and -inf.
-        none: The score of "none of the classes", (queries,).
+        labels, scores, sizes: (queries, SHORTLIST). An empty place has the label None and the score -inf.
+        crowding: The cosine of each query's tenth neighbour. Where images lie densely, a high score says less.
     """
 
     labels: np.ndarray
     scores: np.ndarray
-    none: np.ndarray
+    sizes: np.ndarray
+    crowding: np.ndarray
 
-
-def crowding(neighbours: Sequence[Ranking]) -> np.ndarray:
-    """The cosine of each query's tenth neighbour. Where images lie densely, a high cosine says less."""
-    return np.array([r.matches[NEIGHBOURS - 1].score if len(r.matches) >= NEIGHBOURS else 0.0 for r in neighbours])
+    def without(self, labels: np.ndarray) -> "Shortlist":
+        """As if the index lacked, for each query, the class of that label."""
+        scores = np.where(self.labels == labels[:, None], -np.inf, self.scores)
+        order = np.argsort(-scores, axis=1, kind="stable")
+        ranked = [np.take_along_axis(x, order, 1) for x in (self.labels, scores, self.sizes)]
+        return Shortlist(ranked[0], ranked[1], ranked[2], self.crowding)
 
 
 class Namer:
@@ -110,27 +142,27 @@ class Namer:
     ) -> Shortlist:
         """`neighbours` has each query's ten nearest images. A query's stored self is left out of its class."""
         labels = np.full((len(queries), SHORTLIST), None, object)
-        best = np.full(labels.shape, -np.inf)
+        best, sizes = np.full(labels.shape, -np.inf), np.ones(labels.shape, int)
         step = max(64, _SCORES_AT_ONCE // max(1, len(self._all.biases))) if self._all else _SHORTLISTED_AT_ONCE
         for start in range(0, len(queries), step):
             part = slice(start, start + step)
-            nearest = [ranking.matches[:NEIGHBOURS] for ranking in neighbours[part]]
-            classes = self._all or self._classes_among(catalogue, nearest)
+            near = _Neighbours.of(neighbours[part])
+            classes = self._all or _Classes.of(catalogue.classes.read(near.distinct_labels), self.damping)
             scores = queries[part] @ classes.weights.T
             scores += classes.biases
             self._leave_out(scores, classes, queries[part], selves[part])
-            _favour_copies(scores, classes, nearest)
-            if self._all is None:
-                _keep_only_neighbours(scores, classes, nearest)
+            places, cosines = near.best_in_each_class(classes)
+            scores[places] += _COPY_BONUS * ((cosines - _COPY_FROM).clip(0) / (1 - _COPY_FROM)) ** 4
+            if self._all is None:  # The other queries' classes must not change this one's answer.
+                kept, scores[:] = scores[places], -np.inf
+                scores[places] = kept
             values, columns = (x.numpy() for x in torch.from_numpy(scores).topk(min(SHORTLIST, scores.shape[1])))
             place = part, slice(values.shape[1])
-            best[place], labels[place] = values, np.array(classes.sums.labels, object)[columns]
+            best[place], labels[place] = values, classes.labels[columns]
+            sizes[place] = classes.sums.counts[columns]
         labels[best == -np.inf] = None
-        return Shortlist(labels, best, NONE + CROWDING * crowding(neighbours))
-
-    def _classes_among(self, catalogue: Catalogue, nearest: Sequence[Sequence[Match]]) -> _Classes:
-        labels = {match.label for matches in nearest for match in matches if match.label is not None}
-        return _Classes.of(catalogue.classes.read(labels), self.damping)
+        crowding = [r.matches[NEIGHBOURS - 1].score if len(r.matches) >= NEIGHBOURS else 0.0 for r in neighbours]
+        return Shortlist(labels, best, sizes, np.array(crowding))
 
     def _leave_out(
         self, scores: np.ndarray, classes: _Classes, queries: np.ndarray, selves: Sequence[Stored | None]
@@ -142,20 +174,3 @@ class Namer:
         totals = classes.sums.totals[columns] - np.stack([own.vector for own in stored.values()])
         rest = _Classes.of(ClassSums([], classes.sums.counts[columns] - 1, totals), self.damping)
         scores[rows, columns] = np.einsum("qd,qd->q", queries[rows], rest.weights) + rest.biases
-
-
-def _favour_copies(scores: np.ndarray, classes: _Classes, nearest: Sequence[Sequence[Match]]) -> None:
-    for query, matches in enumerate(nearest):
-        if matches and matches[0].score > _COPY_FROM:
-            best = {match.label: match.score for match in reversed(matches) if match.label is not None}
-            for label, cosine in best.items():
-                likeness = max(0.0, cosine - _COPY_FROM) / (1 - _COPY_FROM)
-                scores[query, classes.column_of[label]] += _COPY_BONUS * likeness**2
-
-
-def _keep_only_neighbours(scores: np.ndarray, classes: _Classes, nearest: Sequence[Sequence[Match]]) -> None:
-    """So that a query's answer does not depend on the others in its batch."""
-    near = np.zeros(scores.shape, bool)
-    for query, matches in enumerate(nearest):
-        near[query, [classes.column_of[match.label] for match in matches if match.label is not None]] = True
-    scores[~near] = -np.inf

@@ -1,7 +1,10 @@
 """What a query returns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import repeat
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,14 @@ class Result:
     probability: float = 0.0
     known: bool = False
     candidates: Sequence[Candidate] = ()
+
+
+def many(kind: Any, *columns: Iterable[object], count: int) -> list[Any]:
+    """`count` instances of a dataclass, from a column for each of its fields.
+
+    It is `map(kind, *columns)` with no Python call for each, which would cost a search as much as FAISS does.
+    """
+    made = list(map(object.__new__, repeat(kind, count)))
+    for field, column in zip(fields(kind), columns, strict=True):
+        deque(map(object.__setattr__, made, repeat(field.name), column), 0)
+    return made

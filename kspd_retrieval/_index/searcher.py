@@ -1,14 +1,15 @@
 """The nearest living items of an index: its snapshot, plus what was added since, minus what was removed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from itertools import repeat
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._search.neighbours import Found, merge, nearest, scan
-from .catalogue import Catalogue, Entry, locate
-from .results import Match
+from .catalogue import Catalogue, locate
+from .results import Match, many
 from .snapshot import Snapshot, SnapshotInfo
 
 # Past this depth one exact pass over the catalogue is cheaper than asking FAISS again.
@@ -115,41 +116,39 @@ class Searcher:
             depth *= 4
         return rankings
 
-    def _entries(self, catalogue: Catalogue, rows: np.ndarray) -> list[Entry | None]:
-        """One for each of the rows, and None where that row is not alive."""
-        mirror, mirrored = self.snapshot and self.snapshot.mirror, np.zeros(len(rows), bool)
-        if self.snapshot and mirror:
+    def _matches(self, catalogue: Catalogue, scores: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In the shape of `rows`: a match for each, and whether that row is alive."""
+        matches, alive, scores = np.empty(rows.shape, object), np.zeros(rows.shape, bool), scores.clip(-1, 1)
+
+        def fill(places: np.ndarray, columns: Iterable[Sequence[Any]]) -> None:
+            ids, paths, labels, metas = columns
+            if (home := catalogue.settings.home) != str(catalogue.folder):
+                paths = [locate(path, home, catalogue.folder) for path in paths]
+            made = many(Match, ids, paths, scores[places].tolist(), labels, metas, repeat(None), count=len(ids))
+            matches[places], alive[places] = np.fromiter(made, object), True
+
+        if self.snapshot and (mirror := self.snapshot.mirror):
             mirrored = (rows >= 0) & (rows <= self.snapshot.info.last_row) & ~np.isin(rows, self.touched)
-        entries: list[Entry | None] = [*mirror.entries(rows[mirrored])] if mirror else []
-        if not mirrored.all():
-            fetched, rest = catalogue.entries(rows[~mirrored]), iter(entries)
-            pairs = zip(rows.tolist(), mirrored.tolist(), strict=True)
-            entries = [next(rest) if is_mirrored else fetched.get(row) for row, is_mirrored in pairs]
-        if (home := catalogue.settings.home) != str(catalogue.folder):
-            return [entry and (entry[0], locate(entry[1], home, catalogue.folder), *entry[2:]) for entry in entries]
-        return entries
+            fill(mirrored, mirror.entries(rows[mirrored]))
+        if entries := catalogue.entries(rows[~alive]):
+            fetched = ~alive & np.isin(rows, list(entries))
+            fill(fetched, zip(*map(entries.__getitem__, rows[fetched].tolist()), strict=True))
+        return matches, alive
 
     def _rankings(
         self, catalogue: Catalogue, scores: np.ndarray, rows: np.ndarray, k: int, one_per_label: bool
     ) -> list[Ranking]:
-        entries, width = self._entries(catalogue, rows.ravel()), rows.shape[1]
-        rankings = []
-        for query, (cosines, ranked) in enumerate(zip(scores.clip(-1, 1).tolist(), rows.tolist(), strict=True)):
-            found: list = entries[query * width : (query + 1) * width]
-            if one_per_label or width > k or None in found:
-                kept = _kept(found, one_per_label)[:k]
-                found, cosines, ranked = ([values[i] for i in kept] for values in (found, cosines, ranked))
-            pairs = zip(found, cosines, strict=True)
-            matches = [Match(id, path, cosine, label, meta) for (id, path, label, meta), cosine in pairs]
-            rankings.append(Ranking(ranked, matches))
-        return rankings
+        matches, alive = self._matches(catalogue, scores, rows)
+        if alive[:, :k].all() and not one_per_label:
+            return list(map(Ranking, rows[:, :k].tolist(), matches[:, :k].tolist()))
+        each = zip(rows, matches, alive, strict=True)
+        rankings = [Ranking(ranked[kept].tolist(), found[kept].tolist()) for ranked, found, kept in each]
+        return [ranking.at(_kept(ranking.matches, one_per_label)[:k]) for ranking in rankings]
 
 
-def _kept(entries: Sequence[Entry | None], one_per_label: bool) -> list[int]:
-    """The positions of the living entries, and with `one_per_label` only of the first with each label."""
+def _kept(matches: Sequence[Match], one_per_label: bool) -> list[int]:
+    """Every position, or with `one_per_label` only the first of each label."""
     firsts: dict[object, int] = {}
-    for position, entry in enumerate(entries):
-        if entry is not None:
-            label = entry[2] if one_per_label else None
-            firsts.setdefault(position if label is None else label, position)
+    for position, match in enumerate(matches):
+        firsts.setdefault(match.label if one_per_label and match.label is not None else position, position)
     return list(firsts.values())

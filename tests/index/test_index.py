@@ -20,14 +20,6 @@ from tests.photographs import picture, write_classes, write_picture
 
 
 @pytest.fixture
-def shop(tmp_path, run):
-    """A folder that holds photographs and their index."""
-    write_classes(tmp_path / "shop/photos", 3, 3)
-    kr.Index.build(tmp_path / "shop/index", tmp_path / "shop/photos", run)
-    return tmp_path / "shop"
-
-
-@pytest.fixture
 def embedded(monkeypatch):
     """The names of the files that the model is given from now on."""
     names, original = [], Runner.run

@@ -14,6 +14,12 @@ def vectors_of(numbers):
     return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
 
 
+def around(classes, seed=0, noise=0.7):
+    """A vector near each class's centre."""
+    rows = vectors_of(classes) + noise * np.random.default_rng([seed, 1]).normal(size=(len(classes), DIM)) / DIM**0.5
+    return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
+
+
 def label_of(number):
     return f"label{number % 7}"
 

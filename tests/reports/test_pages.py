@@ -25,12 +25,14 @@ def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, tmp_pat
         ["predict", out / "run", data, "--html", out / "predictions.html"],
         ["index", "build", out / "index", data, "--model", out / "run"],
         ["index", "query", out / "index", query, "--rerank", "keypoints", "--html", out / "results.html"],
+        ["index", "evaluate", out / "index", data, "--html", out / "evaluation.html"],
+        ["audit", data, "--model", out / "run", "--html", out / "audit.html"],
         ["compare", data, *settings, "train.epochs=0", "--pools", "avg", "--seeds", 1, "--out", out / "pools"],
     ):
         assert kspd(*command)[0] == 0
 
     pages, events = sorted(out.rglob("*.html")), []
-    assert len(pages) == 4
+    assert len(pages) == 6
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=CHROMIUM, chromium_sandbox=False if os.geteuid() == 0 else None
