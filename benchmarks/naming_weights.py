@@ -2,7 +2,7 @@
 
 python -m benchmarks.naming_weights KEEP DATA [DATA ...]
 
-See `recognition.py` for KEEP. The weights in `_index/naming.py` come from birds50 alone.
+See `recognition.py` for KEEP. The weights in `_index/naming.py` come from birds50, cars49 and grocery.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 from .cache import Cache, cached
 from .fitting import (
+    MAX_SAMPLE,
     fit_statistics,
     fit_to_collection,
     initialize_pools,
@@ -16,6 +17,7 @@ from .samples import embed_samples, unreadable
 from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
 
 __all__ = [
+    "MAX_SAMPLE",
     "Cache",
     "Chunk",
     "Outputs",

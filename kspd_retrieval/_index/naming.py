@@ -1,4 +1,4 @@
-"""Scoring the classes for a query. docs/mathematics.md derives the rule, under "Naming a query"."""
+"""Scoring the classes for a query. docs/mathematics.md explains the rule, under "Naming a query"."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ ALL_SCORED_UP_TO = 10_000
 _SCORES_AT_ONCE, _SHORTLISTED_AT_ONCE = 2**18, 32
 
 # The terms' weights, in log odds. `python -m benchmarks.naming_weights` fits them.
-COSINE, DOT, DAMPED, SMALLNESS, TIGHTNESS = 18.9, -10.1, 15.2, 3.5, -2.0
-NONE, CROWDING = 5.7, 1.9
+COSINE, DOT, DAMPED, SMALLNESS, TIGHTNESS = 20.3, -11.0, 16.9, 2.4, 0.8
+NONE, CROWDING = 6.5, 5.6
 # A class gains up to this much as its nearest image's cosine goes from there to 1, so that a copy takes its label.
 _COPY_BONUS, _COPY_FROM = 40.0, 0.9
 

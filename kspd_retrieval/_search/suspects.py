@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 _PENALTY = 3.0
 _SCORES_AT_ONCE = 2**22
-_DEVIATIONS = 2.5
+_DEVIATIONS, _LEAST_GAP = 7, 0.03
 
 
 class Suspect(NamedTuple):
@@ -46,8 +46,8 @@ def wrong_labels(vectors: np.ndarray, labels: Sequence[str]) -> list[Suspect]:
 
 
 def outliers(closeness: np.ndarray) -> np.ndarray:
-    """The positions of the values that lie far under the median, the lowest first."""
+    """The positions of the cosines that lie far under the median, the lowest first."""
     median = np.median(closeness)
     deviation = 1.4826 * np.median(np.abs(closeness - median))  # A standard deviation that outliers do not widen.
     order = np.argsort(closeness)
-    return order[closeness[order] < min(median - _DEVIATIONS * deviation, 0.8 * median)]
+    return order[closeness[order] < median - max(_DEVIATIONS * deviation, _LEAST_GAP)]

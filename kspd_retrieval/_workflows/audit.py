@@ -1,24 +1,25 @@
 """Looking through DATA for wrong labels, duplicates, outliers and groups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .._console import say
-from .._data import Sample, classes_of, read_data
+from .._console import say, warn
+from .._data import Sample, View, classes_of, read_data
 from .._distributed import Processes
-from .._embedding import Runner, embed_samples, fit_to_collection
+from .._embedding import MAX_SAMPLE, Cache, Runner, cached, fit_to_collection, some_of
 from .._errors import KSPDError
 from .._files import StrPath
 from .._models import ModelSource, best_model, names_backbone
+from .._pooling import unit
 from .._search.grouping import average_linkage, members_of, nearest_others
 from .._search.suspects import Suspect, outliers, wrong_labels
 from .duplicates import same_bytes, same_picture
 
 _LONGEST = 4096
-_NEIGHBOURS_OF_AN_OUTLIER = 5
+_RANK_FOR_OUTLIERS = 20
 _LOOSEST_GROUP = 0.2
 
 
@@ -42,22 +43,39 @@ class Audit:
     skipped: Sequence[str]
 
 
-def _embed_blind(
-    source: ModelSource | None, image_size: int | None, device: str | None, listed: Sequence[Sample], skipped: list[str]
-) -> tuple[list[Sample], np.ndarray]:
-    """With a head that has seen none of these labels: one that has learned a wrong label agrees with it."""
+def _blind_runners(
+    source: ModelSource | None, image_size: int | None, device: str | None, listed: Sequence[Sample]
+) -> list[tuple[Runner, Sequence[Sample]]]:
+    """Who embeds which images, with a head that has seen no label: one that learned a wrong label agrees with it."""
     model = best_model(source, image_size)
     if model.embedding_size > _LONGEST:
         raise KSPDError(f"An audit takes embeddings of up to {_LONGEST:,} values. Leave out --model, or use another.")
-    if has_seen := not set(model.classes or []).isdisjoint(classes_of(listed)):
-        say("The model was trained on these labels, so its head is fitted again without them, in memory.")
     runner = Runner.of(model, Processes.launched(device))
-    known = fit_to_collection(runner, listed) if has_seen or names_backbone(source) else {}
-    chunks = list(embed_samples(runner, listed, skipped, known))
-    vector_of = {sample.path: vector for chunk in chunks for sample, vector in zip(*chunk, strict=True)}
-    if not (samples := [sample for sample in listed if sample.path in vector_of]):
-        raise KSPDError("None of the images could be read, so there is nothing to audit.")
-    return samples, np.stack([vector_of[sample.path] for sample in samples])
+    if not set(model.classes or []).isdisjoint(classes_of(listed)):
+        say("The model was trained on these labels, so its head is fitted again without them, in memory.")
+    elif not names_backbone(source):
+        return [(runner, listed)]
+    shuffled = some_of(listed, len(listed))
+    sample, rest = shuffled[:MAX_SAMPLE], shuffled[MAX_SAMPLE:]
+    on_maps = cached(runner, runner.encoder.maps, Cache(runner.processes), len(sample))
+    on_maps.source.prepare([View(image.path) for image in sample])
+    fit_to_collection(on_maps, sample)
+    return [(on_maps, sample), (runner, rest)]
+
+
+def _describe(
+    runner: Runner, samples: Sequence[Sample], skipped: list[str]
+) -> Iterator[tuple[Path, np.ndarray, np.ndarray]]:
+    """Each image's embedding, and its gist: the last map's average, which tells one kind of thing from another."""
+    for batch in runner.run([View(sample.path) for sample in samples], ["embedding", "last_map"], "Embedding"):
+        for problem in batch.problems:
+            warn(f"Skipped an image. {problem}")
+        skipped += batch.problems
+        vectors, gists = batch.tensors["embedding"], unit(batch.tensors["last_map"].float().mean((2, 3)))
+        if not vectors.isfinite().all():
+            raise KSPDError("The model gives embeddings that are not finite. Leave out --model, or use another.")
+        paths = [samples[position].path for position in batch.positions]
+        yield from zip(paths, vectors.cpu().numpy(), gists.cpu().numpy(), strict=True)
 
 
 def _mislabelled(samples: Sequence[Sample], vectors: np.ndarray, picture: np.ndarray) -> list[Suspect]:
@@ -71,11 +89,12 @@ def _mislabelled(samples: Sequence[Sample], vectors: np.ndarray, picture: np.nda
     return [suspect._replace(position=position) for suspect in found for position in positions[suspect.position]]
 
 
-def _outliers(vectors: np.ndarray, picture: np.ndarray) -> np.ndarray:
+def _outliers(gists: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    """By a neighbour that is far down the list, so that a few strangers do not vouch for each other."""
     _, firsts = np.unique(picture, return_index=True)
-    if len(firsts) <= _NEIGHBOURS_OF_AN_OUTLIER:
+    if not (rank := min(_RANK_FOR_OUTLIERS, len(firsts) // 10)):
         return np.empty(0, int)
-    return firsts[outliers(nearest_others(vectors[firsts], _NEIGHBOURS_OF_AN_OUTLIER)[0].mean(1))]
+    return firsts[outliers(nearest_others(gists[firsts], rank)[0][:, -1])]
 
 
 def _groups(samples: Sequence[Sample], vectors: np.ndarray, picture: np.ndarray) -> list[np.ndarray]:
@@ -94,8 +113,12 @@ def audit(
 ) -> Audit:
     dataset, skipped = read_data(data, split), list[str]()
     say(f"Auditing {len(dataset.samples):,} images.")
-    samples, vectors = _embed_blind(model, image_size, device, dataset.samples, skipped)
+    parts = _blind_runners(model, image_size, device, dataset.samples)
+    described = {path: pair for part in parts for path, *pair in _describe(*part, skipped)}
+    if not (samples := [sample for sample in dataset.samples if sample.path in described]):
+        raise KSPDError(f"None of the images in {data} could be read, so there is nothing to audit.")
     paths = [sample.path for sample in samples]
+    vectors, gists = map(np.stack, zip(*map(described.__getitem__, paths), strict=True))
     first_with_bytes = same_bytes(paths)
     picture = same_picture(paths, vectors, first_with_bytes)
     return Audit(
@@ -105,7 +128,7 @@ def audit(
         _mislabelled(samples, vectors, picture),
         members_of(picture),
         first_with_bytes,
-        _outliers(vectors, picture),
+        _outliers(gists, picture),
         _groups(samples, vectors, picture),
         skipped,
     )
