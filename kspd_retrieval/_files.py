@@ -1,6 +1,7 @@
 """Writing files and folders so that they are either whole or absent."""
 
 import hashlib
+import io
 import os
 import shutil
 import unicodedata
@@ -30,10 +31,10 @@ def stamp_of(path: Path) -> str | None:
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
-def digest_of(path: Path) -> str | None:
+def digest_of(file: Path | bytes) -> str | None:
     """The same for files with the same bytes."""
     try:
-        with path.open("rb") as stream:
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
     except OSError:
         return None

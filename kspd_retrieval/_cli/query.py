@@ -77,7 +77,7 @@ def query(
         exclude_self: If an image is in the index, answer as if it were not.
     """
     from .._data import read_data
-    from .._index import Index, cropped
+    from .._index import Index, crops
 
     write_page = page_writer(html)
     if not images:
@@ -101,7 +101,7 @@ def query(
     def page() -> str:
         from .._workflows.results import results_page
 
-        pictures = [(file, cropped(file, part) if part else file) for file, part in asked]
+        pictures = [(file, crops(file, [part])[0] if part else file) for file, part in asked]
         return results_page(folder, pictures, results, rerank, device)
 
     write_page(page)

@@ -4,7 +4,7 @@ from .assessment import Assessment, assess, reliability
 from .index import Index
 from .items import Listing
 from .labelled import stored_images
-from .queries import Box, cropped
+from .queries import Box, crops
 from .reader import Reader
 from .results import Candidate, Match, Result
 
@@ -18,7 +18,7 @@ __all__ = [
     "Reader",
     "Result",
     "assess",
-    "cropped",
+    "crops",
     "reliability",
     "stored_images",
 ]

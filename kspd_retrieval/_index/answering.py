@@ -47,7 +47,7 @@ class Answering:
     def __init__(self, reader: Reader, catalogue: Catalogue, request: Request) -> None:
         self._reader, self._catalogue, self._request = reader, catalogue, request
         self._searcher, self._selection = reader.searcher(catalogue), reader.selection(catalogue, request.only)
-        if request.only and self._selection.rows is not None and not len(self._selection.rows):
+        if request.only and catalogue.settings.count and self._selection.is_empty:
             request.only.explain_why_none_pass(catalogue)
 
     def to_vectors(self, vectors: np.ndarray, own_rows: np.ndarray | None = None) -> list[Result]:
@@ -83,11 +83,11 @@ class Answering:
         return self._results(rankings, shortlist)
 
     def _own_rows(self, vectors: np.ndarray, origins: Sequence[object]) -> np.ndarray | None:
-        """A query is the image at its path, or failing that a first match with the same embedding."""
+        """A query is the image at its path or with its bytes, or failing that a first match with the same embedding."""
         if not self._request.exclude_self:
             return None
-        paths = [Path(origin) if isinstance(origin, str | os.PathLike) else None for origin in origins]
-        rows = np.array([own_row(self._catalogue, path) if path else -1 for path in paths], np.int64)
+        files = [Path(origin) if isinstance(origin, str | os.PathLike) else origin for origin in origins]
+        rows = np.array([own_row(self._catalogue, f) if isinstance(f, Path | bytes) else -1 for f in files], np.int64)
         (others,) = np.nonzero(rows < 0)
         firsts = self._searcher.search(self._catalogue, vectors[others], 1, self._selection.rows)
         rows[others] = [r.rows[0] if r.rows and r.matches[0].score >= _SAME_FROM else -1 for r in firsts]

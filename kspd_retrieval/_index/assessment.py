@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._console import say, some
+from .._console import say, some, warn
 from .._data import Sample
 from .._errors import KSPDError
 from .answering import Answering, Request
@@ -99,7 +99,9 @@ def assess(reader: Reader, listing: Listing) -> Assessment:
         in_index = require_known(catalogue, images, listing)
         if stored := int((images.own_rows >= 0).sum()):
             say(f"{stored:,} of the queries are in the index. Each leaves itself out, but new images would be harder.")
+        if (calibration := reader.selection(catalogue).calibration).origin == images.origin:
+            warn("The index was calibrated on these images, which flatters its calibration error and its precision.")
         results = Answering(reader, catalogue, Request(NEIGHBOURS)).to_vectors(images.vectors, images.own_rows)
-        return Assessment(images.samples, results, in_index, reader.selection(catalogue).calibration, images.skipped)
+        return Assessment(images.samples, results, in_index, calibration, images.skipped)
 
     return reader.read(work)

@@ -1,10 +1,11 @@
 """Calibrating an index: on held-out images, or on its own, each of which leaves itself out."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from .._console import warn
+from .._errors import KSPDError
 from .._models import classes_in
 from .calibration import PRECISION, Calibration, Outcomes
 from .catalogue import Catalogue
@@ -81,17 +82,27 @@ def on_held_out(
             f"To be right {precision:.0%} of the time, the index may answer only {answered:.0%} of such queries. "
             "Lower --precision, or add the classes that it mistakes: `kspd index evaluate --html` shows them."
         )
-    return calibration
+    return replace(calibration, origin=images.origin)
 
 
-def usable(images: Labelled) -> Labelled | None:
-    """Those that are held out, if they are enough."""
+def usable(catalogue: Catalogue, images: Labelled | None) -> Labelled | None:
+    """Those that are held out, if they are enough. Too few do not replace an earlier fit on held-out images."""
+    has_better = (catalogue.settings.calibration or {}).get("source") == "held-out images"
+    if images is None:
+        if has_better:
+            warn("This replaces a calibration on held-out images. To keep its benefit, give that DATA again.")
+        return None
+    if images.model != catalogue.settings.model:
+        raise KSPDError("The index got another model while DATA was embedded. Nothing was changed. Try again.")
     held_out = images.only(images.own_rows < 0)
     if len(held_out) < len(images):
         warn(f"Left out {len(images) - len(held_out):,} images that are in the index, and so are not held out.")
     if len(held_out) >= FEWEST_IMAGES:
         return held_out
-    warn(f"DATA has too few images to calibrate on: {len(held_out)} of {FEWEST_IMAGES}. Using the index's own.")
+    cause = f"DATA has too few images to calibrate on: {len(held_out)}, where {FEWEST_IMAGES} are needed."
+    if has_better:
+        raise KSPDError(f"{cause} The earlier calibration stays. Give more images.")
+    warn(f"{cause} Using the index's own.")
     return None
 
 

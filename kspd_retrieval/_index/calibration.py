@@ -38,12 +38,14 @@ class Calibration:
         precision: The share of the answers that should be right.
         threshold: The least probability that counts as an answer.
         adjustments: See `probabilities`. With zeros, the scores are taken for log odds as they are.
+        origin: The DATA and the split of any held-out images.
     """
 
     source: Source
     precision: float
     threshold: float
     adjustments: Sequence[float] = (0.0,) * 5
+    origin: str | None = None
 
     @classmethod
     def unfitted(cls, precision: float) -> Self:
@@ -99,11 +101,11 @@ class Calibration:
 def _threshold(probabilities: np.ndarray, outcomes: Outcomes, precision: float) -> float:
     """The lowest at which the answers reach `precision`, both as they turned out and by their own probabilities.
 
-    With `precision` itself as the threshold, calibrated answers always reach it.
+    It is at most halfway from `precision` to 1. Mistakes above that are wrong labels, which no threshold mends.
     """
     (counted,) = np.nonzero(outcomes.weights)
     order = counted[np.argsort(-probabilities[counted])]
     weights, ranked = outcomes.weights[order], probabilities[order]
     found, expected = (np.cumsum(weights * right) / np.cumsum(weights) for right in (outcomes.right[order], ranked))
     (enough,) = np.nonzero(np.minimum(found, expected) >= precision)
-    return float(ranked[enough[-1]]) if len(enough) else precision
+    return min(float(ranked[enough[-1]]) if len(enough) else 1, (1 + precision) / 2)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .._data import ImageSource, read_image
+from .._data import ImageSource
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_between
@@ -25,7 +25,7 @@ from .items import Changes, Listing, rows_to_remove
 from .labelled import Labelled
 from .own_model import stored_model
 from .presets import AUTO, choose
-from .queries import Box, Query
+from .queries import Box, Query, rereadable
 from .reader import Reader
 from .results import Result
 from .writing import writing
@@ -142,14 +142,13 @@ class Index:
 
         Args:
             image: A path, a file's bytes, an open file or a PIL image.
-            id: An image that was added under this id before is replaced. The default comes from the image's bytes,
-                so adding it again only changes its label and columns.
+            id: An image that was added under this id before is replaced whole. With no id, a file whose bytes the index
+                already has is not added again: it takes the label and the columns, where they are given.
             meta: Its columns, for `where`.
         """
         reader, copy = self._reader, Copy.of(image, label, id, meta)
         with writing(self._folder) as catalogue:
-            copy.add_to(catalogue, reader.read(lambda _: reader.runner(catalogue.settings.model)))
-        return copy.id
+            return copy.add_to(catalogue, reader.read(lambda _: reader.runner(catalogue.settings.model)))
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
         """Drop images by path or folder, by id and by label, and return how many. Your files stay."""
@@ -179,16 +178,16 @@ class Index:
             `calibrated_on`, `precision` and `threshold`, as `info` has them.
         """
         require_between("precision", precision, 0.01, 0.9999)
-        reader, listing = self._reader, None if data is None else Listing.of_queries(data, split, ("val", "test"))
+        reader, images = self._reader, None
+        if data is not None or split is not None:
+            listing = Listing.of_queries(data, split, ("val", "test"))
+            images = reader.read(lambda catalogue: Labelled.embed(catalogue, listing, reader.runner))
         with writing(self._folder) as catalogue:
             if not len(catalogue.classes):
                 raise KSPDError(f"The index {self._folder} has no labels, so it names nothing. Add labelled images.")
-            images = None
-            if listing is not None:
-                images = reader.read(lambda read: Labelled.embed(read, listing, reader.runner))
+            if images is not None:
                 require_known(catalogue, images, listing)
-                images = calibrating.usable(images)
-            calibration = calibrating.calibrate(catalogue, precision, images)
+            calibration = calibrating.calibrate(catalogue, precision, calibrating.usable(catalogue, images))
         calibrating.warn_if_unfitted(calibration)
         return calibration.summary()
 
@@ -228,8 +227,8 @@ class Index:
             where: Search only the images whose columns have these values, such as `{"store": ["north", "east"]}`.
             exclude_self: If the image is in the index, answer as if it were not.
         """
-        request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
-        return self._answer([image if box is None else queries.cropped(image, box)], request, [image])[0]
+        request, source = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), rereadable(image)
+        return self._answer([source] if box is None else queries.crops(source, [box]), request, [source])[0]
 
     def query_many(
         self,
@@ -245,8 +244,9 @@ class Index:
         """`query` for each image, in batches."""
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             raise KSPDError("query_many takes a list of images. For one, use query.")
-        request, images = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), list(images)
-        return self._answer(images, request, images)
+        request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
+        sources = list(map(rereadable, images))
+        return self._answer(sources, request, sources)
 
     def query_boxes(
         self,
@@ -261,9 +261,9 @@ class Index:
         exclude_self: bool = False,
     ) -> list[Result]:
         """`query` for each box of one image, which is read once."""
-        request, picture = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), read_image(image)
-        crops = [queries.crop(picture, box) for box in boxes]
-        return self._answer(crops, request, [image] * len(crops))
+        request, source = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), rereadable(image)
+        crops = queries.crops(source, boxes)
+        return self._answer(crops, request, [source] * len(crops))
 
     def search(
         self,
@@ -283,6 +283,6 @@ class Index:
 
         return reader.read(work)
 
-    def _answer(self, images: Iterable[Query], request: Request, origins: Sequence[Query]) -> list[Result]:
-        reader, asked = self._reader, [queries.rereadable(image) for image in images]
+    def _answer(self, asked: Sequence[Query], request: Request, origins: Sequence[Query]) -> list[Result]:
+        reader = self._reader
         return reader.read(lambda catalogue: Answering(reader, catalogue, request).to_queries(asked, origins))

@@ -44,8 +44,10 @@ class Listing:
         return cls(root, split, samples, dataset.columns, file and replace(file, samples=samples))
 
     @classmethod
-    def of_queries(cls, data: StrPath, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
+    def of_queries(cls, data: object, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
         """With no `split`, the first of `preferred` that DATA has, or else all of it."""
+        if not isinstance(data, str | os.PathLike):
+            raise KSPDError(f"DATA is the path of a folder, a table or a .npz file, not {data!r}.")
         listing = cls.read(data, split)
         for name in preferred if split is None else ():
             if samples := [sample for sample in listing.samples if sample.split == name]:
@@ -204,7 +206,7 @@ def rows_to_remove(
             raise KSPDError("An empty path names no image. Nothing was removed.")
         with_id = catalogue.items("id = ?", as_label(str(name)))
         found[f"the path {name}"] = _at_path(catalogue, absolute(name)) or list(with_id)
-    found |= {f"the id {id!r}": list(catalogue.items("id = ?", str(id))) for id in ids}
+    found |= {f"the id {id!r}": list(catalogue.items("id IN (?, ?)", id, as_label(id))) for id in ids}
     found |= {f"the label {label!r}": list(catalogue.items("label = ?", as_label(label))) for label in labels}
     if not found:
         raise KSPDError("Name what to remove: a path, an id or a label.")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,23 +11,28 @@ import numpy as np
 from .._data import Sample, labelled
 from .._embedding import Runner, embed_samples
 from .._errors import KSPDError
-from .._files import absolute
+from .._files import absolute, digest_of
 from .catalogue import Catalogue, locate
 from .items import Listing
 from .naming import Stored
 from .own_model import require_same_model
 
 
-def own_row(catalogue: Catalogue, path: Path) -> int:
-    """The row of the image at this path, or -1."""
-    home, here = catalogue.settings.home, str(absolute(path))
-    spellings = [here, str(path.resolve())]
-    if home != str(catalogue.folder) and Path(here).drive == catalogue.folder.drive:  # Where it was before a move.
+def _spellings(catalogue: Catalogue, path: Path) -> list[str]:
+    """As it is, through its links, and as it was before the index moved."""
+    home, here = catalogue.settings.home, absolute(path)
+    spellings = [str(here), str(here.resolve())]
+    if home != str(catalogue.folder) and here.drive == catalogue.folder.drive:
         spellings.append(os.path.normpath(Path(home, os.path.relpath(here, catalogue.folder))))
-    for spelling in spellings:
+    return spellings
+
+
+def own_row(catalogue: Catalogue, file: Path | bytes) -> int:
+    """The row of the image at this path, or else of one with these bytes, or -1."""
+    for spelling in _spellings(catalogue, file) if isinstance(file, Path) else ():
         for item in catalogue.items("path = ?", os.fsencode(spelling)):
             return item.row
-    return -1
+    return next((item.row for item in catalogue.items("digest = ?", digest_of(file))), -1)
 
 
 def stored_selves(catalogue: Catalogue, rows: np.ndarray) -> list[Stored | None]:
@@ -49,12 +54,17 @@ def stored_images(catalogue: Catalogue) -> tuple[list[Sample], dict[Path, np.nda
 
 @dataclass(frozen=True)
 class Labelled:
-    """`own_rows` has each image's row in the index, or -1. `skipped` counts those that could not be read."""
+    """`own_rows` has each image's row in the index, or -1. `skipped` counts those that could not be read.
+
+    `model` names the model that embedded them, and `origin` their DATA and split.
+    """
 
     samples: Sequence[Sample]
     vectors: np.ndarray
     own_rows: np.ndarray
     skipped: int = 0
+    model: str = ""
+    origin: str | None = None
 
     @classmethod
     def stored(cls, catalogue: Catalogue, rows: np.ndarray) -> Self:
@@ -78,7 +88,8 @@ class Labelled:
         if not pairs:
             raise KSPDError(f"None of the images in {listing.root} could be read.")
         samples, vectors = zip(*pairs, strict=True)
-        return cls(samples, np.stack(vectors), np.array([own_row(catalogue, s.path) for s in samples]), len(skipped))
+        rows = np.array([own_row(catalogue, sample.path) for sample in samples])
+        return cls(samples, np.stack(vectors), rows, len(skipped), settings.model, os.fsdecode(listing.source))
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -89,7 +100,7 @@ class Labelled:
 
     def only(self, kept: np.ndarray) -> Self:
         samples = [self.samples[i] for i in np.flatnonzero(kept).tolist()]
-        return type(self)(samples, self.vectors[kept], self.own_rows[kept], self.skipped)
+        return replace(self, samples=samples, vectors=self.vectors[kept], own_rows=self.own_rows[kept])
 
     def known_to(self, catalogue: Catalogue) -> np.ndarray:
         """For each image, whether the index has another with its label."""

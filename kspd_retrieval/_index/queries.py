@@ -1,6 +1,6 @@
 """From a user's queries to vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -24,20 +24,24 @@ def as_vectors(vectors: object, dim: int) -> np.ndarray:
     return unit_vectors(array, dim, "A query's vectors")
 
 
-def cropped(image: Query, box: Box) -> Image.Image:
-    """`box` is (left, top, right, bottom) in pixels of the upright picture. What lies outside it is cut off."""
+def crops(image: Query, boxes: Iterable[Box]) -> list[Image.Image]:
+    """A box is (left, top, right, bottom) in pixels of the upright picture. What lies outside that is cut off."""
     if is_vector(image):
         raise KSPDError("A box crops an image, and this query is a vector. Leave the box out.")
-    return crop(read_image(image), box)  # type: ignore[arg-type]
+    picture = read_image(image)  # type: ignore[arg-type]
+    return [_crop(picture, box) for box in boxes]
 
 
-def crop(picture: Image.Image, box: Box) -> Image.Image:
-    if np.shape(box) == (4,) and np.isfinite(box).all():
-        left, top, right, bottom = np.clip(box, 0, picture.size * 2).round().astype(int).tolist()
+def _crop(picture: Image.Image, box: Box) -> Image.Image:
+    sides = np.array(box, object)
+    if sides.shape != (4,) or not all(hasattr(side, "__float__") for side in sides):
+        raise KSPDError(f"A box is four numbers, not {box!r}. query takes one box, and query_boxes a list of them.")
+    if np.isfinite(sides := sides.astype(float)).all():
+        left, top, right, bottom = np.clip(sides, 0, picture.size * 2).round().astype(int).tolist()
         if min(right - left, bottom - top) > 1:
             return picture.crop((left, top, right, bottom))
     raise KSPDError(
-        f"The box {box} holds none of this {picture.width} x {picture.height} picture. "
+        f"The box {tuple(box)} holds none of this {picture.width} x {picture.height} picture. "
         "Give left, top, right and bottom, in pixels."
     )
 

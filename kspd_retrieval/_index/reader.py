@@ -34,6 +34,10 @@ class Selection:
     namer: Namer
     calibration: Calibration
 
+    @property
+    def is_empty(self) -> bool:
+        return self.rows is not None and not len(self.rows)
+
 
 @dataclass
 class _Revision:

@@ -14,7 +14,7 @@ from .._console import say
 from .._errors import KSPDError
 from .._files import PARTIAL, delete
 from .calibrating import calibrate_if_due
-from .catalogue import Catalogue, require_index, transaction
+from .catalogue import FORMAT_VERSION, Catalogue, require_index, transaction
 from .copies import sweep_copies
 from .items import settle_paths
 from .presets import fewest_images
@@ -73,6 +73,8 @@ def writing(folder: Path) -> Iterator[Catalogue]:
         try:
             with transaction(folder) as catalogue:
                 model = catalogue.settings.model
+                if not catalogue.is_current:
+                    say(f"This change brings {folder} to format version {FORMAT_VERSION}, which 0.1.0 cannot open.")
                 catalogue.upgrade()
                 settle_paths(catalogue)
                 yield catalogue

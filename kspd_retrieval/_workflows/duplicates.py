@@ -15,16 +15,28 @@ _NEIGHBOURS, _SIDE = 5, 24
 # Two images are copies if they reach both figures of one pair: their embeddings' cosine, and their pixels' correlation.
 # The embeddings alone would join lookalike products, and the pixels alone would miss a trimmed copy.
 _ALIKE = ((0.5, 0.99), (0.9, 0.8))
+# Their colours must also agree, to within this many of 255 levels, or one product's colours would be copies.
+_LEVELS_APART = 48
 
 
-def _pixels(path: Path) -> np.ndarray:
-    """A tiny picture, scaled so that the product of two is their correlation."""
+def _pixels(path: Path) -> np.ndarray | None:
+    """A tiny picture, as (pixels, 3)."""
     try:
-        pixels = np.asarray(read_image(path, min_side=4 * _SIDE).resize((_SIDE, _SIDE)), np.float32)
+        return np.asarray(read_image(path, min_side=4 * _SIDE).resize((_SIDE, _SIDE))).reshape(-1, 3)
     except KSPDError:  # It has gone since it was embedded.
-        return np.zeros(3 * _SIDE**2, np.float16)
-    centred = (pixels - pixels.mean()).ravel()
-    return (centred / max(np.linalg.norm(centred), 1e-6)).astype(np.float16)
+        return None
+
+
+def _are_copies(first: np.ndarray | None, second: np.ndarray | None, cosine: float) -> bool:
+    if first is None or second is None:
+        return False
+    a, b = ((pixels - pixels.mean()).ravel() for pixels in (first, second))
+    correlation = a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-6)
+    if not any(cosine >= least[0] and correlation >= least[1] for least in _ALIKE):
+        return False
+    # Sorted, since trimming moves the pixels. Their few extremes may be cut off.
+    levels = [np.sort(pixels, 0)[_SIDE // 2 : -_SIDE // 2].astype(int) for pixels in (first, second)]
+    return bool(np.abs(levels[0] - levels[1]).max() <= _LEVELS_APART)
 
 
 def same_bytes(paths: Sequence[Path]) -> np.ndarray:
@@ -43,7 +55,7 @@ def same_picture(paths: Sequence[Path], vectors: np.ndarray, first_with_bytes: n
     needed = np.unique(pairs).tolist()
     read = progress(in_background(_pixels, [paths[i] for i in needed]), "Comparing", len(needed))
     pixels = dict(zip(needed, read, strict=True))
-    correlations = np.array([pixels[a].astype(np.float32) @ pixels[b] for a, b in pairs.tolist()])
-    alike = np.any([(cosines >= cosine) & (correlations >= correlation) for cosine, correlation in _ALIKE], axis=0)
+    candidates = zip(pairs.tolist(), cosines.tolist(), strict=True)
+    alike = np.array([_are_copies(pixels[a], pixels[b], cosine) for (a, b), cosine in candidates], bool)
     identical = np.column_stack([np.arange(len(paths)), first_with_bytes])
     return linked(len(paths), np.concatenate([identical, pairs[alike]]))

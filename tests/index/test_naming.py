@@ -126,6 +126,10 @@ def test_an_index_says_when_it_cannot_calibrate_and_does_so_as_it_grows(build, w
     assert "not held out" in caplog.text
 
     index.calibrate(write_classes(tmp_path / "held.npz", np.repeat(range(6), 6), seed=2))
+    index.evaluate(tmp_path / "held.npz")
+    assert "calibrated on these images" in caplog.text
+    with pytest.raises(kr.KSPDError, match="earlier calibration stays"):
+        index.calibrate(write_classes(tmp_path / "few.npz", [0, 1], seed=3))
     index.add(write_classes(tmp_path / "few.npz", [0, 1, 2, 3], seed=3))
     assert index.info()["calibrated_on"] == "held-out images"
     index.remove(label=["class0", "class1"])

@@ -61,7 +61,7 @@ def test_each_box_has_its_own_answer(shop):
 def test_a_query_leaves_itself_out_by_its_path_or_its_embedding(shop):
     shop = shop.rename(shop.with_name("moved"))
     index, file = kr.Index.open(shop / "index"), shop / "photos/class1/2.jpg"
-    cropped = index.query(file, 99, box=(0, 0, 40, 40), exclude_self=True)
+    cropped = index.query(file.read_bytes(), 99, box=(0, 0, 40, 40), exclude_self=True)
     for result in [cropped, *index.query_many([file, file.read_bytes()], 99, exclude_self=True)]:
         assert len(result.matches) == 8 and str(file) not in {match.path for match in result.matches}
     assert len(index.query(picture(1, 77), 99, exclude_self=True).matches) == 9
@@ -86,6 +86,18 @@ def test_the_index_keeps_a_copy_of_a_single_image_for_as_long_as_it_needs_it(sho
     assert index.add(shop / "photos", prune=True).added == 0
     index.remove(id="../7")
     assert list(folder.glob("added-images/*")) == [Path(first.path)]
+
+
+def test_adding_a_file_that_the_index_has_corrects_its_label(shop):
+    index, file = kr.Index.open(shop / "index"), shop / "photos/class0/0.jpg"
+    id = index.add_image(file.read_bytes(), "fixed")
+    match = index.query(file).matches[0]
+    assert (len(index), match.id, match.path, match.label) == (9, id, str(file), "fixed")
+
+
+def test_a_copy_of_a_stored_file_is_not_held_out(shop, caplog):
+    kr.Index.open(shop / "index").calibrate(shutil.copytree(shop / "photos", shop / "copy"))
+    assert "Left out 9 images that are in the index" in caplog.text
 
 
 def test_a_single_image_that_is_refused_leaves_nothing(shop):

@@ -3,11 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from kspd_retrieval._search.grouping import average_linkage, members_of
 from kspd_retrieval._search.suspects import outliers, wrong_labels
+from kspd_retrieval._workflows.duplicates import same_bytes, same_picture
 from tests.index.vectors import DIM, around
 from tests.photographs import write_classes, write_picture
 
@@ -43,6 +44,16 @@ def test_the_groups_are_those_of_scipy(threshold):
 def test_only_what_lies_far_under_the_rest_is_an_outlier():
     assert outliers(np.array([0.6, 0.2, 0.62, 0.58, 0.9, 0.61, 0.05, 0.59])).tolist() == [6, 1]
     assert outliers(np.array([0.9] * 9 + [0.89])).tolist() == []
+
+
+def test_a_smaller_picture_is_a_copy_and_another_colour_is_not(tmp_path):
+    paths = [tmp_path / f"{name}.png" for name in ("black", "navy", "grey", "small")]
+    for path in paths[:3]:
+        ImageDraw.Draw(picture := Image.new("RGB", (200, 200), "white")).ellipse((40, 20, 160, 150), path.stem)
+        picture.save(path)
+    Image.open(paths[1]).reduce(2).save(paths[3])
+    numbers = same_picture(paths, around([0] * 4, noise=0.1), same_bytes(paths))
+    assert [group.tolist() for group in members_of(numbers)] == [[1, 3]]
 
 
 def test_an_audit_finds_what_was_planted(kspd, run, tmp_path):
