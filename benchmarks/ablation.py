@@ -1,4 +1,4 @@
-"""The default head with each of its changes undone, on a frozen ResNet-18.
+"""The head `tuned` with each of its changes undone, on a frozen ResNet-18.
 
 python -m benchmarks.ablation DATA PROTOCOL
 """
@@ -13,7 +13,7 @@ from benchmarks.runs import FROZEN, job_of, metrics_of, percent
 from kspd_retrieval._embedding import compression
 
 VARIANTS: dict[str, dict[str, Any]] = {
-    "the default head": {},
+    "the head tuned": {},
     "the last stage alone": {"model.stages": 1},
     "no focus": {"model.focus": False},
     "no whitening within classes": {"train.whitening": 0.0},
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("protocol", choices=["seen", "unseen"])
     parser.add_argument("--skip", nargs="*", default=[], choices=VARIANTS)
     arguments = parser.parse_args()
-    settings = FROZEN | {"data.root": arguments.data, "data.protocol": arguments.protocol}
+    settings = FROZEN | {"model.head": "tuned", "data.root": arguments.data, "data.protocol": arguments.protocol}
     print_table(
         ["head", "top-1", "recall@1", "MAP@R"], (row(name, settings) for name in VARIANTS if name not in arguments.skip)
     )

@@ -22,7 +22,7 @@ _HAS_A_CLASSMATE = "label IN (SELECT label FROM items GROUP BY label HAVING COUN
 # Where the images include no unknown class, this share of the queries to come is taken to be unknown.
 _UNKNOWN_AFTER_OWN, _UNKNOWN_AFTER_HELD_OUT = 0.2, 0.05
 # A model names the images that it was trained on all too well. So they count as a few queries, of which some fail.
-_TRAINED_COUNT_AS, _TRAINED_RIGHT = 5, 0.8
+_TRAINED_COUNT_AS, _TRAINED_RIGHT = 5, 0.9
 
 
 def _sample_of(rows: np.ndarray, dim: int) -> np.ndarray:

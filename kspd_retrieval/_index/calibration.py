@@ -68,10 +68,10 @@ class Calibration:
 
         found = minimize(loss, np.zeros(len(spreads)), bounds=[(-10, 10)] * len(spreads))
         fitted = replace(start, adjustments=(found.x * spreads).tolist())
+        if source == "own images":  # They are too unlike its queries to place the threshold.
+            return fitted
         threshold = _threshold(fitted.probabilities(outcomes.shortlist)[:, 0], outcomes, precision)
-        # An index's own images are easier than its queries will be, so they may only raise the threshold.
-        lowest = min(0.5, precision) if source == "held-out images" else start.threshold
-        return replace(fitted, threshold=max(lowest, threshold))
+        return replace(fitted, threshold=max(min(0.5, precision), threshold))
 
     def summary(self) -> dict[str, Any]:
         return {"calibrated_on": self.source, "precision": self.precision, "threshold": self.threshold}
