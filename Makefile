@@ -1,16 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+MILVUS = $(VENV)/milvus-lite
 
 .PHONY: demo test test-slow test-training lint
 
 demo: $(VENV)/.installed
 	$(BIN)/kspd demo
 
-test: $(VENV)/.installed
+test: $(VENV)/.installed $(MILVUS)/.installed
 	$(BIN)/pytest
 
-test-slow: $(VENV)/.installed
+test-slow: $(VENV)/.installed $(MILVUS)/.installed
 	$(BIN)/pytest -m slow
 
 test-training: $(VENV)/.installed
@@ -26,4 +27,10 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The tests' Milvus server has an environment of its own, since its faiss-cpu would overwrite our faiss-gpu.
+$(MILVUS)/.installed:
+	$(PYTHON) -m venv $(MILVUS)
+	$(MILVUS)/bin/pip install --quiet 'milvus-lite>=3.2.2' pymilvus
 	touch $@

@@ -52,7 +52,7 @@ def measure(
     index = kr.Index.open(folder / "index")
     found = [[int(Path(match.path).stem) for match in result.matches] for result in index.search(queries, K)]
     recall = np.mean([np.isin(*pair) for pair in zip(truth, found, strict=True)])
-    bare = index._reader._searcher.snapshot.index  # The same FAISS index, with the same parameters.
+    bare = index._store._searcher.snapshot.index  # The same FAISS index, with the same parameters.
     times = interleaved({"ours": partial(index.search, queries, K), "bare": partial(bare.search, queries, K)}, 9)
     adding = [seconds(partial(index.add, write(mixed(real, 100, 2 + i), count + 100 * i))) for i in range(7)]
     return [

@@ -8,6 +8,10 @@ class KSPDError(Exception):
     """An error that the user can mend. Its message names the cause and the remedy."""
 
 
+class RequestError(KSPDError):
+    """An index's refusal of what was asked. Its message names no file, so a server may pass it on."""
+
+
 def unknown(kind: str, name: object, valid: Collection[str]) -> KSPDError:
     """The error for a name outside `valid`, with the likeliest intended one."""
     message = f"Unknown {kind} {name!r}."

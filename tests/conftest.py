@@ -6,6 +6,7 @@ import torch
 
 import kspd_retrieval as kr
 from kspd_retrieval._cli import main
+from tests.milvus import MilvusLite
 from tests.photographs import TINY, write_classes, write_lookalikes
 
 
@@ -55,6 +56,12 @@ def pretrained():
         return kr.load_model("resnet18")
     except kr.KSPDError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def milvus(tmp_path_factory):
+    with MilvusLite(tmp_path_factory.mktemp("milvus")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -14,8 +14,10 @@ from .._distributed import leave_group, use_every_core
 from .._errors import KSPDError, is_out_of_memory
 from .commands import app
 from .index import index
+from .serve import serve
 
 app.command(index)
+app.command(serve)
 
 _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 

@@ -1,5 +1,8 @@
 """The commands that train, measure and apply a model."""
 
+import shlex
+import shutil
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,7 +39,16 @@ To do the same with your own photographs, in one sub-folder for each class:
 
   kspd train cpu data.root=photos --out runs/photos
   kspd index build indexes/photos photos --model runs/photos
-  kspd index query indexes/photos query.jpg --html results.html"""
+  kspd index query indexes/photos query.jpg --html results.html
+
+To search the demo's index in your browser, and to teach it:
+
+  {kspd} serve {index}"""
+
+
+def _own_command() -> str:
+    """How to call kspd again. After `make demo` its environment is not on the PATH."""
+    return "kspd" if shutil.which("kspd") else f"{shlex.quote(sys.executable)} -m kspd_retrieval"
 
 
 @app.command
@@ -52,7 +64,7 @@ def demo(*, out: str | None = None, device: Device = None) -> None:
 
     folder = Path(out).expanduser() if out else demo.unused_folder("kspd-demo")
     show_metrics(demo.demo(folder, device))
-    show(_YOUR_OWN.format(out=folder))
+    show(_YOUR_OWN.format(out=folder, kspd=_own_command(), index=shlex.quote(str(folder / "index"))))
 
 
 @app.command

@@ -6,7 +6,7 @@ from cyclopts import App, Parameter
 
 from .._console import say
 from .query import query
-from .shared import Device, Folder, Html, ImageSize, Json, Split, page_writer, show, show_json, show_metrics
+from .shared import Device, Folder, Html, ImageSize, IndexModel, Json, Split, page_writer, show, show_json, show_metrics
 
 index = App(
     name="index",
@@ -14,7 +14,7 @@ index = App(
 )
 
 Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
-_PRESETS = "auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string."
+_PRESETS = "auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string. Milvus: auto, exact or hnsw."
 
 
 @index.command
@@ -52,6 +52,7 @@ def add(
     label: str | None = None,
     split: Split = None,
     device: Device = None,
+    model: IndexModel = None,
 ) -> None:
     """Embed what is new or changed in DATA, and update the labels of the rest.
 
@@ -63,7 +64,7 @@ def add(
     """
     from .._index import Index
 
-    done = Index(folder, device).add(data, prune=prune, label=label, split=split)
+    done = Index(folder, device, model=model).add(data, prune=prune, label=label, split=split)
     say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
 
 
@@ -106,6 +107,28 @@ def rebuild(
     say(f"Rebuilt {folder}.")
 
 
+@index.command
+def copy(
+    folder: Folder,
+    target: str,
+    /,
+    *,
+    model: IndexModel = None,
+    preset: Annotated[str, Parameter(help=_PRESETS)] = "auto",
+) -> None:
+    """Copy an index to a new folder or Milvus collection, with no embedding.
+
+    Example: `kspd index copy indexes/photos milvus://localhost:19530/photos`
+
+    Args:
+        target: A new folder, or milvus://HOST:PORT/NAME.
+    """
+    from .._index import Index
+
+    copied = Index(folder, "cpu", model=model).copy(target, preset=preset)
+    say(f"{target} holds {len(copied):,} images.")
+
+
 index.command(query)
 
 
@@ -119,6 +142,7 @@ def calibrate(
     split: Split = None,
     device: Device = None,
     json: Json = False,
+    model: IndexModel = None,
 ) -> None:
     """Fit the probabilities that queries get, and set how sure the index must be to answer.
 
@@ -130,7 +154,7 @@ def calibrate(
     """
     from .._index import Index
 
-    found = Index(folder, device).calibrate(data, precision, split=split)
+    found = Index(folder, device, model=model).calibrate(data, precision, split=split)
     if json:
         show_json(found)
     else:
@@ -140,18 +164,26 @@ def calibrate(
 
 @index.command
 def evaluate(
-    folder: Folder, data: Data, /, *, split: Split = None, device: Device = None, json: Json = False, html: Html = None
+    folder: Folder,
+    data: Data,
+    /,
+    *,
+    split: Split = None,
+    device: Device = None,
+    json: Json = False,
+    html: Html = None,
+    model: IndexModel = None,
 ) -> None:
     """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
 
     Example: `kspd index evaluate indexes/photos held-out --html evaluation.html`
     """
     from .._files import absolute
-    from .._index import Listing, Reader, assess
+    from .._index import Listing, assess, open_store
     from .._workflows.index_report import as_page, figures_of
 
     write_page = page_writer(html)
-    assessment = assess(Reader(absolute(folder), device), Listing.of_queries(data, split))
+    assessment = assess(open_store(folder, device, model), Listing.of_queries(data, split))
     write_page(lambda: as_page(absolute(folder).name, assessment))
     if json:
         show_json(assessment.metrics())

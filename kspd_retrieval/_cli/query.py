@@ -1,6 +1,5 @@
 """The command `kspd index query`."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,28 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from .._errors import KSPDError
-from .shared import Device, Folder, Html, Json, Rerank, page_writer, show, show_json
+from .shared import Device, Folder, Html, IndexModel, Json, Rerank, page_writer, show, show_json
 
 if TYPE_CHECKING:
     from .._index import Box, Result
-
-
-def _box(text: str) -> "Box":
-    try:
-        left, top, right, bottom = map(float, text.split(","))
-    except ValueError:
-        raise KSPDError(f"--box takes LEFT,TOP,RIGHT,BOTTOM in pixels, such as 10,20,300,400, not {text!r}.") from None
-    return left, top, right, bottom
-
-
-def _where(conditions: list[str]) -> dict[str, list[str]]:
-    values = defaultdict(list)
-    for condition in conditions:
-        column, equals, value = condition.partition("=")
-        if not (equals and column.strip()):
-            raise KSPDError(f"--where takes COLUMN=VALUE, such as store=north, not {condition!r}.")
-        values[column.strip()].append(value)
-    return values
 
 
 def _as_json(image: Path, box: "Box | None", result: "Result") -> dict[str, Any]:
@@ -62,6 +43,7 @@ def query(
     html: Html = None,
     where: list[str] | None = None,
     exclude_self: bool = False,
+    model: IndexModel = None,
 ) -> None:
     """Name each image's class, or call it unknown, and list its nearest matches.
 
@@ -77,7 +59,7 @@ def query(
         exclude_self: If an image is in the index, answer as if it were not.
     """
     from .._data import read_data
-    from .._index import Index, crops
+    from .._index import Index, crops, open_store, parse_box, parse_where
 
     write_page = page_writer(html)
     if not images:
@@ -87,10 +69,10 @@ def query(
         for image in map(Path, images)
         for file in ([sample.path for sample in read_data(image).samples] if image.is_dir() else [image])
     ]
-    boxes = [_box(text) for text in box or []]
-    options: dict[str, Any] = {"label": label, "where": _where(where or []), "one_per_label": one_per_label}
-    options |= {"k": k, "rerank": rerank, "exclude_self": exclude_self}
-    with Index.open(folder, device=device) as index:
+    boxes = [parse_box(text, "--box") for text in box or []]
+    options: dict[str, Any] = {"label": label, "where": parse_where(where or [], "--where")}
+    options |= {"one_per_label": one_per_label, "k": k, "rerank": rerank, "exclude_self": exclude_self}
+    with Index.open(folder, device=device, model=model) as index:
         if boxes:
             results = [result for file in files for result in index.query_boxes(file, boxes, **options)]
         else:
@@ -102,7 +84,7 @@ def query(
         from .._workflows.results import results_page
 
         pictures = [(file, crops(file, [part])[0] if part else file) for file, part in asked]
-        return results_page(folder, pictures, results, rerank, device)
+        return results_page(open_store(folder, device, model), pictures, results, rerank)
 
     write_page(page)
     answers = [(*question, result) for question, result in zip(asked, results, strict=True)]

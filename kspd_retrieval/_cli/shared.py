@@ -17,7 +17,8 @@ Model = Annotated[
 Data = Annotated[
     str, Parameter(help="A folder of images (sub-folders are labels), a CSV table, a benchmark's layout, or one image.")
 ]
-Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder.")]
+Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder, or milvus://HOST:PORT/NAME.")]
+IndexModel = Annotated[str | None, Parameter(help="For an index in Milvus: the model that it was built with.")]
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val or test.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
 ImageSize = Annotated[int | None, Parameter(help="The side in pixels at which a backbone sees the images.")]

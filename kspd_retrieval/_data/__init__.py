@@ -2,7 +2,7 @@
 
 from .batches import Batch, BatchSource, PixelSource, View
 from .folder import COPIES
-from .images import ImageSource, read_image, thumbnail, why_unreadable
+from .images import MAX_PIXELS, ImageSource, has_more_pixels, read_image, thumbnail, why_unreadable
 from .preprocessing import Preprocessing
 from .protocols import PROTOCOLS, Splits, gallery_of, hold_out, split_by_protocol, warn_if_disjoint
 from .sample import Dataset, Sample, as_label, classes_of, labelled
@@ -12,6 +12,7 @@ from .threads import in_background
 
 __all__ = [
     "COPIES",
+    "MAX_PIXELS",
     "PROTOCOLS",
     "Batch",
     "BatchSource",
@@ -26,6 +27,7 @@ __all__ = [
     "balanced_batches",
     "classes_of",
     "gallery_of",
+    "has_more_pixels",
     "hold_out",
     "in_background",
     "labelled",

@@ -86,6 +86,15 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
     raise KSPDError(f"Cannot read {name}: {cause}")
 
 
+def has_more_pixels(content: bytes, limit: float) -> bool:
+    """From the file's header alone. It is false for what is no image: `read_image` gives the cause of that."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            return image.width * image.height > limit
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
+
+
 def why_unreadable(source: ImageSource) -> str | None:
     """The message that reading would fail with, found at the smallest size that decodes every byte."""
     try:

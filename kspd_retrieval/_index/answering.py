@@ -10,15 +10,13 @@ import numpy as np
 
 from .._errors import KSPDError, require_count
 from .._search.rerank import BY_VECTORS, depth_of, is_local, require_reranker
-from . import queries, reranking
-from .catalogue import Catalogue
+from . import labelled, queries, reranking
+from .catalogue import Catalogue, Ranking
 from .filters import Filter
-from .labelled import own_row, stored_selves
 from .naming import NEIGHBOURS, Shortlist
 from .queries import Query
-from .reader import Reader
 from .results import Result
-from .searcher import Ranking
+from .store import Store
 
 MAX_K = 1_000_000
 _SAME_FROM = 0.9999
@@ -44,10 +42,11 @@ class Request:
 class Answering:
     """One request, in one transaction."""
 
-    def __init__(self, reader: Reader, catalogue: Catalogue, request: Request) -> None:
-        self._reader, self._catalogue, self._request = reader, catalogue, request
-        self._searcher, self._selection = reader.searcher(catalogue), reader.selection(catalogue, request.only)
-        if request.only and catalogue.settings.count and self._selection.is_empty:
+    def __init__(self, store: Store, catalogue: Catalogue, request: Request) -> None:
+        self._store, self._catalogue, self._request = store, catalogue, request
+        self._selection = store.selection(catalogue, request.only)
+        self._gallery = self._selection.gallery
+        if request.only and catalogue.settings.count and self._gallery.is_empty:
             request.only.explain_why_none_pass(catalogue)
 
     def to_vectors(self, vectors: np.ndarray, own_rows: np.ndarray | None = None) -> list[Result]:
@@ -69,7 +68,7 @@ class Answering:
                 raise KSPDError(f"A query is one vector, not {len(rows)}. For many, use search.")
             vectors[i] = rows[0]
         if pictures:
-            runner = self._reader.runner(settings.model)
+            runner = self._store.runner(settings.model)
             encoded = queries.embed_queries(runner, [asked[i] for i in pictures], is_local(rerank))
             vectors[pictures] = encoded["embedding"].numpy()
 
@@ -77,7 +76,7 @@ class Answering:
         for i, ranking in enumerate(rankings):
             if rerank and ranking.rows and is_local(rerank):
                 maps = {name: encoded[name][i : i + 1] for name in runner.encoder.maps}
-                rankings[i] = reranking.by_images(runner, rerank, maps, ranking)
+                rankings[i] = reranking.by_images(self._catalogue, runner, rerank, maps, ranking)
             elif rerank and ranking.rows:
                 rankings[i] = reranking.by_vectors(self._catalogue, rerank, vectors[i], ranking)
         return self._results(rankings, shortlist)
@@ -86,28 +85,32 @@ class Answering:
         """A query is the image at its path or with its bytes, or failing that a first match with the same embedding."""
         if not self._request.exclude_self:
             return None
-        files = [Path(origin) if isinstance(origin, str | os.PathLike) else origin for origin in origins]
-        rows = np.array([own_row(self._catalogue, f) if isinstance(f, Path | bytes) else -1 for f in files], np.int64)
+        given = {
+            i: Path(origin) if isinstance(origin, str | os.PathLike) else origin for i, origin in enumerate(origins)
+        }
+        files = {i: file for i, file in given.items() if isinstance(file, Path | bytes)}
+        rows = np.full(len(origins), -1, np.int64)
+        rows[list(files)] = labelled.own_rows(self._catalogue, list(files.values()))
         (others,) = np.nonzero(rows < 0)
-        firsts = self._searcher.search(self._catalogue, vectors[others], 1, self._selection.rows)
+        firsts = self._gallery.search(self._catalogue, vectors[others], 1)
         rows[others] = [r.rows[0] if r.rows and r.matches[0].score >= _SAME_FROM else -1 for r in firsts]
         return rows
 
     def _search(self, vectors: np.ndarray, own_rows: np.ndarray | None) -> tuple[list[Ranking], Shortlist]:
-        request, catalogue, among = self._request, self._catalogue, self._selection.rows
-        if own_rows is not None and among is not None:
-            own_rows = np.where(np.isin(own_rows, among), own_rows, -1)
+        request, catalogue, gallery = self._request, self._catalogue, self._gallery
+        if own_rows is not None:
+            own_rows = np.where(gallery.holds(catalogue, own_rows), own_rows, -1)
 
         def search(depth: int, one_per_label: bool = False) -> list[Ranking]:
-            return self._searcher.search(catalogue, vectors, depth, among, one_per_label, own_rows)
+            return gallery.search(catalogue, vectors, depth, one_per_label, own_rows)
 
         # The name comes from the same ten neighbours whatever was asked for. One search gives both where it can.
         depth = max(request.k, depth_of(request.rerank))
-        if request.one_per_label or (depth > NEIGHBOURS and among is None and not self._searcher.is_exact):
+        if request.one_per_label or (depth > NEIGHBOURS and not gallery.is_exact):
             rankings, neighbours = search(depth, request.one_per_label), search(NEIGHBOURS)
         else:
             rankings = neighbours = search(max(depth, NEIGHBOURS))
-        selves = [None] * len(vectors) if own_rows is None else stored_selves(catalogue, own_rows)
+        selves = [None] * len(vectors) if own_rows is None else labelled.stored_selves(catalogue, own_rows)
         return rankings, self._selection.namer.shortlist(catalogue, vectors, neighbours, selves)
 
     def _results(self, rankings: Sequence[Ranking], shortlist: Shortlist) -> list[Result]:

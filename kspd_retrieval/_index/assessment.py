@@ -16,8 +16,8 @@ from .catalogue import Catalogue
 from .items import Listing
 from .labelled import Labelled
 from .naming import NEIGHBOURS
-from .reader import Reader
 from .results import Result
+from .store import Store
 
 BINS = 10
 
@@ -93,15 +93,15 @@ def require_known(catalogue: Catalogue, images: Labelled, listing: Listing) -> n
     return known
 
 
-def assess(reader: Reader, listing: Listing) -> Assessment:
+def assess(store: Store, listing: Listing) -> Assessment:
     def work(catalogue: Catalogue) -> Assessment:
-        images = Labelled.embed(catalogue, listing, reader.runner)
+        images = Labelled.embed(catalogue, listing, store.runner)
         in_index = require_known(catalogue, images, listing)
         if stored := int((images.own_rows >= 0).sum()):
             say(f"{stored:,} of the queries are in the index. Each leaves itself out, but new images would be harder.")
-        if (calibration := reader.selection(catalogue).calibration).origin == images.origin:
+        if (calibration := store.selection(catalogue).calibration).origin == images.origin:
             warn("The index was calibrated on these images, which flatters its calibration error and its precision.")
-        results = Answering(reader, catalogue, Request(NEIGHBOURS)).to_vectors(images.vectors, images.own_rows)
+        results = Answering(store, catalogue, Request(NEIGHBOURS)).to_vectors(images.vectors, images.own_rows)
         return Assessment(images.samples, results, in_index, calibration, images.skipped)
 
-    return reader.read(work)
+    return store.read(work)

@@ -1,36 +1,34 @@
 """Calibrating an index: on held-out images, or on its own, each of which leaves itself out."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 import numpy as np
 
 from .._console import warn
 from .._errors import KSPDError
-from .._models import classes_in
 from .calibration import PRECISION, Calibration, Outcomes
-from .catalogue import Catalogue
+from .catalogue import AnyCatalogue, Catalogue, Gallery
 from .labelled import Labelled, stored_selves
 from .naming import NEIGHBOURS, Namer, Shortlist, fit_damping
-from .searcher import Searcher
 
 FEWEST_IMAGES = 30
 _FEW_ANSWERED = 0.1
 _MOST_IMAGES, _MOST_VALUES = 2048, 2**24
 # An index calibrates itself again when this share of it has changed. A fit on held-out images is worth keeping longer.
 _CHANGED_SHARE, _CHANGED_SHARE_AFTER_HELD_OUT = 0.05, 0.25
-_HAS_A_CLASSMATE = "label IN (SELECT label FROM items GROUP BY label HAVING COUNT(label) > 1)"
 # Where the images include no unknown class, this share of the queries to come is taken to be unknown.
 _UNKNOWN_AFTER_OWN, _UNKNOWN_AFTER_HELD_OUT = 0.2, 0.05
 # A model names the images that it was trained on all too well. So they count as a few queries, of which some fail.
 _TRAINED_COUNT_AS, _TRAINED_RIGHT = 5, 0.9
 
 
-def _sample_of(rows: np.ndarray, dim: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(rows)[: min(_MOST_IMAGES, max(FEWEST_IMAGES, _MOST_VALUES // dim))]
+def _sample_size(dim: int) -> int:
+    return min(_MOST_IMAGES, max(FEWEST_IMAGES, _MOST_VALUES // dim))
 
 
 def damping_of(catalogue: Catalogue) -> np.ndarray:
-    vectors = catalogue.vectors(_sample_of(catalogue.rows(), catalogue.settings.dim))[1]
+    vectors = catalogue.vectors(catalogue.sample(_sample_size(catalogue.settings.dim)))[1]
     return fit_damping(vectors) if len(vectors) else vectors
 
 
@@ -47,34 +45,34 @@ def _outcomes(
     )
 
 
-def _shortlist(catalogue: Catalogue, searcher: Searcher, namer: Namer, images: Labelled) -> Shortlist:
-    neighbours = searcher.search(catalogue, images.vectors, NEIGHBOURS, left_out=images.own_rows)
+def _shortlist(catalogue: Catalogue, gallery: Gallery, namer: Namer, images: Labelled) -> Shortlist:
+    neighbours = gallery.search(catalogue, images.vectors, NEIGHBOURS, left_out=images.own_rows)
     return namer.shortlist(catalogue, images.vectors, neighbours, stored_selves(catalogue, images.own_rows))
 
 
-def on_own_images(catalogue: Catalogue, searcher: Searcher, namer: Namer, precision: float) -> Calibration:
+def on_own_images(catalogue: Catalogue, gallery: Gallery, namer: Namer, precision: float) -> Calibration:
     """Only an image whose class has another can be asked about.
 
     A class counts as one query, since its photographs are often shots of one scene.
     """
-    rows = _sample_of(catalogue.rows(_HAS_A_CLASSMATE), catalogue.settings.dim)
-    if len(rows) < FEWEST_IMAGES or catalogue.count_labels()[0] < 2:
+    rows = catalogue.sample(_sample_size(catalogue.settings.dim), with_classmates=True)
+    if len(rows) < FEWEST_IMAGES or catalogue.count_classes() < 2:
         return Calibration.unfitted(precision)
     images = Labelled.stored(catalogue, rows)
-    trained = set(classes_in(catalogue.folder / catalogue.settings.model))
+    trained = set(catalogue.trained_classes())
     is_trained = np.array([label in trained for label in images.labels])
     _, classes, sizes = np.unique(images.labels, return_inverse=True, return_counts=True)
     weights = np.where(is_trained, _TRAINED_COUNT_AS / max(1, is_trained.sum()), 1 / sizes[classes]).clip(max=1)
-    shortlist, at_most = _shortlist(catalogue, searcher, namer, images), np.where(is_trained, _TRAINED_RIGHT, 1)
+    shortlist, at_most = _shortlist(catalogue, gallery, namer, images), np.where(is_trained, _TRAINED_RIGHT, 1)
     outcomes = _outcomes(shortlist, images.labels, _UNKNOWN_AFTER_OWN, weights, at_most)
     return Calibration.fit(outcomes, "own images", precision)
 
 
 def on_held_out(
-    catalogue: Catalogue, searcher: Searcher, namer: Namer, precision: float, images: Labelled
+    catalogue: Catalogue, gallery: Gallery, namer: Namer, precision: float, images: Labelled
 ) -> Calibration:
     share = _UNKNOWN_AFTER_HELD_OUT if images.known_to(catalogue).all() else 0
-    outcomes = _outcomes(_shortlist(catalogue, searcher, namer, images), images.labels, share, np.ones(len(images)))
+    outcomes = _outcomes(_shortlist(catalogue, gallery, namer, images), images.labels, share, np.ones(len(images)))
     calibration = Calibration.fit(outcomes, "held-out images", precision)
     probabilities = calibration.probabilities(outcomes.shortlist)[: len(images), 0]
     if (answered := np.mean(probabilities >= calibration.threshold)) < _FEW_ANSWERED:
@@ -106,10 +104,12 @@ def usable(catalogue: Catalogue, images: Labelled | None) -> Labelled | None:
     return None
 
 
-def calibrate(catalogue: Catalogue, precision: float, held_out: Labelled | None = None) -> Calibration:
+def calibrate(
+    catalogue: Catalogue, gallery: Gallery, precision: float, held_out: Labelled | None = None
+) -> Calibration:
     """It counts once the writer's transaction is committed."""
-    catalogue.set_damping(damping_of(catalogue))
-    tools = catalogue, Searcher.of(catalogue, None, gpus=False), Namer.of(catalogue, catalogue.damping())
+    catalogue.set_damping(damping := damping_of(catalogue))
+    tools = catalogue, gallery, Namer.of(catalogue, gallery, damping)
     calibration = on_held_out(*tools, precision, held_out) if held_out else on_own_images(*tools, precision)
     catalogue.settings.calibration, catalogue.settings.uncalibrated = asdict(calibration), 0
     return calibration
@@ -123,17 +123,19 @@ def warn_if_unfitted(calibration: Calibration) -> None:
         )
 
 
-def calibrate_if_due(catalogue: Catalogue, new_model: bool = False) -> None:
+def calibrate_if_due(
+    catalogue: AnyCatalogue, gallery_of: Callable[[AnyCatalogue], Gallery], new_model: bool = False
+) -> None:
     """When the index first has labels, and whenever it has changed much."""
     settings = catalogue.settings
     before = Calibration(**settings.calibration) if settings.calibration else None
-    if before is None and not len(catalogue.classes):
+    if before is None and not catalogue.count_classes():
         return
     held_out = before is not None and before.source == "held-out images"
     share = _CHANGED_SHARE_AFTER_HELD_OUT if held_out else _CHANGED_SHARE
     if before and not new_model and settings.uncalibrated <= share * settings.count:
         return
-    after = calibrate(catalogue, before.precision if before else PRECISION)
+    after = calibrate(catalogue, gallery_of(catalogue), before.precision if before else PRECISION)
     if before is None:
         warn_if_unfitted(after)
     elif held_out:

@@ -3,20 +3,20 @@
 import io
 import json
 import os
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 from PIL import Image
 
-from .._data import COPIES, ImageSource, Sample, View, as_label, read_image
+from .._data import ImageSource, as_label, read_image
 from .._embedding import Runner, unit_vectors
-from .._errors import KSPDError
-from .._files import atomically, digest_of
-from .catalogue import Catalogue
-from .items import Listing, Update
+from .._errors import KSPDError, RequestError
+from .._files import digest_of
+from .catalogue import Catalogue, Item
+from .queries import embed_queries
 
 
 def _as_file(image: ImageSource) -> bytes:
@@ -51,43 +51,34 @@ class Copy:
         columns = {as_label(str(key)) or "": _as_text("A column's value", value) or "" for key, value in meta.items()}
         return cls(_as_file(image), _as_text("A label", label), _as_text("An id", id), columns)
 
-    def _file_name(self, id: str) -> str:
-        """Never from a user's text, which could name another folder."""
-        with Image.open(io.BytesIO(self.content)) as image:
-            suffix = {"JPEG": "jpg", "MPO": "jpg"}.get(str(image.format), str(image.format).lower())
-        return f"{digest_of(self.content + id.encode())}.{suffix}"
+    def embedding(self, runner: Runner) -> np.ndarray:
+        vectors = embed_queries(runner, [self.content], with_maps=False)["embedding"].numpy()
+        return unit_vectors(vectors, vectors.shape[1], "The image's embedding")[0]
 
-    def add_to(self, catalogue: Catalogue, runner: Runner) -> str:
-        """Returns the image's id. The caller holds the lock."""
-        digest = str(digest_of(self.content))
-        same = [] if self.id else [item for item in catalogue.items("digest = ?", digest) if item.file.exists()]
+    def add_to(self, catalogue: Catalogue, embed: Callable[[], np.ndarray]) -> str:
+        """Returns the image's id. `embed` is called only if the index lacks the image."""
+        digest, meta = str(digest_of(self.content)), json.dumps(self.meta) if self.meta else None
+        same = [] if self.id else list(filter(catalogue.has_picture, catalogue.find("digest", digest)))
         for item in same:
-            meta = json.dumps(self.meta) if self.meta else item.meta
-            catalogue.update(item, item._replace(label=self.label or item.label, meta=meta))
+            catalogue.update(item, item._replace(label=self.label or item.label, meta=meta or item.meta))
         if same:
             return same[0].id
-        self._store(catalogue, runner, id := self.id or digest[:12])
+        id = self.id or digest[:16]
+        holders = list(catalogue.find("id", id))
+        if any(not catalogue.is_copy(holder) and holder.file.exists() for holder in holders):
+            raise RequestError(
+                f"The id {id!r} already names an image that came from a folder or a table. "
+                "Nothing was changed. Give another id, or remove that image first."
+            )
+        vector = embed()
+        catalogue.delete([holder.row for holder in holders])
+        item = Item(0, id, file_name(self.content, id), self.label, meta, None, digest, b"")
+        catalogue.insert_copy(item, vector, self.content)
         return id
 
-    def _store(self, catalogue: Catalogue, runner: Runner, id: str) -> None:
-        file = catalogue.folder / COPIES / self._file_name(id)
-        if not file.exists():
-            with atomically(file) as partial:
-                partial.write_bytes(self.content)
-        update = Update(catalogue, Listing(file.parent, None, [Sample(file, self.label, None, id, self.meta)]))
-        if pending := update.plan():
-            embedded = runner.collect([View(file)], ["embedding"], "Embedding")
-            for problem in embedded.problems:
-                raise KSPDError(problem)
-            vectors = embedded.tensors["embedding"].numpy()
-            update.put(pending, unit_vectors(vectors, catalogue.settings.dim, "The image's embedding"))
 
-
-def sweep_copies(catalogue: Catalogue) -> None:
-    """Delete those that no item names. They are known by their names alone, since the index may have moved."""
-    if (folder := catalogue.folder / COPIES).is_dir():
-        used = {item.file.name for item in catalogue.items("instr(path, ?)", COPIES.encode())}
-        for file in folder.iterdir():
-            if file.name not in used:
-                with suppress(OSError):  # Windows keeps a file that a reader has open.
-                    file.unlink()
+def file_name(content: bytes, id: str) -> bytes:
+    """For a copy. Never from a user's text, which could name another folder."""
+    with Image.open(io.BytesIO(content)) as image:
+        suffix = {"JPEG": "jpg", "MPO": "jpg"}.get(str(image.format), str(image.format).lower())
+    return f"{digest_of(content + id.encode())}.{suffix}".encode()

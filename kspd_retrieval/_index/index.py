@@ -12,36 +12,38 @@ from .._data import ImageSource
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_between
-from .._files import StrPath, absolute
+from .._files import StrPath
 from .._models import ModelSource
-from . import calibrating, changing, queries
+from . import adding, calibrating, queries
 from .answering import Answering, Request
 from .assessment import assess, require_known
 from .calibration import PRECISION
 from .catalogue import Catalogue
 from .copies import Copy
+from .copying import copy_index
+from .describing import describe
 from .filters import Filter, Names, Where, as_names
 from .items import Changes, Listing, rows_to_remove
 from .labelled import Labelled
-from .own_model import stored_model
-from .presets import AUTO, choose
 from .queries import Box, Query, rereadable
-from .reader import Reader
 from .results import Result
-from .writing import writing
+from .store import Store
+from .stores import open_store
 
 
 class Index:
-    """A folder of embedded images, with its own copy of the model. Get one from `build` or `open`.
+    """Embedded images that can be searched. Get one from `build` or `open`.
 
-    Many threads may use it at once, and each call sees what any process has committed before it. Each change
-    is whole or absent, whenever the process dies. Under `accelerate launch` every process must call `build`,
-    `add` and `rebuild`, which share the images out.
+    It is a folder with its own copy of the model, or a Milvus collection, `milvus://HOST:PORT/NAME`. Many threads
+    may use it at once, and each call sees what any process has committed before it. In a folder each change is whole
+    or absent, whenever the process dies. Under `accelerate launch` every process must call `build`, `add` and
+    `rebuild`, which share the images out.
     """
 
-    def __init__(self, path: StrPath, device: str | None = None) -> None:
-        self._folder, self._device = absolute(path), device
-        self._open: Reader | None = Reader(self._folder, device)
+    def __init__(self, path: StrPath, device: str | None = None, *, model: ModelSource | None = None) -> None:
+        store = open_store(path, device, model)
+        self._name, self._device = store.name, device
+        self._open: Store | None = store
 
     @classmethod
     def build(
@@ -50,7 +52,7 @@ class Index:
         data: StrPath,
         model: ModelSource | None = None,
         *,
-        preset: str = AUTO,
+        preset: str = "auto",
         split: str | None = None,
         device: str | None = None,
         image_size: int | None = None,
@@ -63,17 +65,27 @@ class Index:
             preset: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a FAISS factory string.
             image_size: The side in pixels at which a backbone sees the images. The default is the backbone's own.
         """
-        changing.build(absolute(path), Listing.read(data, split), model, preset, image_size, Processes.launched(device))
-        return cls(path, device)
+        index = cls(path, device)
+        index._store.build(Listing.read(data, split), model, preset, image_size, Processes.launched(device))
+        return index
 
     @classmethod
-    def open(cls, path: StrPath, *, device: str | None = None) -> Self:
-        """Check an index and load its snapshot. The model is loaded when an image first needs it."""
-        index = cls(path, device)
-        index._reader.read(index._reader.searcher)
+    def open(cls, path: StrPath, *, device: str | None = None, model: ModelSource | None = None) -> Self:
+        """Check an index, and get ready to search it. Its own model is loaded when an image first needs it.
+
+        Args:
+            model: The model that the images were embedded with. Milvus keeps none, so it needs this to embed.
+        """
+        index = cls(path, device, model=model)
+        store = index._store
+        store.read(store.gallery)
+        if model is not None:
+            store.read(lambda catalogue: store.check_model(catalogue.settings.model))
         return index
 
     def close(self) -> None:
+        if self._open is not None:
+            self._open.close()
         self._open = None
 
     def __enter__(self) -> Self:
@@ -83,13 +95,13 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        return self._reader.read(lambda catalogue: catalogue.settings.count)
+        return self._store.read(lambda catalogue: catalogue.settings.count)
 
     @property
-    def _reader(self) -> Reader:
-        if (reader := self._open) is None:
-            raise KSPDError(f"The index {self._folder} has been closed. Open it again with Index.open.")
-        return reader
+    def _store(self) -> Store:
+        if (store := self._open) is None:
+            raise KSPDError(f"The index {self._name} has been closed. Open it again with Index.open.")
+        return store
 
     def info(self) -> dict[str, Any]:
         """Check the model, and describe the index.
@@ -98,24 +110,7 @@ class Index:
             `count`, `labels`, `dim`, `preset`, its measured `recall`, `fingerprint` and `format_version`. An index
             with labels also has what it was `calibrated_on`, its `precision`, and the `threshold` for `known`.
         """
-        reader = self._reader
-
-        def describe(catalogue: Catalogue) -> dict[str, Any]:
-            settings = catalogue.settings
-            reader.runner(settings.model)
-            snapshot = settings.snapshot or {"preset": choose(settings.preset, 0), "recall": 1.0}
-            facts = {
-                "count": settings.count,
-                "labels": catalogue.count_labels()[0],
-                "dim": settings.dim,
-                "preset": snapshot["preset"],
-                "recall": snapshot["recall"],
-                "fingerprint": settings.model.removeprefix("model-"),
-                "format_version": settings.format_version,
-            }
-            return facts | (reader.selection(catalogue).calibration.summary() if facts["labels"] else {})
-
-        return reader.read(describe)
+        return describe(self._store)
 
     def add(self, data: StrPath, *, prune: bool = False, label: str | None = None, split: str | None = None) -> Changes:
         """Embed what is new or changed in DATA, and update the labels of the rest.
@@ -127,13 +122,14 @@ class Index:
         Returns:
             The counts `added`, `updated` and `removed`, and in `skipped` why any image could not be read.
         """
-        reader, folder, processes = self._reader, self._folder, Processes.launched(self._device)
+        store, processes = self._store, Processes.launched(self._device)
 
         def runner_of(name: str) -> Runner:
-            runner = reader.read(lambda _: reader.runner(name))
-            return runner if processes.count == 1 else Runner.of(stored_model(folder, name), processes)
+            runner = store.read(lambda _: store.runner(name))
+            return runner if processes.count == 1 else Runner.of(store.load_model(name), processes)
 
-        return changing.add(folder, Listing.read(data, split, label), prune, processes, runner_of)
+        listing = Listing.read(data, split, label)
+        return adding.add(lambda: store.writing(bulk=True), listing, prune, processes, runner_of)
 
     def add_image(
         self, image: ImageSource, label: str | None = None, id: str | None = None, meta: Mapping[str, str] | None = None
@@ -146,13 +142,14 @@ class Index:
                 already has is not added again: it takes the label and the columns, where they are given.
             meta: Its columns, for `where`.
         """
-        reader, copy = self._reader, Copy.of(image, label, id, meta)
-        with writing(self._folder) as catalogue:
-            return copy.add_to(catalogue, reader.read(lambda _: reader.runner(catalogue.settings.model)))
+        store, copy = self._store, Copy.of(image, label, id, meta)
+        with store.writing() as catalogue:
+            runner = store.read(lambda _: store.runner(catalogue.settings.model))
+            return copy.add_to(catalogue, lambda: copy.embedding(runner))
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
         """Drop images by path or folder, by id and by label, and return how many. Your files stay."""
-        with writing(self._reader.folder) as catalogue:
+        with self._store.writing() as catalogue:
             rows = rows_to_remove(catalogue, paths, as_names(id), as_names(label))
             catalogue.delete(rows)
         return len(rows)
@@ -161,7 +158,13 @@ class Index:
         self, model: ModelSource | None = None, *, preset: str | None = None, image_size: int | None = None
     ) -> None:
         """Move to another preset, which embeds nothing, or to another model. The ids stay."""
-        changing.rebuild(self._reader.folder, model, preset, image_size, Processes.launched(self._device))
+        self._store.rebuild(model, preset, image_size, Processes.launched(self._device))
+
+    def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
+        """Copy the index to a new folder or collection, with no embedding, and return the copy."""
+        copied = type(self)(path, self._device, model=self._store.given_model)
+        copy_index(self._store, copied._store, preset)
+        return copied
 
     def calibrate(
         self, data: StrPath | None = None, precision: float = PRECISION, *, split: str | None = None
@@ -178,16 +181,17 @@ class Index:
             `calibrated_on`, `precision` and `threshold`, as `info` has them.
         """
         require_between("precision", precision, 0.01, 0.9999)
-        reader, images = self._reader, None
+        store, images = self._store, None
         if data is not None or split is not None:
             listing = Listing.of_queries(data, split, ("val", "test"))
-            images = reader.read(lambda catalogue: Labelled.embed(catalogue, listing, reader.runner))
-        with writing(self._folder) as catalogue:
-            if not len(catalogue.classes):
-                raise KSPDError(f"The index {self._folder} has no labels, so it names nothing. Add labelled images.")
+            images = store.read(lambda catalogue: Labelled.embed(catalogue, listing, store.runner))
+        with store.writing(bulk=True) as catalogue:
+            if not catalogue.count_classes():
+                raise KSPDError(f"The index {self._name} has no labels, so it names nothing. Add labelled images.")
             if images is not None:
                 require_known(catalogue, images, listing)
-            calibration = calibrating.calibrate(catalogue, precision, calibrating.usable(catalogue, images))
+            held_out = calibrating.usable(catalogue, images)
+            calibration = calibrating.calibrate(catalogue, store.gallery(catalogue), precision, held_out)
         calibrating.warn_if_unfitted(calibration)
         return calibration.summary()
 
@@ -201,7 +205,7 @@ class Index:
             `top1` and `per_class`, over the classes that the index has; `unknown_auroc`, or None with no unknown query;
             `calibration_error`; the share `answered`, and its `precision`; the counts `queries`, `unknown`, `skipped`.
         """
-        return assess(self._reader, Listing.of_queries(data, split)).metrics()
+        return assess(self._store, Listing.of_queries(data, split)).metrics()
 
     def query(
         self,
@@ -276,13 +280,13 @@ class Index:
         exclude_self: bool = False,
     ) -> list[Result]:
         """`query` for each row of (n, dim). The rows need not have unit length."""
-        reader, request = self._reader, Request(k, Filter.of(label, where), one_per_label, None, exclude_self)
+        store, request = self._store, Request(k, Filter.of(label, where), one_per_label, None, exclude_self)
 
         def work(catalogue: Catalogue) -> list[Result]:
-            return Answering(reader, catalogue, request).to_vectors(queries.as_vectors(vectors, catalogue.settings.dim))
+            return Answering(store, catalogue, request).to_vectors(queries.as_vectors(vectors, catalogue.settings.dim))
 
-        return reader.read(work)
+        return store.read(work)
 
     def _answer(self, asked: Sequence[Query], request: Request, origins: Sequence[Query]) -> list[Result]:
-        reader = self._reader
-        return reader.read(lambda catalogue: Answering(reader, catalogue, request).to_queries(asked, origins))
+        store = self._store
+        return store.read(lambda catalogue: Answering(store, catalogue, request).to_queries(asked, origins))

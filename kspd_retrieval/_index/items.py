@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from .._data import Dataset, Sample, as_label, read_data
 from .._embedding import VectorFile
 from .._errors import KSPDError
 from .._files import StrPath, absolute, as_on_disk, digest_of, stamp_of, unicode_forms
-from .catalogue import Catalogue, Item, locate
+from .catalogue import LOOK_AHEAD, Catalogue, Item, Key
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,14 @@ class Listing:
         return os.fsencode(self.root) + (b"\0" + self.split.encode() if self.split else b"")
 
 
+def require_same_model(file: VectorFile, name: str) -> None:
+    if f"model-{file.fingerprint}" != name:
+        raise KSPDError(
+            f"{file.file} was written by another model than the index's. Build with the --model that wrote it, "
+            "or embed again with the index itself as MODEL."
+        )
+
+
 @dataclass
 class Changes:
     """What `Index.add` did. `skipped` has a message for each image that could not be read."""
@@ -68,6 +76,16 @@ class Changes:
     updated: int = 0
     removed: int = 0
     skipped: list[str] = field(default_factory=list)
+
+
+def _ids_for(path: bytes) -> Iterator[str]:
+    """Ids to try in turn. They come from the path's last parts, and so do not depend on where the photographs lie."""
+    parts = path.split(os.sep.encode())
+    seed = b"/".join(parts[-3:])
+    del parts[-3:]
+    while True:
+        yield hashlib.sha256(seed).hexdigest()[:12]
+        seed = (parts.pop() if parts else b"") + b"/" + seed
 
 
 class Update:
@@ -88,17 +106,24 @@ class Update:
     def _has_digest(self, path: Path, digest: str | None) -> bool:
         return bool(digest) and self._digest_once(path) == digest
 
-    def _find(self, column: str, value: object) -> Item | None:
-        return next(self._catalogue.items(f"{column} = ?", value), None)
+    def _find(self, key: Key, value: str | bytes) -> Item | None:
+        return next(self._catalogue.find(key, value), None)
 
     def _new_id(self, path: bytes) -> str:
-        """From the path's last parts, so that it does not depend on where the photographs lie."""
-        parts = path.split(os.sep.encode())
-        seed = b"/".join(parts[-3:])
-        del parts[-3:]
-        while self._find("id", id := hashlib.sha256(seed).hexdigest()[:12]):
-            seed = (parts.pop() if parts else b"") + b"/" + seed
-        return id
+        return next(id for id in _ids_for(path) if not self._find("id", id))
+
+    def _looked_ahead(self, samples: Sequence[Sample]) -> Iterator[Sample]:
+        """The samples, with the catalogue told in advance what will be asked about them."""
+        catalogue, file = self._catalogue, self._listing.vectors
+        for start in range(0, len(samples), LOOK_AHEAD):
+            part = samples[start : start + LOOK_AHEAD]
+            catalogue.look_ahead("path", (os.fsencode(sample.path) for sample in part))
+            catalogue.look_ahead("id", (sample.id or next(_ids_for(os.fsencode(sample.path))) for sample in part))
+            if catalogue.settings.count:
+                paths = (s.path for s in part if not s.id and (file is None or s.path in file.stamps))
+                new = (path for path in paths if not self._find("path", os.fsencode(path)))
+                catalogue.look_ahead("digest", map(self._digest_once, new))
+            yield from part
 
     def _item(self, sample: Sample, old: Item | None) -> Item:
         """What the catalogue should hold. Only an empty cell removes a label, and only their own table the columns."""
@@ -116,7 +141,7 @@ class Update:
         holder = self._find("id", sample.id) if sample.id else None
         if holder is None or holder.path == os.fsencode(sample.path):
             return None
-        if holder.source != self._source and holder.file.exists():
+        if holder.source != self._source and self._catalogue.has_picture(holder):
             raise KSPDError(
                 f"The id {sample.id!r} of {sample.path} already names {holder.file}, which came from other DATA. "
                 "Nothing was changed. Give it another id, or remove that image first."
@@ -127,8 +152,8 @@ class Update:
         """The item whose file has gone, and had this sample's bytes. A table's id says that by itself."""
         if sample.id or not self._catalogue.settings.count:
             return None
-        twins = self._catalogue.items("digest = ?", self._digest_once(sample.path))
-        return next((item for item in twins if not item.file.exists()), None)
+        twins = self._catalogue.find("digest", self._digest_once(sample.path))
+        return next((item for item in twins if not self._catalogue.has_picture(item)), None)
 
     def _keep(self, old: Item, new: Item) -> None:
         if new != old:
@@ -138,7 +163,7 @@ class Update:
     def plan(self) -> list[Sample]:
         """Update whatever needs no embedding, and return the samples that do."""
         pending = []
-        for sample in self._listing.samples:
+        for sample in self._looked_ahead(self._listing.samples):
             holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
             stamp = self._stamps[sample.path] = stamp_of(sample.path)
             old = old or self._moved_here(sample)
@@ -151,7 +176,7 @@ class Update:
 
     def put(self, samples: Sequence[Sample], vectors: np.ndarray) -> None:
         file = self._listing.vectors
-        for sample, vector in zip(samples, vectors, strict=True):
+        for sample, vector in zip(self._looked_ahead(samples), vectors, strict=True):
             holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
             stamp = (file.stamps if file else self._stamps).get(sample.path)
             if file and stamp:
@@ -177,7 +202,7 @@ class Update:
         """Drop the items that this DATA once held and now lacks, or with `everything` all that it lacks."""
         listing = self._listing
         listed = {os.fsencode(sample.path) for sample in listing.samples}
-        items = list(self._catalogue.items() if everything else self._catalogue.items("source = ?", self._source))
+        items = list(self._catalogue.all_items() if everything else self._catalogue.find("source", self._source))
         if listing.root.is_dir() and not everything:
             # A file that the listing passed over has not gone. One renamed in its case has, even if it still opens.
             spelled = {path.lower() for path in listed}
@@ -191,7 +216,7 @@ class Update:
 def _at_path(catalogue: Catalogue, path: Path) -> list[Item]:
     """The item of that file or those in that folder, however its accents are spelled."""
     for spelling in [as_on_disk(path), *map(Path, unicode_forms(str(path)))]:
-        if found := [*catalogue.items("path = ?", os.fsencode(spelling)), *catalogue.under(spelling)]:
+        if found := [*catalogue.find("path", os.fsencode(spelling)), *catalogue.under(spelling)]:
             return found
     return []
 
@@ -204,30 +229,13 @@ def rows_to_remove(
     for name in paths:
         if not str(name).strip():
             raise KSPDError("An empty path names no image. Nothing was removed.")
-        with_id = catalogue.items("id = ?", as_label(str(name)))
+        with_id = catalogue.find("id", as_label(str(name)))
         found[f"the path {name}"] = _at_path(catalogue, absolute(name)) or list(with_id)
-    found |= {f"the id {id!r}": list(catalogue.items("id IN (?, ?)", id, as_label(id))) for id in ids}
-    found |= {f"the label {label!r}": list(catalogue.items("label = ?", as_label(label))) for label in labels}
+    found |= {f"the id {id!r}": [*catalogue.find("id", id), *catalogue.find("id", as_label(id))] for id in ids}
+    found |= {f"the label {label!r}": list(catalogue.find("label", as_label(label))) for label in labels}
     if not found:
         raise KSPDError("Name what to remove: a path, an id or a label.")
     for what, items in found.items():
         if not items:
             raise KSPDError(f"No image in the index has {what}, so nothing was removed. Check the spelling.")
     return {item.row for items in found.values() for item in items}
-
-
-def settle_paths(catalogue: Catalogue) -> None:
-    """After the index has moved, write down where its images are now."""
-    home, folder = catalogue.settings.home, catalogue.folder
-    if home == str(folder):
-        return
-
-    def settled(stored: bytes) -> bytes:
-        path, separator, split = stored.partition(b"\0")
-        return os.fsencode(locate(os.fsdecode(path), home, folder)) + separator + split
-
-    for item in list(catalogue.items()):
-        path = settled(item.path)
-        if path == item.path or next(catalogue.items("path = ?", path), None) is None:
-            catalogue.update(item, item._replace(path=path, source=settled(item.source)))
-    catalogue.settings.home = str(folder)

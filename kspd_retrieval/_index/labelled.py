@@ -12,44 +12,31 @@ from .._data import Sample, labelled
 from .._embedding import Runner, embed_samples
 from .._errors import KSPDError
 from .._files import absolute, digest_of
-from .catalogue import Catalogue, locate
-from .items import Listing
+from .catalogue import LOOK_AHEAD, Catalogue
+from .items import Listing, require_same_model
 from .naming import Stored
-from .own_model import require_same_model
 
 
-def _spellings(catalogue: Catalogue, path: Path) -> list[str]:
-    """As it is, through its links, and as it was before the index moved."""
-    home, here = catalogue.settings.home, absolute(path)
-    spellings = [str(here), str(here.resolve())]
-    if home != str(catalogue.folder) and here.drive == catalogue.folder.drive:
-        spellings.append(os.path.normpath(Path(home, os.path.relpath(here, catalogue.folder))))
-    return spellings
-
-
-def own_row(catalogue: Catalogue, file: Path | bytes) -> int:
-    """The row of the image at this path, or else of one with these bytes, or -1."""
-    for spelling in _spellings(catalogue, file) if isinstance(file, Path) else ():
-        for item in catalogue.items("path = ?", os.fsencode(spelling)):
-            return item.row
-    return next((item.row for item in catalogue.items("digest = ?", digest_of(file))), -1)
+def own_rows(catalogue: Catalogue, files: Sequence[Path | bytes]) -> np.ndarray:
+    """For each file, the row of the image at its path, or else of one with its bytes, or -1."""
+    rows = np.full(len(files), -1, np.int64)
+    for start in range(0, len(files), LOOK_AHEAD):
+        part = dict(enumerate(files[start : start + LOOK_AHEAD], start))
+        spellings = {i: catalogue.spellings(absolute(file)) for i, file in part.items() if isinstance(file, Path)}
+        catalogue.look_ahead("path", (os.fsencode(path) for paths in spellings.values() for path in paths))
+        for i, paths in spellings.items():
+            rows[i] = next((item.row for path in paths for item in catalogue.find("path", os.fsencode(path))), -1)
+        digests = {i: digest_of(file) for i, file in part.items() if rows[i] < 0}
+        catalogue.look_ahead("digest", digests.values())
+        for i, digest in digests.items():
+            rows[i] = next((item.row for item in catalogue.find("digest", digest)), -1)
+    return rows
 
 
 def stored_selves(catalogue: Catalogue, rows: np.ndarray) -> list[Stored | None]:
     """None for the row -1."""
     entries, vectors = catalogue.entries(rows), dict(zip(*catalogue.vectors(rows), strict=True))
     return [Stored(entries[row][2], vectors[row]) if row in entries else None for row in rows.tolist()]
-
-
-def stored_images(catalogue: Catalogue) -> tuple[list[Sample], dict[Path, np.ndarray]]:
-    """The index's labelled images, and their vectors."""
-    items = list(catalogue.items("label IS NOT NULL"))
-    paths = [item.file for item in items]
-    if (home := catalogue.settings.home) != str(catalogue.folder):
-        paths = [Path(locate(str(path), home, catalogue.folder)) for path in paths]
-    vectors = catalogue.vectors_in_order(np.array([item.row for item in items], np.int64))
-    samples = [Sample(path, item.label) for path, item in zip(paths, items, strict=True)]
-    return samples, dict(zip(paths, vectors, strict=True))
 
 
 @dataclass(frozen=True)
@@ -88,7 +75,7 @@ class Labelled:
         if not pairs:
             raise KSPDError(f"None of the images in {listing.root} could be read.")
         samples, vectors = zip(*pairs, strict=True)
-        rows = np.array([own_row(catalogue, sample.path) for sample in samples])
+        rows = own_rows(catalogue, [sample.path for sample in samples])
         return cls(samples, np.stack(vectors), rows, len(skipped), settings.model, os.fsdecode(listing.source))
 
     def __len__(self) -> int:
@@ -104,6 +91,7 @@ class Labelled:
 
     def known_to(self, catalogue: Catalogue) -> np.ndarray:
         """For each image, whether the index has another with its label."""
-        rows = {label: catalogue.rows("label = ? LIMIT 2", label).tolist() for label in set(self.labels)}
-        pairs = zip(self.labels, self.own_rows.tolist(), strict=True)
-        return np.array([any(row != own for row in rows[label]) for label, own in pairs], bool)
+        sizes, selves = catalogue.class_sizes(), catalogue.entries(self.own_rows)
+        own_labels = [selves[row][2] if row in selves else None for row in self.own_rows.tolist()]
+        pairs = zip(self.labels, own_labels, strict=True)
+        return np.array([sizes.get(label, 0) > (own == label) for label, own in pairs], bool)

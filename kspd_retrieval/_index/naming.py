@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from .catalogue import Catalogue
+from .catalogue import Catalogue, Gallery, Ranking
 from .class_sums import ClassSums
-from .searcher import Ranking
 
 NEIGHBOURS = 10
 SHORTLIST = 8
@@ -132,10 +131,8 @@ class Namer:
         self._all = None if sums is None else _Classes.of(sums, damping)
 
     @classmethod
-    def of(cls, catalogue: Catalogue, damping: np.ndarray) -> Self:
-        if not catalogue.is_current:
-            return cls(damping, ClassSums.of(catalogue.labelled_vectors(), catalogue.settings.dim))
-        return cls(damping, catalogue.classes.read() if len(catalogue.classes) <= ALL_SCORED_UP_TO else None)
+    def of(cls, catalogue: Catalogue, gallery: Gallery, damping: np.ndarray) -> Self:
+        return cls(damping, gallery.class_sums(catalogue, ALL_SCORED_UP_TO))
 
     def shortlist(
         self, catalogue: Catalogue, queries: np.ndarray, neighbours: Sequence[Ranking], selves: Sequence[Stored | None]
@@ -147,7 +144,7 @@ class Namer:
         for start in range(0, len(queries), step):
             part = slice(start, start + step)
             near = _Neighbours.of(neighbours[part])
-            classes = self._all or _Classes.of(catalogue.classes.read(near.distinct_labels), self.damping)
+            classes = self._all or _Classes.of(catalogue.class_sums(near.distinct_labels), self.damping)
             scores = queries[part] @ classes.weights.T
             scores += classes.biases
             self._leave_out(scores, classes, queries[part], selves[part])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._data import ImageSource, View, read_image
 from .._embedding import Runner, unit_vectors
-from .._errors import KSPDError
+from .._errors import KSPDError, RequestError
 from .._models import Name, Tensors
 
 Query = ImageSource | np.ndarray | Tensor
@@ -22,6 +22,16 @@ def is_vector(query: Query) -> bool:
 def as_vectors(vectors: object, dim: int) -> np.ndarray:
     array = vectors.detach().float().cpu() if isinstance(vectors, Tensor) else vectors
     return unit_vectors(array, dim, "A query's vectors")
+
+
+def parse_box(text: str, name: str) -> Box:
+    """`name` is that of the option, for the message."""
+    try:
+        left, top, right, bottom = map(float, text.strip(" []()").split(","))
+    except ValueError:
+        form = "LEFT,TOP,RIGHT,BOTTOM in pixels, such as 10,20,300,400"
+        raise RequestError(f"{name} takes {form}, not {text!r}.") from None
+    return left, top, right, bottom
 
 
 def crops(image: Query, boxes: Iterable[Box]) -> list[Image.Image]:

@@ -10,8 +10,7 @@ from .._data import View
 from .._embedding import Runner, join_rows
 from .._models import Tensors
 from .._search import rerank
-from .catalogue import Catalogue
-from .searcher import Ranking
+from .catalogue import Catalogue, Ranking
 
 
 def _with_scores(ranking: Ranking, scored: Sequence[int], scores: np.ndarray) -> Ranking:
@@ -28,9 +27,10 @@ def by_vectors(catalogue: Catalogue, name: str, query: np.ndarray, ranking: Rank
     return _with_scores(ranking, range(len(rows)), scores)
 
 
-def by_images(runner: Runner, name: str, query: Tensors, ranking: Ranking) -> Ranking:
+def by_images(catalogue: Catalogue, runner: Runner, name: str, query: Tensors, ranking: Ranking) -> Ranking:
     """`query` has the backbone's outputs, as a batch of one."""
-    candidates = runner.collect([View(match.path) for match in ranking.matches], runner.encoder.maps, "Re-ranking")
+    views = [View(picture) for picture in catalogue.pictures_of(ranking.matches)]
+    candidates = runner.collect(views, runner.encoder.maps, "Re-ranking")
     for problem in candidates.problems:
         warn(f"{problem} It keeps its first-stage rank.")
     if not candidates.positions:

@@ -1,6 +1,7 @@
 """HTML pages, plots and tables, from plain results."""
 
 from .pages import Card, Row, RunReport, Section, comparison_page, gallery_page, run_page, sections_page
+from .pictures import as_jpeg, lit_uri
 from .tables import LEAD_NOTE, SHOWN_METRICS, Lead, PoolRow, aligned, also_possible, comparison_table, figure, verdict
 
 __all__ = [
@@ -14,10 +15,12 @@ __all__ = [
     "Section",
     "aligned",
     "also_possible",
+    "as_jpeg",
     "comparison_page",
     "comparison_table",
     "figure",
     "gallery_page",
+    "lit_uri",
     "run_page",
     "sections_page",
     "verdict",

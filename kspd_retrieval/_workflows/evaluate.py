@@ -24,7 +24,7 @@ from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_choice
 from .._files import StrPath, absolute
-from .._index import Reader, stored_images
+from .._index import FolderStore, stored_images
 from .._models import CATALOGUE, ModelSource, best_model
 from .._search import measure, require_reranker
 from .run_folder import RECIPE
@@ -79,7 +79,7 @@ def _images_of_index(
     """Its labelled images and their vectors, if MODEL is an index that has some of the queries' classes."""
     if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
         return None
-    samples, vectors = Reader(absolute(model), "cpu").read(stored_images)
+    samples, vectors = FolderStore(absolute(model), "cpu").read(stored_images)
     if set(classes_of(samples)).isdisjoint(classes_of(queries)):
         warn(f"The index {model} has none of these classes, so only its model is used: the images search each other.")
         return None

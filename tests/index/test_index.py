@@ -12,8 +12,8 @@ from PIL import Image
 
 import kspd_retrieval as kr
 from kspd_retrieval._embedding import Runner
-from kspd_retrieval._index.presets import choose
-from kspd_retrieval._index.writing import locked
+from kspd_retrieval._index.folder.presets import choose
+from kspd_retrieval._index.folder.writing import locked
 from kspd_retrieval._workflows.embed import embed
 from tests.index.vectors import PRESETS, contents, number_of, vectors_of
 from tests.photographs import picture, write_classes, write_picture
@@ -161,7 +161,7 @@ def test_rebuilding_keeps_the_ids(shop, model_folder, embedded):
 
 def test_an_interrupted_build_goes_on(tmp_path, model_folder, embedded, monkeypatch):
     photos, put = write_classes(tmp_path / "photos", 2, 20), kr._index.items.Update.put
-    monkeypatch.setattr("kspd_retrieval._index.changing._IMAGES_IN_A_COMMIT", 8)
+    monkeypatch.setattr("kspd_retrieval._index.folder.building._IMAGES_IN_A_COMMIT", 8)
     monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
 
     def interrupted(update, *chunk):
@@ -212,7 +212,7 @@ def test_auto_changes_the_preset_where_the_manual_says():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_large_snapshot_is_mapped_and_reaches_its_recall(preset, write, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("kspd_retrieval._index.snapshot._MAPPED_FROM", 0)
+    monkeypatch.setattr("kspd_retrieval._index.folder.snapshot._MAPPED_FROM", 0)
     index = kr.Index.build(tmp_path / "index", write(tmp_path / "v.npz", range(3000)), model_folder, preset=preset)
     queries = vectors_of(range(5000, 5100))
     truth = np.argsort(-queries @ vectors_of(range(3000)).T)[:, :10]

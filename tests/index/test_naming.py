@@ -9,7 +9,7 @@ import pytest
 import kspd_retrieval as kr
 from kspd_retrieval._index import naming
 from kspd_retrieval._index.assessment import calibration_error
-from kspd_retrieval._index.catalogue import transaction
+from kspd_retrieval._index.folder.transactions import transaction
 from tests.index.vectors import DIM, around, vectors_of
 
 

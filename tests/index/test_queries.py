@@ -113,7 +113,7 @@ def test_a_single_image_that_is_refused_leaves_nothing(shop):
 def test_a_mirror_gives_what_the_catalogue_gives(preset, write, model_folder, tmp_path, monkeypatch):
     file, results = write(tmp_path / "v.npz", range(500)), []
     for mirrored_from in (10**6, 0):
-        monkeypatch.setattr("kspd_retrieval._index.snapshot._MIRRORED_FROM", mirrored_from)
+        monkeypatch.setattr("kspd_retrieval._index.folder.snapshot._MIRRORED_FROM", mirrored_from)
         index = kr.Index.build(tmp_path / str(mirrored_from), file, model_folder, preset=preset)
         index.search(vectors_of([0]))
         index.add(write(tmp_path / "more.npz", range(490, 510), labels=["é"] * 20))
@@ -173,7 +173,7 @@ def test_a_reader_that_cannot_lock_reads_again_after_a_write(index, write, tmp_p
         seen.append(catalogue.settings.count)
         return len(catalogue.rows())
 
-    assert (index._reader.read(work), seen) == (257, [300, 257])
+    assert (index._store.read(work), seen) == (257, [300, 257])
 
 
 def test_info_names_a_truncated_model(index, tmp_path):

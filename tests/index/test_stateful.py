@@ -14,7 +14,7 @@ NUMBERS = st.integers(0, 499)
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_any_sequence_of_changes_agrees_with_brute_force(preset, write, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("kspd_retrieval._index.writing._CHANGES_AT_LEAST", 60)  # So that snapshots fall due.
+    monkeypatch.setattr("kspd_retrieval._index.folder.writing._CHANGES_AT_LEAST", 60)  # So that snapshots fall due.
     kr.Index.build(tmp_path / "start", write(tmp_path / "start.npz", range(300)), model_folder, preset=preset)
     folder, everything, recalls = tmp_path / "index", vectors_of(range(500)), []
 

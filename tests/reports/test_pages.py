@@ -1,16 +1,13 @@
 """Every page, in a real browser."""
 
-import os
-import shutil
 import sys
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests.browsers import CHROMIUM, chromium
 from tests.photographs import TINY, words, write_picture
 
 NAME = "<img src=x onerror=alert(1)>"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
 @pytest.mark.skipif(not CHROMIUM or sys.platform == "win32", reason="needs Chromium, and < in file names")
@@ -33,10 +30,7 @@ def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, tmp_pat
 
     pages, events = sorted(out.rglob("*.html")), []
     assert len(pages) == 6
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=CHROMIUM, chromium_sandbox=False if os.geteuid() == 0 else None
-        )
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": 360, "height": 740})
         page.on("dialog", lambda dialog: events.append(dialog.message) or dialog.dismiss())
         page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))

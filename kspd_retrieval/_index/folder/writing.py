@@ -4,21 +4,24 @@ New files get new names, and count only once the catalogue's transaction that na
 leaves at most some files that nothing names, and the next writer deletes those.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .._console import say
-from .._errors import KSPDError
-from .._files import PARTIAL, delete
-from .calibrating import calibrate_if_due
-from .catalogue import FORMAT_VERSION, Catalogue, require_index, transaction
-from .copies import sweep_copies
-from .items import settle_paths
+from ..._console import say
+from ..._data import COPIES
+from ..._errors import KSPDError
+from ..._files import PARTIAL, delete
+from ..calibrating import calibrate_if_due
+from .catalogue import FolderCatalogue, locate
+from .gallery import whole_gallery
 from .presets import fewest_images
+from .schema import FORMAT_VERSION
 from .snapshot import write_snapshot
+from .transactions import require_index, transaction
 
 LOCK = "write.lock"
 _PATIENCE_SECONDS = 60
@@ -47,6 +50,33 @@ def locked(folder: Path, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
         lock.release()
 
 
+def _settle_paths(catalogue: FolderCatalogue) -> None:
+    """After the index has moved, write down where its images are now."""
+    home, folder = catalogue.settings.home, catalogue.folder
+    if home == str(folder):
+        return
+
+    def settled(stored: bytes) -> bytes:
+        path, separator, split = stored.partition(b"\0")
+        return os.fsencode(locate(os.fsdecode(path), home, folder)) + separator + split
+
+    for item in list(catalogue.items()):
+        path = settled(item.path)
+        if path == item.path or next(catalogue.items("path = ?", path), None) is None:
+            catalogue.update(item, item._replace(path=path, source=settled(item.source)))
+    catalogue.settings.home = str(folder)
+
+
+def _sweep_copies(catalogue: FolderCatalogue) -> None:
+    """Delete the added images that no item names. They are known by name alone, since the index may have moved."""
+    if (folder := catalogue.folder / COPIES).is_dir():
+        used = {item.file.name for item in catalogue.items("instr(path, ?)", COPIES.encode())}
+        for file in folder.iterdir():
+            if file.name not in used:
+                with suppress(OSError):  # Windows keeps a file that a reader has open.
+                    file.unlink()
+
+
 def sweep(folder: Path, copies: bool = False) -> None:
     """Delete the files that the committed catalogue does not name, with `copies` also among the added images.
 
@@ -56,7 +86,7 @@ def sweep(folder: Path, copies: bool = False) -> None:
         snapshot = catalogue.settings.snapshot or {}
         used = {catalogue.settings.model, snapshot.get("file"), (snapshot.get("mirror") or {}).get("folder")}
         if copies:
-            sweep_copies(catalogue)
+            _sweep_copies(catalogue)
     for pattern in ("snapshot-*.faiss", "rows-" + "[0-9a-f]" * 32, "model-" + "[0-9a-f]" * 32, f".*{PARTIAL}"):
         for path in list(folder.glob(pattern)):
             if path.name not in used:
@@ -66,7 +96,7 @@ def sweep(folder: Path, copies: bool = False) -> None:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[Catalogue]:
+def writing(folder: Path) -> Iterator[FolderCatalogue]:
     require_index(folder)
     with locked(folder):
         spare_copies = True
@@ -76,13 +106,13 @@ def writing(folder: Path) -> Iterator[Catalogue]:
                 if not catalogue.is_current:
                     say(f"This change brings {folder} to format version {FORMAT_VERSION}, which 0.1.0 cannot open.")
                 catalogue.upgrade()
-                settle_paths(catalogue)
+                _settle_paths(catalogue)
                 yield catalogue
                 settings = catalogue.settings
                 due = settings.changes > max(_CHANGES_AT_LEAST, _CHANGED_SHARE * settings.count)
                 if due and settings.count >= fewest_images(settings.preset, settings.count, settings.dim):
                     write_snapshot(catalogue)
-                calibrate_if_due(catalogue, new_model=settings.model != model)
+                calibrate_if_due(catalogue, whole_gallery, new_model=settings.model != model)
                 catalogue.commit()
                 spare_copies = catalogue.deleted
         finally:

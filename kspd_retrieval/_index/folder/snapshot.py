@@ -12,11 +12,11 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from .._console import warn
-from .._errors import KSPDError
-from .._files import atomically, checksum
-from .._search.neighbours import Found, merge, scan
-from .catalogue import Catalogue
+from ..._console import warn
+from ..._errors import KSPDError
+from ..._files import atomically, checksum
+from ..._search.neighbours import Found, merge, scan
+from .catalogue import FolderCatalogue
 from .mirror import Mirror, MirrorInfo, write_mirror
 from .presets import POINTS_IN_A_LIST, choose, empty_index
 
@@ -63,7 +63,7 @@ def verify(folder: Path, info: SnapshotInfo) -> None:
 class Snapshot:
     """Safe to search from many threads."""
 
-    def __init__(self, index: Any, info: SnapshotInfo, catalogue: Catalogue) -> None:
+    def __init__(self, index: Any, info: SnapshotInfo, catalogue: FolderCatalogue) -> None:
         self.index, self.info = index, info
         self.mirror = None
         if info.mirror:
@@ -75,7 +75,7 @@ class Snapshot:
             faiss.ParameterSpace().set_index_parameter(index, name, value)
 
     @classmethod
-    def load(cls, catalogue: Catalogue, info: SnapshotInfo, gpus: bool) -> Self:
+    def load(cls, catalogue: FolderCatalogue, info: SnapshotInfo, gpus: bool) -> Self:
         verify(catalogue.folder, info)
         file = catalogue.folder / info.file
         with file.open("rb") as stream:
@@ -94,7 +94,7 @@ class Snapshot:
                 snapshot._on_gpus = faiss.index_cpu_to_all_gpus(index)
         return snapshot
 
-    def search(self, catalogue: Catalogue, queries: np.ndarray, k: int) -> Found:
+    def search(self, catalogue: FolderCatalogue, queries: np.ndarray, k: int) -> Found:
         """Exact cosines. Rows that have been removed may be among them."""
         depth = min(k * max(1, self.info.refine), self.index.ntotal)
         if self._on_gpus is not None and depth <= _GPU_MAX_K:
@@ -140,7 +140,7 @@ def _knob(index: Any) -> tuple[str, int, int] | None:
     return None
 
 
-def _tune(index: Any, info: SnapshotInfo, catalogue: Catalogue, sample: np.ndarray) -> SnapshotInfo:
+def _tune(index: Any, info: SnapshotInfo, catalogue: FolderCatalogue, sample: np.ndarray) -> SnapshotInfo:
     """Raise the knob or the refinement, whichever gains more, until the recall is reached."""
     own, queries = catalogue.vectors(sample)
     k = min(_K + 1, catalogue.settings.count)
@@ -169,7 +169,7 @@ def _tune(index: Any, info: SnapshotInfo, catalogue: Catalogue, sample: np.ndarr
     return info
 
 
-def _distinct_vectors(catalogue: Catalogue) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _distinct_vectors(catalogue: FolderCatalogue) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each vector once, with its other rows noted as twins. In a graph, copies link only to each other: a trap."""
     first: dict[bytes, int] = {}
     for rows, vectors in catalogue.all_vectors():
@@ -180,11 +180,11 @@ def _distinct_vectors(catalogue: Catalogue) -> Iterator[tuple[np.ndarray, np.nda
         yield rows[is_new], vectors[is_new]
 
 
-def write_snapshot(catalogue: Catalogue) -> None:
+def write_snapshot(catalogue: FolderCatalogue) -> None:
     """Write a snapshot of the transaction's vectors. It counts once the transaction is committed."""
     settings = catalogue.settings
     catalogue.forget_snapshot()
-    catalogue.count_classes()
+    catalogue.sum_classes_again()
     if not settings.count:
         return
     index = empty_index(settings.preset, settings.count, settings.dim)

@@ -14,9 +14,9 @@ from typing import Any
 import faiss
 import numpy as np
 
-from .._errors import KSPDError
-from .._files import atomically, checksum
-from .catalogue import Catalogue
+from ..._errors import KSPDError
+from ..._files import atomically, checksum
+from .catalogue import FolderCatalogue
 
 _ENTRIES, _PLACES, _VECTORS = "entries", "places", "vectors"
 
@@ -30,7 +30,7 @@ class MirrorInfo:
     checksums: dict[str, int]
 
 
-def write_mirror(catalogue: Catalogue, with_vectors: bool) -> MirrorInfo:
+def write_mirror(catalogue: FolderCatalogue, with_vectors: bool) -> MirrorInfo:
     """`entries` has four JSON values a row, `vectors` has fp32 values, and `places` says where a row is in both."""
     folder = catalogue.folder / f"rows-{uuid.uuid4().hex}"
     places = np.full((catalogue.settings.last_row + 1, 3), -1, "<i8")

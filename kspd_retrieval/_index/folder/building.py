@@ -1,76 +1,60 @@
-"""Building an index, adding to it and rebuilding it. Every process embeds; the main one writes."""
+"""Building a folder's index, and rebuilding it. Every process embeds, and the main one writes."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from .._console import say, some, warn
-from .._data import Sample
-from .._distributed import Processes
-from .._embedding import Chunk, Runner, embed_samples, fit_to_collection
-from .._errors import KSPDError
-from .._files import delete, require_unused, write_text
-from .._models import CATALOGUE, ModelSource, best_model, fingerprint, names_backbone, own_model
-from .calibrating import calibrate_if_due
-from .catalogue import Catalogue, Settings, create_catalogue, transaction
-from .items import Changes, Listing, Update
-from .own_model import replace_model, require_same_model, store_model, stored_model
+from ..._console import say, some
+from ..._data import Sample
+from ..._distributed import Processes
+from ..._embedding import Chunk, Runner, embed_samples, fit_to_collection
+from ..._errors import KSPDError
+from ..._files import delete, require_unused, write_text
+from ..._models import CATALOGUE, ModelSource, PooledNet, best_model, fingerprint, names_backbone
+from ..adding import Writer, model_to_build_with
+from ..calibrating import calibrate_if_due
+from ..catalogue import Settings
+from ..items import Listing
+from .catalogue import FolderCatalogue
+from .gallery import whole_gallery
+from .own_model import replace_model, store_model, stored_model
 from .presets import empty_index
+from .schema import FolderSettings
 from .snapshot import write_snapshot
+from .transactions import create_catalogue, transaction
 from .writing import LOCK, locked, sweep, writing
 
 _REQUEST = "request.json"
 _IMAGES_IN_A_COMMIT = 256
 
 
-class _Writer:
-    """The main process's part of a change. Its methods return only what can be sent to the others."""
-
-    catalogue: Catalogue
-    update: Update
-
-    def __init__(self, stack: ExitStack) -> None:
-        self.stack = stack
-
-    def begin(self, folder: Path) -> Settings:
-        self.catalogue = self.stack.enter_context(writing(folder))
-        return self.catalogue.settings
-
-    def plan(self, listing: Listing) -> list[Sample]:
-        self.update = Update(self.catalogue, listing)
-        if listing.vectors is None:
-            return self.update.plan()
-        require_same_model(listing.vectors, self.catalogue.settings.model)
-        for chunk in listing.vectors.chunks(self.catalogue.settings.dim):
-            self.update.put(*chunk)
-        return []
+def _staging_for(folder: Path) -> Path:
+    """The hidden folder in which an index is built, and which becomes `folder` when it is whole."""
+    if (place := folder.resolve()).is_mount():
+        raise KSPDError(f"{folder} is a mount point, which a finished index cannot replace. Name a folder inside it.")
+    return place.with_name(f".{place.name}.building")
 
 
-def add(
-    folder: Path, listing: Listing, prune: bool, processes: Processes, runner_of: Callable[[str], Runner]
-) -> Changes:
-    with ExitStack() as stack:
-        writer, skipped = _Writer(stack), list[str]()
-        model = processes.from_main(lambda: writer.begin(folder)).model
-        if pending := processes.from_main(lambda: writer.plan(listing)):
-            for chunk in embed_samples(runner_of(model), pending, skipped):
-                if processes.is_main:
-                    writer.update.put(*chunk)
+def _begin(staging: Path, folder: Path, model: PooledNet, preset: str) -> None:
+    name = store_model(model, staging)
+    create_catalogue(staging, FolderSettings(model=name, dim=model.embedding_size, preset=preset, home=str(folder)))
 
-        def finish() -> Changes:
-            if prune:
-                writer.update.prune()
-            writer.update.changes.skipped = skipped
-            labelled = listing.columns or any(sample.label for sample in listing.samples)
-            if writer.update.changes.added and not labelled and next(writer.catalogue.items("label > ''"), None):
-                warn("The new images have no label, so they name no query. Add them again with --label to give one.")
-            stack.close()
-            return writer.update.changes
 
-        return processes.from_main(finish)
+def _finish(catalogue: FolderCatalogue, folder: Path, stack: ExitStack) -> None:
+    """`stack` holds the transaction and the lock."""
+    write_snapshot(catalogue)
+    calibrate_if_due(catalogue, whole_gallery)
+    catalogue.commit()
+    sweep(catalogue.folder)
+    stack.close()
+    require_unused(folder)
+    if (place := folder.resolve()).is_dir():
+        place.rmdir()
+    catalogue.folder.rename(place)
+    delete(folder / _REQUEST)
 
 
 def _claim(staging: Path, request: dict[str, str], stack: ExitStack) -> str | None:
@@ -87,7 +71,7 @@ def _claim(staging: Path, request: dict[str, str], stack: ExitStack) -> str | No
     return None
 
 
-def _in_commits(chunks: Iterable[Chunk], catalogue: Catalogue) -> Iterator[Chunk]:
+def _in_commits(chunks: Iterable[Chunk], catalogue: FolderCatalogue) -> Iterator[Chunk]:
     committed = catalogue.settings.count
     for chunk in chunks:
         yield chunk
@@ -107,27 +91,18 @@ def build(
     """Build in a hidden folder beside `folder`, which a later call with the same DATA and MODEL goes on in."""
     remedy = ", or use `kspd index add`" if (folder / CATALOGUE).exists() else ""
     processes.from_main(lambda: require_unused(folder, remedy))
-    if (place := folder.resolve()).is_mount():
-        raise KSPDError(f"{folder} is a mount point, which a finished index cannot replace. Name a folder inside it.")
-    if listing.vectors is not None and image_size is not None:
-        raise KSPDError(f"{listing.vectors.file} holds vectors, which have no image size. Leave that out.")
-    model = best_model(source, image_size) if listing.vectors is None else own_model(source)
+    staging, model = _staging_for(folder), model_to_build_with(listing, source, image_size)
     empty_index(preset, len(listing.samples), model.embedding_size)
     request = {"data": repr(listing.source), "model": fingerprint(model)}
-    if listing.vectors is not None:
-        require_same_model(listing.vectors, f"model-{request['model']}")
-    staging = place.with_name(f".{place.name}.building")
 
     with ExitStack() as stack:
-        writer, known = _Writer(stack), dict[Path, np.ndarray]()
+        writer, known = Writer[FolderCatalogue](stack), dict[Path, np.ndarray]()
         begun = processes.from_main(lambda: _claim(staging, request, stack))
         runner = Runner.of(stored_model(staging, begun) if begun else model, processes)
 
         def begin() -> list[Sample]:
             if not begun:
-                create_catalogue(
-                    staging, Settings(store_model(model, staging), model.embedding_size, preset, str(folder))
-                )
+                _begin(staging, folder, model, preset)
                 write_text(staging / _REQUEST, json.dumps(request))
             writer.catalogue = stack.enter_context(transaction(staging))
             writer.catalogue.upgrade()
@@ -139,16 +114,7 @@ def build(
                 writer.update.prune(everything=True)
             if not writer.catalogue.settings.count:
                 raise KSPDError(f"None of the images in {listing.root} could be read, so no index was built.")
-            write_snapshot(writer.catalogue)
-            calibrate_if_due(writer.catalogue)
-            writer.catalogue.commit()
-            sweep(staging)
-            stack.close()
-            require_unused(folder)
-            if place.is_dir():
-                place.rmdir()
-            staging.rename(place)
-            delete(folder / _REQUEST)
+            _finish(writer.catalogue, folder, stack)
 
         say(f"Indexing {len(listing.samples):,} images.")
         try:
@@ -167,6 +133,25 @@ def build(
             raise
 
 
+@contextmanager
+def creating(folder: Path, like: Settings, model_of: Callable[[], PooledNet]) -> Iterator[FolderCatalogue]:
+    """See `Store.creating`."""
+    require_unused(folder)
+    staging, model = _staging_for(folder), model_of()
+    empty_index(like.preset, max(1, like.count), like.dim)
+    with ExitStack() as stack:
+        _claim(staging, {}, stack)
+        try:
+            _begin(staging, folder, model, like.preset)
+            catalogue = stack.enter_context(transaction(staging))
+            yield catalogue
+            _finish(catalogue, folder, stack)
+        except BaseException:
+            stack.close()
+            delete(staging)
+            raise
+
+
 def rebuild(
     folder: Path, source: ModelSource | None, preset: str | None, image_size: int | None, processes: Processes
 ) -> None:
@@ -174,8 +159,9 @@ def rebuild(
         raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
     model = None if source is None else best_model(source, image_size)
     with ExitStack() as stack:
-        writer = _Writer(stack)
-        settings = processes.from_main(lambda: writer.begin(folder))
+        writer = Writer[FolderCatalogue](stack)
+        processes.from_main(lambda: writer.begin(writing(folder)))
+        settings = processes.from_main(lambda: writer.catalogue.settings)
         settings.preset = preset or settings.preset
         empty_index(settings.preset, max(1, settings.count), model.embedding_size if model else settings.dim)
         if model is not None:
@@ -197,7 +183,7 @@ def rebuild(
         processes.from_main(finish)
 
 
-def _files_of(catalogue: Catalogue) -> dict[Path, int]:
+def _files_of(catalogue: FolderCatalogue) -> dict[Path, int]:
     rows = {item.file: item.row for item in catalogue.items()}
     _require_all([f"{path} has gone" for path in rows if not path.is_file()])
     return rows

@@ -8,8 +8,8 @@ from typing import Any
 
 import faiss
 
-from .._errors import KSPDError, unknown
-from .._files import shipped
+from ..._errors import KSPDError, unknown
+from ..._files import shipped
 
 AUTO = "auto"
 POINTS_IN_A_LIST = 39  # What FAISS wants for each centroid that it trains.

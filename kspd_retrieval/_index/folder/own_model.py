@@ -2,15 +2,11 @@
 
 from pathlib import Path
 
-from .._console import warn
-from .._embedding import VectorFile
-from .._errors import KSPDError
-from .._files import delete
-from .._models import PooledNet, fingerprint, load_model, save_model
-
-
-def model_name(model: PooledNet) -> str:
-    return f"model-{fingerprint(model)}"
+from ..._console import warn
+from ..._errors import KSPDError
+from ..._files import delete
+from ..._models import PooledNet, fingerprint, load_model, save_model
+from ..store import model_name
 
 
 def store_model(model: PooledNet, folder: Path) -> str:
@@ -26,14 +22,6 @@ def stored_model(folder: Path, name: str) -> PooledNet:
     if not name.endswith(fingerprint(model)):
         raise KSPDError(f"{folder / name} is damaged. Restore it, or run `kspd index rebuild --model MODEL`.")
     return model
-
-
-def require_same_model(file: VectorFile, name: str) -> None:
-    if f"model-{file.fingerprint}" != name:
-        raise KSPDError(
-            f"{file.file} was written by another model than the index's. Build with the --model that wrote it, "
-            "or embed again with the index itself as MODEL."
-        )
 
 
 def replace_model(model: PooledNet, folder: Path) -> str:

@@ -3,28 +3,19 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from .._search.neighbours import Found, merge, nearest, scan
-from .catalogue import Catalogue, locate
-from .results import Match, many
+from ..._search.neighbours import Found, merge, nearest, scan
+from ..catalogue import Ranking, first_of_each_label
+from ..results import Match, many
+from .catalogue import FolderCatalogue, locate
 from .snapshot import Snapshot, SnapshotInfo
 
 # Past this depth one exact pass over the catalogue is cheaper than asking FAISS again.
 _DEEPEST = 4096
 _CANDIDATES_AT_ONCE = 2**18
-
-
-class Ranking(NamedTuple):
-    """One query's matches, best first, and their rows."""
-
-    rows: list[int]
-    matches: list[Match]
-
-    def at(self, positions: Sequence[int] | np.ndarray) -> "Ranking":
-        return Ranking([self.rows[i] for i in positions], [self.matches[i] for i in positions])
 
 
 @dataclass(frozen=True)
@@ -44,7 +35,7 @@ class Searcher:
     revision: object = None
 
     @classmethod
-    def of(cls, catalogue: Catalogue, earlier: Self | None, gpus: bool) -> Self:
+    def of(cls, catalogue: FolderCatalogue, earlier: Self | None, gpus: bool) -> Self:
         """A searcher for this transaction, which reads only what `earlier` does not already hold."""
         settings = catalogue.settings
         info = SnapshotInfo(**settings.snapshot) if settings.snapshot else None
@@ -69,7 +60,7 @@ class Searcher:
         """Whether a deeper search begins with the same matches."""
         return self.snapshot is None or not (self.snapshot.info.parameters or self.snapshot.info.refine)
 
-    def _candidates(self, catalogue: Catalogue, queries: np.ndarray, depth: int) -> Found:
+    def _candidates(self, catalogue: FolderCatalogue, queries: np.ndarray, depth: int) -> Found:
         parts = [self.snapshot.search(catalogue, queries, depth)] if self.snapshot else []
         rows, vectors = self.added
         if len(rows):
@@ -79,7 +70,7 @@ class Searcher:
 
     def search(
         self,
-        catalogue: Catalogue,
+        catalogue: FolderCatalogue,
         queries: np.ndarray,
         k: int,
         among: np.ndarray | None = None,
@@ -116,7 +107,9 @@ class Searcher:
             depth *= 4
         return rankings
 
-    def _matches(self, catalogue: Catalogue, scores: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _matches(
+        self, catalogue: FolderCatalogue, scores: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """In the shape of `rows`: a match for each, and whether that row is alive."""
         matches, alive, scores = np.empty(rows.shape, object), np.zeros(rows.shape, bool), scores.clip(-1, 1)
 
@@ -136,19 +129,13 @@ class Searcher:
         return matches, alive
 
     def _rankings(
-        self, catalogue: Catalogue, scores: np.ndarray, rows: np.ndarray, k: int, one_per_label: bool
+        self, catalogue: FolderCatalogue, scores: np.ndarray, rows: np.ndarray, k: int, one_per_label: bool
     ) -> list[Ranking]:
         matches, alive = self._matches(catalogue, scores, rows)
         if alive[:, :k].all() and not one_per_label:
             return list(map(Ranking, rows[:, :k].tolist(), matches[:, :k].tolist()))
         each = zip(rows, matches, alive, strict=True)
         rankings = [Ranking(ranked[kept].tolist(), found[kept].tolist()) for ranked, found, kept in each]
-        return [ranking.at(_kept(ranking.matches, one_per_label)[:k]) for ranking in rankings]
-
-
-def _kept(matches: Sequence[Match], one_per_label: bool) -> list[int]:
-    """Every position, or with `one_per_label` only the first of each label."""
-    firsts: dict[object, int] = {}
-    for position, match in enumerate(matches):
-        firsts.setdefault(match.label if one_per_label and match.label is not None else position, position)
-    return list(firsts.values())
+        if one_per_label:
+            rankings = [ranking.at(first_of_each_label(ranking.matches)) for ranking in rankings]
+        return [Ranking(ranking.rows[:k], ranking.matches[:k]) for ranking in rankings]

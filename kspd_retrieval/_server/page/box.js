@@ -1,0 +1,87 @@
+// The box on the user's photograph. Its sides are shares of the picture's width and height.
+
+const SMALLEST_BOX = 0.04;
+const BOX_STEP = 0.04;
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+let box = null;
+let drag = null;
+
+function clamp(value, low, high) {
+  return Math.min(high, Math.max(low, value));
+}
+
+function showBox(next) {
+  box = next;
+  $("box").hidden = !box;
+  $("frame").classList.toggle("boxed", Boolean(box));
+  $("toggle-box").textContent = box ? "Use the whole picture" : "Draw a box";
+  $("box-help").textContent = box
+    ? "Drag to draw it again. The arrow keys move it, and resize it with Shift."
+    : "Drag across the picture to search for one part of it.";
+  if (!box) return;
+  const sides = [box.top, 1 - box.right, 1 - box.bottom, box.left];
+  $("box").style.inset = sides.map((share) => `${100 * share}%`).join(" ");
+}
+
+function chooseBox(next) {
+  showBox(next);
+  document.dispatchEvent(new Event("boxchange"));
+}
+
+/** As the server takes it, or null. */
+function boxInPixels() {
+  const { naturalWidth: width, naturalHeight: height } = $("photo");
+  return box && [box.left * width, box.top * height, box.right * width, box.bottom * height].map(Math.round).join();
+}
+
+function pointOf(event) {
+  const { x, y, width, height } = $("photo").getBoundingClientRect();
+  return { x: clamp((event.clientX - x) / width, 0, 1), y: clamp((event.clientY - y) / height, 0, 1) };
+}
+
+$("frame").onpointerdown = (event) => {
+  if (event.button !== 0) return;
+  drag = { start: pointOf(event), before: box };
+  $("frame").setPointerCapture(event.pointerId);
+};
+
+$("frame").onpointermove = (event) => {
+  if (!drag) return;
+  const [a, b] = [drag.start, pointOf(event)];
+  const isLargeEnough = Math.min(Math.abs(a.x - b.x), Math.abs(a.y - b.y)) >= SMALLEST_BOX;
+  const [left, right] = [Math.min(a.x, b.x), Math.max(a.x, b.x)];
+  const [top, bottom] = [Math.min(a.y, b.y), Math.max(a.y, b.y)];
+  showBox(isLargeEnough ? { left, top, right, bottom } : drag.before);
+};
+
+$("frame").onpointerup = () => {
+  if (drag && box !== drag.before) chooseBox(box);
+  drag = null;
+};
+
+$("frame").onpointercancel = () => {  // The finger was scrolling.
+  if (drag) showBox(drag.before);
+  drag = null;
+};
+
+$("toggle-box").onclick = () => {
+  chooseBox(box ? null : { left: 0.2, top: 0.2, right: 0.8, bottom: 0.8 });
+  if (box) $("box").focus();
+};
+
+$("box").onkeydown = (event) => {
+  if (!(event.key in ARROWS)) return;
+  event.preventDefault();
+  const { left, top, right, bottom } = box;
+  const [x, y] = ARROWS[event.key].map((direction) => direction * BOX_STEP);
+  if (event.shiftKey) {
+    showBox({ left, top, right: clamp(right + x, left + SMALLEST_BOX, 1), bottom: clamp(bottom + y, top + SMALLEST_BOX, 1) });
+  } else {
+    const [across, down] = [clamp(x, -left, 1 - right), clamp(y, -top, 1 - bottom)];
+    showBox({ left: left + across, top: top + down, right: right + across, bottom: bottom + down });
+  }
+};
+
+$("box").onkeyup = (event) => {
+  if (event.key in ARROWS) chooseBox(box);
+};

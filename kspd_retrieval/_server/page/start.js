@@ -1,0 +1,27 @@
+// Which view shows, and the index's size.
+
+async function showSize() {
+  try {
+    const { count, labels } = await callForJson("info");
+    $("size").textContent = `${counted(count, "image", "images")}, ${counted(labels, "class", "classes")}`;
+  } catch (error) {
+    $("size").textContent = error.message;
+  }
+}
+
+function showView() {
+  takeTokenFromLink();
+  const browsing = location.hash.startsWith("#classes");
+  $("search-view").hidden = browsing;
+  $("classes-view").hidden = !browsing;
+  $("to-search").ariaCurrent = browsing ? null : "page";
+  $("to-classes").ariaCurrent = browsing ? "page" : null;
+  browse();
+  if (browsing) $("browsing").focus();
+}
+
+setState($("search-state"), "The answer will show here.");
+window.onhashchange = showView;
+document.addEventListener("indexchange", showSize);
+showView();
+showSize();
