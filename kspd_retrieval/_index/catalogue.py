@@ -102,6 +102,10 @@ class Catalogue(ABC):
     def listed(self, label: str | None, after: int, limit: int) -> list[Item]:
         """The first items after the row `after`, in the order of their rows. With `label`, only that class's."""
 
+    def one_of_each(self, labels: Collection[str]) -> dict[str, str]:
+        """For each of the labels that has images, the id of one."""
+        return {label: item.id for label in labels for item in self.listed(label, -1, 1)}
+
     def all_items(self) -> Iterator[Item]:
         after = -1
         while items := self.listed(None, after, LOOK_AHEAD):

@@ -23,6 +23,7 @@ from .copies import Copy
 from .copying import copy_index
 from .describing import describe
 from .filters import Filter, Names, Where, as_names
+from .folder import FolderStore
 from .items import Changes, Listing, rows_to_remove
 from .labelled import Labelled
 from .queries import Box, Query, rereadable
@@ -162,8 +163,10 @@ class Index:
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
         """Copy the index to a new folder or collection, with no embedding, and return the copy."""
-        copied = type(self)(path, self._device, model=self._store.given_model)
-        copy_index(self._store, copied._store, preset)
+        store, copied = self._store, type(self)(path, self._device)
+        copy_index(store, copied._store, preset)
+        if not isinstance(copied._store, FolderStore):
+            copied._store.given_model = store.folder if isinstance(store, FolderStore) else store.given_model
         return copied
 
     def calibrate(

@@ -62,8 +62,13 @@ class Store(ABC, Generic[AnyCatalogue]):
         """Run `work` on the index as it is now. It may be run again, if a writer gets in its way."""
 
     @abstractmethod
-    def writing(self, bulk: bool = False) -> AbstractContextManager[AnyCatalogue]:
-        """A catalogue whose changes last once the block has ended. A `bulk` change has time for repairs."""
+    def writing(self, bulk: bool = False, patience: float | None = None) -> AbstractContextManager[AnyCatalogue]:
+        """A catalogue whose changes last once the block has ended.
+
+        Args:
+            bulk: Whether the change is a long one, which has time for repairs.
+            patience: The seconds to wait for another writer, in a store that allows only one.
+        """
 
     @abstractmethod
     def build(

@@ -55,10 +55,11 @@ def create_app(store: Store, access: Access, limits: Limits) -> FastAPI:
     async def page() -> Response:
         return page_response()
 
+    @app.head(HEALTH, include_in_schema=False)
     @app.get(HEALTH, tags=["operate"], responses=_documented(503))
     async def health() -> Health:
-        """Whether the index can be read. This needs no token."""
-        await service.read(lambda catalogue: None)
+        """Whether the index can be read, and the model is its own. This needs no token."""
+        await service.check_health()
         return Health(status="ok")
 
     @app.get("/metrics", tags=["operate"], response_class=Response, responses={200: {"content": {"text/plain": {}}}})

@@ -39,10 +39,9 @@ def browsing_routes(service: Service) -> APIRouter:
         def work(catalogue: Catalogue) -> Classes:
             sizes = catalogue.class_sizes()
             labels = sorted((label for label in sizes if wanted in label.casefold()), key=str.casefold)
-            page = []
-            for label in labels[offset : offset + limit]:
-                image = next((item.id for item in catalogue.listed(label, -1, 1)), None)
-                page.append(Class(label=label, count=sizes[label], image=image))
+            shown = labels[offset : offset + limit]
+            ids = catalogue.one_of_each(shown)
+            page = [Class(label=label, count=sizes[label], image=ids.get(label)) for label in shown]
             return Classes(total=len(labels), classes=page)
 
         return await service.read(work)

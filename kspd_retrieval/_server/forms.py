@@ -1,11 +1,11 @@
 """The fields of the routes that take a photograph."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import File, Form, UploadFile
+from fastapi import Depends, File, Form, Request, UploadFile
 
-from .._errors import RequestError
+from .._errors import RequestError, unknown
 from .._index import parse_box, parse_where
 from .service import Upload
 
@@ -16,6 +16,26 @@ BoxField = Annotated[
     str | None,
     Form(description="Use this part alone: LEFT,TOP,RIGHT,BOTTOM, in pixels of the upright picture.", max_length=200),
 ]
+
+
+def only_fields(*names: str) -> Any:
+    """A route's dependency. FastAPI would pass over a misspelt field, and over all but the last of a repeated one."""
+
+    async def check(request: Request) -> None:
+        form = await request.form()
+        for name in form:
+            if name not in names:
+                raise RequestError(str(unknown("field", name, names)))
+            if name not in ("where", "meta") and len(form.getlist(name)) > 1:
+                raise RequestError(f"The field {name} is given more than once. Send a request for each.")
+
+    return Depends(check)
+
+
+def read_id(id: str | None) -> str | None:
+    if id and (not id.strip().isprintable() or id.strip() in (".", "..")):
+        raise RequestError(f"The id {id!r} could not stand in a URL. Use printable characters, and not just dots.")
+    return id
 
 
 async def read_upload(image: UploadFile, box: str | None) -> Upload:

@@ -1,7 +1,7 @@
 """How the server says no: with a status, and one message that shows no path of its disk."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
@@ -27,6 +27,10 @@ def no_picture(id: str) -> HTTPException:
     return HTTPException(404, f"The server cannot read the file of the image {id!r}. Restore it where it was.")
 
 
+def _field_of(location: Sequence[str | int]) -> str:
+    return ".".join(part for part in location[1:] if isinstance(part, str)) or "The body"
+
+
 def explain_errors(app: FastAPI) -> None:
     @app.exception_handler(AnyHTTPException)
     async def _refused(_: Request, error: AnyHTTPException) -> JSONResponse:
@@ -34,7 +38,7 @@ def explain_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def _malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        problems = [f"{'.'.join(map(str, e['loc'][1:])) or 'the body'}: {e['msg']}." for e in error.errors()]
+        problems = [f"{_field_of(problem['loc'])}: {problem['msg']}." for problem in error.errors()]
         return refusal(422, " ".join([*problems, "/docs shows what this route takes."]))
 
     @app.exception_handler(RequestError)

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Form
 
 from .._index import Filter, Request
-from .forms import BoxField, ImageField, read_columns, read_upload
+from .forms import BoxField, ImageField, only_fields, read_columns, read_upload
 from .refusals import no_picture
 from .schemas import Answer, Candidate, Explanation, FoundImage, file_name
 from .service import Service
@@ -17,7 +17,7 @@ _WHERE = 'COLUMN=VALUE, which may be repeated, or JSON such as {"store": ["north
 def search_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["search"])
 
-    @routes.post("/query")
+    @routes.post("/query", dependencies=[only_fields("image", "k", "where", "box", "one_per_label")])
     async def query(
         image: ImageField,
         k: Annotated[int, Form(ge=1, le=MAX_K, description="How many matches.")] = 10,
@@ -38,7 +38,7 @@ def search_routes(service: Service) -> APIRouter:
             matches=list(map(FoundImage.of_match, result.matches)),
         )
 
-    @routes.post("/explain")
+    @routes.post("/explain", dependencies=[only_fields("image", "id", "box")])
     async def explain(
         image: ImageField, id: Annotated[str, Form(description="A stored image.")], box: BoxField = None
     ) -> Explanation:

@@ -1,6 +1,7 @@
 """What the routes do to an index: embed, search and change it, without blocking the event loop."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from .._distributed import share_of_cores
 from .._embedding import Runner
 from .._errors import KSPDError, RequestError
 from .._index import Answering, Box, Catalogue, Copy, Item, Request, Result, Store, crops
+from .._models import Tensors
 from .._reports import lit_uri
 from .._search import explain
 from .batching import Batcher
@@ -25,6 +27,8 @@ from .refusals import no_such_image
 T = TypeVar("T")
 _SEARCHED_AT_ONCE = 256
 _EXPLAINED_WIDTH = 640
+# A change that waits holds a place in the queue, which the searches need.
+_SECONDS_TO_BEGIN_A_CHANGE = 10
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ class _Embedding(NamedTuple):
 
 class _ModelChangedError(Exception):
     """The index got another model after the image was embedded."""
+
+
+def _vectors_of(runner: Runner, pixels: np.ndarray) -> np.ndarray:
+    inputs: Tensors = {"pixels": torch.from_numpy(pixels).to(runner.processes.device)}
+    found = runner.encode(inputs, ["embedding"])
+    if runner.gives_up_half(found):
+        found = runner.encode(inputs, ["embedding"])
+    return found["embedding"].cpu().numpy()
 
 
 def item_with(catalogue: Catalogue, id: str) -> Item:
@@ -80,11 +92,18 @@ class Service:
     async def read(self, work: Callable[[Catalogue], T]) -> T:
         return await asyncio.to_thread(self.store.read, work)
 
+    async def check_health(self) -> None:
+        await self.read(self._model_of)
+
     async def _write(self, change: Callable[[Catalogue], T]) -> T:
         """It returns once the change will outlast a kill."""
 
+        deadline = time.monotonic() + _SECONDS_TO_BEGIN_A_CHANGE
+
         def work() -> T:
-            with self.store.writing() as catalogue:
+            if (patience := deadline - time.monotonic()) <= 0:
+                raise KSPDError("A change was refused, since those before it took too long.")
+            with self.store.writing(patience=patience) as catalogue:
                 return change(catalogue)
 
         return await asyncio.wrap_future(self._writer.submit(work))
@@ -103,8 +122,7 @@ class Service:
         embeddings: dict[int, _Embedding] = {}
         for model in {model.name: model for model, _ in images}.values():
             positions = [i for i, (own, _) in enumerate(images) if own.name == model.name]
-            pixels = torch.from_numpy(np.stack([images[i][1] for i in positions])).to(model.runner.processes.device)
-            vectors = model.runner.encode({"pixels": pixels}, ["embedding"])["embedding"].cpu().numpy()
+            vectors = _vectors_of(model.runner, np.stack([images[i][1] for i in positions]))
             embeddings |= {i: _Embedding(model.name, vector) for i, vector in zip(positions, vectors, strict=True)}
             self._metrics.batches.observe(len(positions))
         return [embeddings[i] for i in range(len(images))]

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Form
 from fastapi.security import HTTPBearer
 
-from .forms import MAX_TEXT, BoxField, ImageField, read_meta, read_upload
+from .forms import MAX_TEXT, BoxField, ImageField, only_fields, read_id, read_meta, read_upload
 from .schemas import NewLabel, StoredImage
 from .service import Service
 
@@ -17,7 +17,7 @@ def teaching_routes(service: Service) -> APIRouter:
     # This only declares the token to OpenAPI. `Guard` has checked it before the body is read.
     routes = APIRouter(prefix="/v1", tags=["teach"], dependencies=[Depends(HTTPBearer(auto_error=False))])
 
-    @routes.post("/images", status_code=201)
+    @routes.post("/images", status_code=201, dependencies=[only_fields("image", "label", "id", "meta", "box")])
     async def add_image(
         image: ImageField,
         label: Annotated[str | None, Form(max_length=MAX_TEXT, description="A new class, or one that exists.")] = None,
@@ -26,7 +26,7 @@ def teaching_routes(service: Service) -> APIRouter:
         box: BoxField = None,
     ) -> StoredImage:
         """Add a photograph, of which the index keeps a copy. Sending the same file again only updates it."""
-        return StoredImage.of(await service.add(await read_upload(image, box), label, id, read_meta(meta)))
+        return StoredImage.of(await service.add(await read_upload(image, box), label, read_id(id), read_meta(meta)))
 
     @routes.patch("/images/{id:path}")
     async def correct_label(id: str, change: NewLabel) -> StoredImage:

@@ -12,6 +12,7 @@ import kspd_retrieval as kr
 from kspd_retrieval._index.milvus import class_records, gallery
 from kspd_retrieval._index.milvus.class_records import ClassRecords
 from kspd_retrieval._index.milvus.collection import Collection
+from kspd_retrieval._index.milvus.images import Images
 from kspd_retrieval._index.milvus.layout import IMAGES, fact_row, tag
 from tests.index.vectors import around, contents, vectors_of
 from tests.launching import free_port
@@ -84,6 +85,44 @@ def test_another_program_s_collection_is_left_alone(milvus, address, write, mode
     with pytest.raises(kr.KSPDError, match="kspd did not make"):
         kr.Index.build(address, write(tmp_path / "v.npz", range(9)), model_folder)
     assert client.has_collection(name)
+
+
+def test_a_collection_whose_vector_index_is_being_replaced_is_left_alone(
+    index, milvus, address, model_folder, tmp_path
+):
+    client, name = MilvusClient(f"http://127.0.0.1:{milvus.port}"), address.rpartition("/")[2]
+    client.release_collection(name)
+    client.drop_index(name, *client.list_indexes(name))
+    with pytest.raises(kr.KSPDError, match="no vector index"):
+        kr.Index.build(address, tmp_path / "first.npz", model_folder)
+    client.create_index(name, client.prepare_index_params("vector", index_type="FLAT", metric_type="IP"))
+    assert len(kr.Index.open(address)) == 70
+
+
+def test_a_build_that_another_overtakes_sends_nothing_more(address, write, model_folder, tmp_path, monkeypatch):
+    send = Images.send
+
+    def overtaken(self):
+        monkeypatch.setattr(Images, "send", send)
+        kr.Index.build(address, write(tmp_path / "second.npz", range(5)), model_folder)
+        send(self)
+
+    monkeypatch.setattr(Images, "send", overtaken)
+    with pytest.raises(kr.KSPDError, match="Another command"):
+        kr.Index.build(address, write(tmp_path / "first.npz", range(10, 20)), model_folder)
+    assert contents(kr.Index.open(address)) == set(range(5))
+
+
+def test_a_long_change_undoes_nothing_that_others_did_meanwhile(index, address, write, tmp_path):
+    with index._store.writing() as catalogue:
+        for number in (0, 1):
+            (item,) = catalogue.find("path", f"/photos/{number}.jpg".encode())
+            catalogue.update(item, item._replace(meta='{"seen": "yes"}'))
+        other = kr.Index.open(address)
+        other.add(write(tmp_path / "corrected.npz", [0], labels=["corrected"]))
+        other.remove("/photos/1.jpg")
+    (match,) = index.query(vectors_of([0])[0], where={"seen": "yes"}).matches
+    assert (match.label, len(index), sums_of(address)["corrected"][0]) == ("corrected", 69, 1)
 
 
 def test_what_milvus_cannot_hold_or_do_is_refused(index, address, monkeypatch):

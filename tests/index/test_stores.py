@@ -47,6 +47,10 @@ def test_a_search_finds_what_numpy_finds(numbered):
         assert [match.score for match in result.matches] == pytest.approx(vectors_of(numbers) @ query, abs=1e-5)
         assert [(m.label, m.meta) for m in result.matches] == [(label_of(n), {"third": str(n % 3)}) for n in numbers]
     assert contents(numbered) == set(range(600))
+    ids = numbered._store.read(lambda catalogue: catalogue.one_of_each(["label2", "absent"]))
+    assert [(label, numbered.query(queries[0], where={"id": id}).label) for label, id in ids.items()] == [
+        ("label2",) * 2
+    ]
     assert [numbered.info()[key] for key in ("count", "labels", "dim", "preset")] == [600, 7, 16, "exact"]
 
 

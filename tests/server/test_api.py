@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import kspd_retrieval as kr
+from kspd_retrieval._index.folder.writing import locked
 from tests.serving import AUTHORIZED, Server, jpeg
 
 
@@ -62,6 +63,7 @@ def test_teaching_correcting_and_removing(server):
     assert server.http.patch(path, json={"label": " other "}, headers=AUTHORIZED).json()["label"] == "other"
     assert server.query(jpeg(7)).json()["label"] == "other"
     assert [server.http.delete(path, headers=AUTHORIZED).status_code for _ in range(2)] == [200, 404]
+    assert [server.add(jpeg(7), id=id).status_code for id in ("a\nb", "..")] == [422, 422]
     assert server.http.get("/v1/info").json()["count"] == 36
 
 
@@ -93,11 +95,13 @@ def test_an_explanation_is_two_large_pictures(server):
         (jpeg(0), {"k": 0}, "k: Input should be greater"),
         (jpeg(0), {"box": "1,2,3"}, "LEFT,TOP,RIGHT,BOTTOM"),
         (jpeg(0), {"box": "500,500,600,600"}, "holds none of this 80 x 72"),
+        (jpeg(0), {"wehre": "store=north"}, "Did you mean 'where'"),
+        (jpeg(0), {"k": [1, 2]}, "more than once"),
         (jpeg(0), {"where": "north"}, "COLUMN=VALUE"),
         (jpeg(0), {"where": json.dumps({"store": "\ud800"})}, "COLUMN=VALUE"),
         (jpeg(0), {"where": "stoer=north"}, "Did you mean 'store'"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_mistake_gets_422_with_its_cause(server, content, fields, message):
     response = server.query(content, **fields)
@@ -105,8 +109,16 @@ def test_a_mistake_gets_422_with_its_cause(server, content, fields, message):
     assert message in response.json()["detail"]
 
 
-def test_it_follows_other_processes_and_keeps_its_paths_to_itself(folder, model_folder, tmp_path):
-    with Server(folder) as server:
+@pytest.mark.slow
+def test_changes_give_up_together_while_another_process_writes(server, shared_folder):
+    with locked(shared_folder), ThreadPoolExecutor(8) as pool:
+        adds = [pool.submit(server.add, jpeg(n)) for n in range(8)]
+        assert server.query(jpeg(0)).status_code == 200
+        assert [add.result().status_code for add in adds] == [503] * 8
+
+
+def test_it_follows_other_processes_and_keeps_its_paths_to_itself(folder, run, model_folder, tmp_path):
+    with Server(folder, "--model", run) as server:
         index = kr.Index.open(folder)
         id = index.add_image(jpeg(8), "from elsewhere")
         assert server.query(jpeg(8)).json()["label"] == "from elsewhere"

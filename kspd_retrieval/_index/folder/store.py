@@ -72,8 +72,8 @@ class FolderStore(Store[FolderCatalogue]):
                         "with --model if the model is what is missing."
                     ) from None
 
-    def writing(self, bulk: bool = False) -> AbstractContextManager[FolderCatalogue]:
-        return writing(self.folder)
+    def writing(self, bulk: bool = False, patience: float | None = None) -> AbstractContextManager[FolderCatalogue]:
+        return writing(self.folder, patience)
 
     def build(
         self, listing: Listing, model: ModelSource | None, preset: str, image_size: int | None, processes: Processes
@@ -94,7 +94,7 @@ class FolderStore(Store[FolderCatalogue]):
 
     def gallery(self, catalogue: FolderCatalogue, only: Filter | None = None) -> FolderGallery:
         with self._lock:
-            searcher = self._searcher = Searcher.of(catalogue, self._searcher, gpus=self.device != "cpu")
+            searcher = self._searcher = Searcher.of(catalogue, self._searcher, Processes.single(self.device).device)
         return FolderGallery(searcher, rows_that_pass(catalogue, only) if only else None)
 
     def whole(self, catalogue: FolderCatalogue) -> Selection:
@@ -110,7 +110,10 @@ class FolderStore(Store[FolderCatalogue]):
         return {"preset": snapshot["preset"], "recall": snapshot["recall"]}
 
     def load_model(self, name: str) -> PooledNet:
-        return stored_model(self.folder, name) if self.given_model is None else self.checked_given_model(name)
+        if self.given_model is not None:  # Only once, since a rebuild may bring another.
+            self.checked_given_model(name)
+            self.given_model = None
+        return stored_model(self.folder, name)
 
     def check_model(self, name: str) -> None:
         self.runner(name)

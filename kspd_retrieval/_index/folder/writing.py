@@ -96,9 +96,9 @@ def sweep(folder: Path, copies: bool = False) -> None:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[FolderCatalogue]:
+def writing(folder: Path, patience: float | None = None) -> Iterator[FolderCatalogue]:
     require_index(folder)
-    with locked(folder):
+    with locked(folder) if patience is None else locked(folder, patience):
         spare_copies = True
         try:
             with transaction(folder) as catalogue:

@@ -60,14 +60,22 @@ class MilvusCatalogue(Catalogue):
             uncalibrated=facts.get("revision", {}).get("uncalibrated", 0),
         )
         self.classes = ClassRecords(collection, self.settings.dim)
-        self._images = Images(collection, self.classes, self.settings.dim)
+        self._images = Images(collection, self.classes, self.settings.dim, self.require_claim)
         self._new_damping: np.ndarray | None = None
+
+    def require_claim(self) -> None:
+        """A build stops if another has taken its collection over, or their vectors would mix."""
+        ours = self._facts["settings"]
+        if not ours.get("finished") and read_facts(self.collection).get("settings") != ours:
+            raise KSPDError(f"Another command has begun to build {self.collection.address}. Choose another name.")
 
     @property
     def revision(self) -> object:
         return self._facts.get("revision")
 
     def look_ahead(self, key: Key, values: Iterable[str | bytes | None]) -> None:
+        if key == "path":  # With these a new batch of images begins.
+            self._images.make_room()
         self._images.fetch([tag(key, value) for value in values if value is not None])
 
     def find(self, key: Key, value: str | bytes | None) -> Iterator[Item]:
@@ -84,6 +92,15 @@ class MilvusCatalogue(Catalogue):
     def listed(self, label: str | None, after: int, limit: int) -> list[Item]:
         of_class = "" if label is None else f" and {has_tag([tag('label', label)])}"
         return self._items(f"row > {after}{of_class}", limit)
+
+    def one_of_each(self, labels: Many[str]) -> dict[str, str]:
+        ids: dict[str, str] = {}
+        while missing := [tag("label", label) for label in labels if label not in ids]:
+            found = self.collection.some(IMAGES, has_tag(missing), ["id", "label"], _IMAGES_FOR_VALUES)
+            if not (new := {record["label"]: record["id"] for record in found if record["label"] not in ids}):
+                break
+            ids |= new
+        return ids
 
     def entries(self, rows: np.ndarray) -> dict[int, Entry]:
         items = map(item_of, self.collection.get(IMAGES, rows[rows >= 0].tolist(), ITEM_FIELDS))
@@ -125,7 +142,8 @@ class MilvusCatalogue(Catalogue):
         return self._details_of("trained")
 
     def columns(self) -> list[str]:
-        return [name for name in sorted(self._details_of("column")) if self._items(has_tag([column_tag(name)]), 1)]
+        names = sorted(self._details_of("column"))
+        return [name for name in names if self.collection.some(IMAGES, has_tag([column_tag(name)]), ["row"], 1)]
 
     def values_of(self, column: str) -> set[str]:
         if column == "label":
@@ -156,12 +174,8 @@ class MilvusCatalogue(Catalogue):
         self._insert(item._replace(path=path, source=COPIES.encode()), vector, as_picture(content))
 
     def update(self, old: Item, new: Item) -> None:
-        """Milvus replaces a record whole. One that another writer has just removed stays removed."""
-        for record in self._images.records([old.row], ["vector", "picture"]):
-            self._images.remove([old.row])
-            picture = record["picture"] if self.is_copy(new) else ""
-            self._images.put(new, np.asarray(record["vector"], np.float32), picture)
-            self.settings.uncalibrated += new.label != old.label
+        self._images.edit(old, new)
+        self.settings.uncalibrated += new.label != old.label
 
     def delete(self, rows: Many[int]) -> None:
         removed = self._images.remove(rows)

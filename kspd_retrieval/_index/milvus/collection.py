@@ -62,7 +62,9 @@ class Collection:
             # The threads that waited for a failed attempt do not each make their own.
             if self._failure and time.monotonic() < self._failure[0] + _SECONDS_BETWEEN_TRIES:
                 raise KSPDError(self._failure[1])
-            scheme = "https" if os.environ.get("MILVUS_TLS") == "1" else "http"
+            if (tls := os.environ.get("MILVUS_TLS") or "0") not in ("0", "1"):
+                raise KSPDError(f"MILVUS_TLS is {tls!r}. Set it to 1 for TLS, or to 0.")
+            scheme = "https" if tls == "1" else "http"
             login = {"token": os.environ.get("MILVUS_TOKEN", ""), "db_name": os.environ.get("MILVUS_DATABASE", "")}
             options = {"timeout": _SECONDS_TO_CONNECT, "dedicated": True, "grpc_options": _OWN_CHANNEL}
             try:
@@ -82,6 +84,8 @@ class Collection:
                 if not client.has_collection(self.name, timeout=_SECONDS_TO_ANSWER):
                     raise KSPDError(f"{self.address} does not exist. Make it with `kspd index build` or `index copy`.")
                 self._require_ours(client)
+                if not client.list_indexes(self.name, timeout=_SECONDS_TO_ANSWER):
+                    raise KSPDError(f"{self.address} has no vector index. Give it one in Milvus, or drop it there.")
                 if client.get_load_state(self.name, timeout=_SECONDS_TO_ANSWER)["state"] != LoadState.Loaded:
                     client.load_collection(self.name, timeout=_SECONDS_TO_LOAD)
                 self._is_loaded = True
@@ -100,12 +104,6 @@ class Collection:
     def exists(self) -> bool:
         with self._calling(loaded=False) as client:
             return client.has_collection(self.name, timeout=_SECONDS_TO_ANSWER)
-
-    def is_prepared(self) -> bool:
-        """Whether `create` has run to its end on this collection, which must exist."""
-        with self._calling(loaded=False) as client:
-            self._require_ours(client)
-            return bool(client.list_indexes(self.name, timeout=_SECONDS_TO_ANSWER))
 
     def create(self, dim: int, index: dict[str, Any]) -> None:
         """`index` describes the vector index."""
@@ -142,15 +140,23 @@ class Collection:
     def query(
         self, partition: str, condition: str, fields: list[str], dim: int = 1, limit: int | None = None
     ) -> list[Record]:
-        """In the order of their rows, a page at a time, since a plain query gives 16,384 records at most."""
-        found: list[Record] = []
+        """The records that meet the condition, in the order of their rows. With `limit`, the first so many."""
         size = _records_at_once(dim)
-        with self._calling() as client:
+        found = self.some(partition, condition, fields, size)
+        if len(found) < size:
+            return sorted(found, key=lambda record: record["row"])[:limit]
+        found, size = [], min(size, limit or size)
+        with self._calling() as client:  # An iterator has no limit on the count, but costs three calls more.
             pages = client.query_iterator(self.name, size, limit or -1, condition, fields, **self._reading(partition))
             while page := pages.next():
                 found += page
             pages.close()
         return found
+
+    def some(self, partition: str, condition: str, fields: list[str], limit: int) -> list[Record]:
+        """Any `limit` of the records that meet the condition, in one call."""
+        with self._calling() as client:
+            return list(client.query(self.name, condition, fields, limit=limit, **self._reading(partition)))
 
     def search(self, queries: np.ndarray, condition: str, k: int, parameters: dict[str, int]) -> list[list[Any]]:
         """Each query's hits among the images, best first."""

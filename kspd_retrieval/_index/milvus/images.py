@@ -3,8 +3,8 @@
 import base64
 import io
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from collections.abc import Collection as Rows
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from .layout import (
 
 _SENT_AT_ONCE, _MOST_REMEMBERED = 500, 20_000
 _PICTURE_SIDE = 512
+_REST = ["vector", "picture"]  # Of a record, beside what its item has.
 
 
 def as_picture(content: bytes) -> str:
@@ -41,18 +42,37 @@ def as_picture(content: bytes) -> str:
         side = side * 3 // 4
 
 
-class Images:
-    """What it finds includes the changes that it has not sent yet."""
+def _with_changes(current: Item, old: Item, new: Item) -> Item:
+    """`current`, with the fields in which `new` differs from `old`. So another writer's changes to the rest stay."""
+    fields = zip(current, old, new, strict=True)
+    return Item._make(now if before == after else after for now, before, after in fields)
 
-    def __init__(self, collection: Collection, classes: ClassRecords, dim: int) -> None:
-        self._collection, self._classes, self._dim = collection, classes, dim
+
+class Images:
+    """What it finds includes the changes that it has not sent yet.
+
+    Args:
+        require_claim: Raises if nothing may be sent any more.
+    """
+
+    def __init__(
+        self, collection: Collection, classes: ClassRecords, dim: int, require_claim: Callable[[], None]
+    ) -> None:
+        self._collection, self._classes, self._dim, self._require_claim = collection, classes, dim, require_claim
+        self._unsent: dict[int, Record | None] = {}  # None removes the row.
+        self._edited: dict[int, tuple[Item, Item]] = {}  # As each was read, and as it should be.
+        self.has_sent = False
+        self._forget_all()
+
+    def _forget_all(self) -> None:
         self._items: dict[int, Item] = {}
         self._rows_with: dict[int, set[int]] = defaultdict(set)
         self._asked: set[int] = set()  # The tags for which `_rows_with` is complete.
-        self._unsent: dict[int, Record | None] = {}  # None removes the row.
-        self._labels: set[str | None] = set()  # Those whose classes the unsent changes alter.
-        self._columns: set[str] = set()
-        self.has_sent = False
+
+    def make_room(self, most: int = _MOST_REMEMBERED) -> None:
+        if len(self._asked) + len(self._items) > most:
+            self.send()
+            self._forget_all()
 
     def _remember(self, item: Item) -> None:
         self._forget(item.row)
@@ -67,13 +87,10 @@ class Images:
 
     def _learn(self, records: Iterable[Record]) -> None:
         for record in records:
-            if record["row"] not in self._unsent:
+            if record["row"] not in self._unsent and record["row"] not in self._edited:
                 self._remember(item_of(record))
 
     def fetch(self, tags: Iterable[int]) -> None:
-        if len(self._asked) + len(self._items) > _MOST_REMEMBERED:
-            self.send()
-            self._items, self._rows_with, self._asked = {}, defaultdict(set), set()
         if new := set(tags) - self._asked:
             self._learn(self._collection.query(IMAGES, has_tag(new), ITEM_FIELDS))
             self._asked |= new
@@ -94,30 +111,55 @@ class Images:
         record = image_record(item, vector, picture)
         if (old := self._items.get(item.row)) and old.id != item.id:
             raise RequestError(f"The ids {item.id!r} and {old.id!r} happen to have one hash. Change either.")
+        self._edited.pop(item.row, None)
         self._unsent[item.row] = record
-        self._labels.add(item.label)
-        self._columns.update(item.columns)
         self._remember(item)
-        if len(self._unsent) >= _SENT_AT_ONCE:
-            self.send()
+        self._send_if_full()
+
+    def edit(self, old: Item, new: Item) -> None:
+        """Milvus replaces a record whole, so the rest of it is read when this is sent."""
+        if new.id != old.id or old.row in self._unsent:
+            for record in self.records([old.row], _REST):
+                self.remove([old.row])
+                self.put(new, np.asarray(record["vector"], np.float32), record["picture"])
+            return
+        image_record(new, np.empty(0), "")  # What does not fit is refused now.
+        self._edited[old.row] = self._edited.get(old.row, [old])[0], new
+        self._remember(new)
+        self._send_if_full()
 
     def remove(self, rows: Rows[int]) -> int:
         """Returns how many there were. Nothing is sent here, so an image that is put back is never missing."""
         self._learn(self._collection.get(IMAGES, [row for row in rows if row not in self._items], ITEM_FIELDS))
-        found = [self._items[row] for row in set(rows) if row in self._items]
-        for item in found:
-            self._unsent[item.row] = None
-            self._labels.add(item.label)
-            self._forget(item.row)
+        found = set(rows) & self._items.keys()
+        for row in found:
+            self._edited.pop(row, None)
+            self._unsent[row] = None
+            self._forget(row)
         return len(found)
 
+    def _send_if_full(self) -> None:
+        if len(self._unsent) + len(self._edited) >= _SENT_AT_ONCE:
+            self.send()
+            self.make_room(2 * _MOST_REMEMBERED)  # For a writer that never looks ahead.
+
     def send(self) -> None:
-        if not self._unsent:
+        """The stored records are read again first, since another writer may have changed or removed them."""
+        if not (self._unsent or self._edited):
             return
+        self._require_claim()
+        labels = {record["label"] for record in self._collection.get(IMAGES, self._unsent, ["label"])}
+        records = list(filter(None, self._unsent.values()))
+        labels.update(record["label"] for record in records)
+        for stored in self._collection.get(IMAGES, self._edited, [*ITEM_FIELDS, *_REST], self._dim):
+            item = _with_changes(item_of(stored), *self._edited[stored["row"]])
+            records.append(image_record(item, np.asarray(stored["vector"], np.float32), stored["picture"]))
+            labels.update([stored["label"], item.label or ""])
+        names = {name for record in records for name in item_of(record).columns}
+
         self.has_sent = True
-        self._classes.note([label for label in self._labels if label is not None])
-        columns = [fact_record("column", [name], name, np.zeros(self._dim)) for name in self._columns]
-        self._collection.upsert(FACTS, columns)
-        self._collection.upsert(IMAGES, [record for record in self._unsent.values() if record])
+        self._classes.note(labels - {""})
+        self._collection.upsert(FACTS, [fact_record("column", [name], name, np.zeros(self._dim)) for name in names])
+        self._collection.upsert(IMAGES, records)
         self._collection.delete(IMAGES, [row for row, record in self._unsent.items() if record is None])
-        self._unsent, self._labels, self._columns = {}, set(), set()
+        self._unsent, self._edited = {}, {}

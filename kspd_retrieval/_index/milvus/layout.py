@@ -84,7 +84,9 @@ def image_record(item: Item, vector: np.ndarray, picture: str) -> Record:
     """`picture` is a JPEG in base64, or empty."""
     details = {"path": str(item.file), "meta": item.columns, "stamp": item.stamp, "digest": item.digest}
     details["source"] = os.fsdecode(item.source)
-    texts = {"id": item.id, "label": item.label or "", "details": json.dumps(details)}
+    # A file's name need not be Unicode. JSON reads the escape for such a character back as it was.
+    encoded = json.dumps(details, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    texts = {"id": item.id, "label": item.label or "", "details": encoded}
     tags = sorted(tags_of(item))
     for field, text in texts.items():
         if len(text.encode()) > MAX_BYTES[field]:

@@ -1,5 +1,6 @@
 """An index in a Milvus collection: making it, reading it and changing it."""
 
+import uuid
 from collections.abc import Callable, Iterator
 from collections.abc import Collection as Many
 from contextlib import contextmanager, suppress
@@ -67,13 +68,14 @@ class MilvusStore(Store[MilvusCatalogue]):
             catalogue.send()
         except BaseException:
             with suppress(KSPDError):  # What was sent stays, so its classes must follow.
+                catalogue.require_claim()
                 catalogue.publish()
             raise
         calibrate_if_due(catalogue, MilvusGallery.of)
         catalogue.publish()
 
     @contextmanager
-    def writing(self, bulk: bool = False) -> Iterator[MilvusCatalogue]:
+    def writing(self, bulk: bool = False, patience: float | None = None) -> Iterator[MilvusCatalogue]:
         catalogue = self._finished()
         catalogue.classes.adopt_notes(None if bulk else _NOTES_ADOPTED, any_age=bulk)
         with self._changing(catalogue):
@@ -83,7 +85,7 @@ class MilvusStore(Store[MilvusCatalogue]):
         """Returns what an interrupted build or copy has left."""
         if not self._collection.exists():
             return {}
-        facts = read_facts(self._collection) if self._collection.is_prepared() else {}
+        facts = read_facts(self._collection)
         if facts.get("settings", {}).get("finished"):
             raise KSPDError(f"{self.name} already exists. Choose another name, or use `kspd index add`.")
         return facts
@@ -94,20 +96,22 @@ class MilvusStore(Store[MilvusCatalogue]):
         settings, zeros = settings | {"format_version": FORMAT_VERSION}, np.zeros(settings["dim"])
         if settings["dim"] > MAX_DIM:
             raise KSPDError(f"Milvus takes vectors of up to {MAX_DIM:,} values. Train with a smaller model.embed_dim.")
-        facts = self._require_unfinished()
-        if facts.get("settings") == settings and settings["data"] is not None:
+        begun = self._require_unfinished().get("settings", {})
+        if settings.items() <= begun.items() and settings["data"] is not None:
             say("Going on with an interrupted build.")
         else:
             if self._collection.exists():
                 self._collection.drop()
             self._collection.create(settings["dim"], _INDEXES[settings["preset"]])
-            records = [fact_record("trained", [label], label, zeros) for label in trained]
-            self._collection.upsert(FACTS, [*records, fact_record("settings", [], settings, zeros)])
+            self._collection.upsert(FACTS, [fact_record("trained", [label], label, zeros) for label in trained])
+        settings["claim"] = uuid.uuid4().hex
+        self._collection.upsert(FACTS, [fact_record("settings", [], settings, zeros)])
         self._counted = None
-        catalogue = self._catalogue(read_facts(self._collection))
+        catalogue = self._catalogue(read_facts(self._collection) | {"settings": settings})
         catalogue.classes.adopt_notes(None, any_age=True)
         with self._changing(catalogue):
             yield catalogue
+        catalogue.require_claim()
         if settings["data"] is not None and not catalogue.settings.count:
             self._collection.drop()
             raise KSPDError("None of the images could be read, so no index was built.")
