@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 MILVUS = $(VENV)/milvus-lite
 
-.PHONY: demo test test-slow test-training lint
+.PHONY: demo test test-slow test-training lint gpu-report
 
 demo: $(VENV)/.installed
 	$(BIN)/kspd demo
@@ -17,6 +17,10 @@ test-slow: $(VENV)/.installed $(MILVUS)/.installed
 test-training: $(VENV)/.installed
 	$(BIN)/pytest tests/training tests/release/test_growth.py
 	$(BIN)/pytest -m slow tests/training/test_versions.py
+
+# It installs nothing. It takes this project's environment if there is one, and otherwise the one that is active.
+gpu-report:
+	@$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_report $(OPTIONS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

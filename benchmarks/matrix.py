@@ -44,8 +44,10 @@ def newton_schulz(K: Tensor, steps: int) -> Tensor:
     return Y * trace.sqrt()
 
 
-def roots() -> dict[str, Root]:
-    found = {f"ours, {solver}": partial(kr.matrix_power, alpha=0.5, solver=solver) for solver in ("eigh", "matmul")}
+def roots(device: torch.device) -> dict[str, Root]:
+    """On a GPU, `auto` is the fused solver unless a warning says otherwise."""
+    solvers = ("eigh", "matmul") if device.type == "cpu" else ("auto", "matmul", "eigh")
+    found = {f"ours, {solver}": partial(kr.matrix_power, alpha=0.5, solver=solver) for solver in solvers}
     found |= {"autograd through eigh": through_eigh}
     found |= {f"Newton-Schulz, {steps} steps": partial(newton_schulz, steps=steps) for steps in (5, 15)}
     if importlib.util.find_spec("spd_learn") is None:
@@ -57,12 +59,13 @@ def roots() -> dict[str, Root]:
 
 
 def real_maps(photos: Path, pretrained: bool) -> list[Tensor]:
-    """ResNet-18's last two maps, of 256 and 512 channels."""
+    """ResNet-18's last two maps, of 256 and 512 channels, and 128 maps of the default head's 128 channels."""
     net = timm.create_model("resnet18", pretrained=pretrained, features_only=True, out_indices=(3, 4)).eval()
     files, transform = sorted(photos.rglob("*.jpg")), timm.data.create_transform(SIZE)
     images = [transform(Image.open(files[i * len(files) // BATCH]).convert("RGB")) for i in range(BATCH)]
     with torch.no_grad():
-        return net(torch.stack(images))
+        earlier, last = net(torch.stack(images))
+    return [torch.cat([*earlier[:, :, ::2, ::2].split(128, 1), *last.split(128, 1)] * 2)[:128], earlier, last]
 
 
 def kernels(maps: Tensor) -> Tensor:
@@ -84,27 +87,27 @@ def errors(function: Root, exact: Root, K: Tensor, weights: Tensor) -> list[floa
 
 
 def against_peers(maps: Tensor, rounds: int) -> Iterator[list[object]]:
-    K, device, peers = kernels(maps), maps.device, roots()
+    K, device, peers = kernels(maps), maps.device, roots(maps.device)
     weights = torch.randn_like(K)
     weights = weights + weights.mT
     work = {name: partial(both_passes, root, K, weights) for name, root in peers.items()}
     pool = kr.KSPDPool(maps.shape[1]).to(device)
-    work["the whole KSPDPool"] = partial(both_passes, pool, maps, torch.randn(BATCH, pool.out_features, device=device))
+    work["the whole KSPDPool"] = partial(both_passes, pool, maps, torch.randn(len(K), pool.out_features, device=device))
     memory = {name: peak_megabytes(one, device) for name, one in work.items()}
     times = interleaved(work, rounds, device)
-    ours = times["ours, eigh" if device.type == "cpu" else "ours, matmul"]
+    ours = next(iter(times.values()))
     for name, time in times.items():
         wrong = (
             [f"{e:.0e}" for e in errors(peers[name], peers["ours, eigh"], K, weights)] if name in peers else ["", ""]
         )
-        yield [name, f"{1000 * time:.1f}", f"{time / ours:.2f}", f"{memory[name]:.0f}", *wrong]
+        yield [name, f"{1000 * time:.2f}", f"{time / ours:.2f}", f"{memory[name]:.0f}", *wrong]
 
 
-def matmul_errors(K: Tensor) -> Iterator[list[object]]:
-    weights = torch.randn_like(K)
+def ladder_errors(K: Tensor) -> Iterator[list[object]]:
+    weights, solver = torch.randn_like(K), "auto" if K.is_cuda else "matmul"
     for alpha in (0.1, 0.25, 0.5, 0.75, 1.0, None):
         function = kr.matrix_log if alpha is None else partial(kr.matrix_power, alpha=alpha)
-        found = errors(partial(function, solver="matmul"), partial(function, solver="eigh"), K, weights)
+        found = errors(partial(function, solver=solver), partial(function, solver="eigh"), K, weights)
         yield [alpha or "log", *(f"{error:.1e}" for error in found)]
 
 
@@ -118,7 +121,7 @@ def share_of_a_vgg_step(device: torch.device, rounds: int) -> float:
             logits = model(x)
         logits.sum().backward()
 
-    times = interleaved({"step": step, "root": partial(both_passes, roots()["ours, matmul"], K, K)}, rounds, device)
+    times = interleaved({"step": step, "root": partial(both_passes, roots(device)["ours, auto"], K, K)}, rounds, device)
     return times["root"] / times["step"]
 
 
@@ -130,11 +133,12 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true", help="for a machine that cannot download any")
     arguments = parser.parse_args()
     torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = True  # For Newton-Schulz, as its users run it. Ours keep their precision.
     for maps in real_maps(arguments.photos, not arguments.random_weights):
         maps = maps.to(arguments.device)
-        header = [f"d = {maps.shape[1]}", "ms", "times ours", "peak MB", "value error", "gradient error"]
+        header = [f"{len(maps)} of d = {maps.shape[1]}", "ms", "times ours", "peak MB", "value error", "gradient error"]
         print_table(header, against_peers(maps, arguments.rounds))
-    print_table(["matmul in fp32, α", "value error", "gradient error"], matmul_errors(kernels(maps[::4])))
+    print_table(["the GPU's solver, at α", "value error", "gradient error"], ladder_errors(kernels(maps[::4])))
     if arguments.device.type == "cuda":
         print(f"\nThe root is {share_of_a_vgg_step(arguments.device, arguments.rounds):.0%} of a VGG-16 step.")
 

@@ -1,4 +1,4 @@
-"""From JPEG files to embeddings, and a training epoch: ResNet-50 under KSPD against a plain timm script.
+"""From JPEG files to embeddings, and a training epoch: ResNet-50 under KSPD against a timm script.
 
 python -m benchmarks.pipeline DATA [--device cuda]
 """
@@ -6,82 +6,49 @@ python -m benchmarks.pipeline DATA [--device cuda]
 import argparse
 import io
 import itertools
-import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import timm
 import torch
 from PIL import Image
-from pytorch_metric_learning.losses import MultiSimilarityLoss
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, cross_entropy
-from torch.utils.data import DataLoader
 
-import kspd_retrieval as kr
 from benchmarks.measuring import Work, interleaved, peak_megabytes, print_table
-from kspd_retrieval._data import ImageSource, Sample, Splits, View, classes_of, read_data
+from benchmarks.timm_script import TimmScript
+from kspd_retrieval._data import ImageSource, Sample, Splits, View, read_data
 from kspd_retrieval._distributed import Processes
-from kspd_retrieval._embedding import Runner, fit_to_collection
+from kspd_retrieval._embedding import Runner, fit_to_collection, some_of
+from kspd_retrieval._embedding.half import least_cosine
 from kspd_retrieval._training import Job, load_recipe
 
-BACKBONE, BATCH = "resnet50", 32
+BACKBONE = "resnet50"
 
 
-class Plain(torch.utils.data.Dataset):
-    """What people write today: fp32, average pooling, timm's transform in a DataLoader."""
-
-    def __init__(self, samples: Sequence[Sample], training: bool, device: torch.device) -> None:
-        self.samples, self.classes, self.device = samples, classes_of(samples), device
-        self.model = (
-            timm.create_model(BACKBONE, pretrained=True, num_classes=len(self.classes)).to(device).train(training)
-        )
-        self.transform = timm.data.create_transform(
-            **timm.data.resolve_model_data_config(self.model), is_training=training
-        )
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, i: int) -> tuple[Tensor, int]:
-        return self.transform(Image.open(self.samples[i].path).convert("RGB")), self.classes.index(
-            self.samples[i].label
-        )
-
-    def features(self) -> Iterator[tuple[Tensor, Tensor]]:
-        workers, pinned = min(8, os.cpu_count() or 1), self.device.type == "cuda"
-        for x, y in DataLoader(self, BATCH, self.model.training, num_workers=workers, pin_memory=pinned):
-            yield self.model.forward_head(self.model.forward_features(x.to(self.device)), True), y.to(self.device)
-
-    @torch.inference_mode()
-    def embed(self) -> Tensor:
-        return torch.cat([features.cpu() for features, _ in self.features()])
-
-    def epoch(self) -> None:
-        for features, y in self.features():
-            (cross_entropy(self.model.fc(features), y) + MultiSimilarityLoss()(features, y)).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-
-
-def our_epoch(samples: Sequence[Sample], processes: Processes) -> Work:
+def our_epoch(samples: Sequence[Sample], processes: Processes, settings: dict[str, object]) -> Work:
     """Stage two of the default recipe, with every stage trained and nothing cached."""
-    settings = {"model.backbone": BACKBONE, "data.image_size": 224, "train.head_epochs": 0, "train.epochs": 1}
-    recipe = load_recipe("default", settings | {"train.batch_size": BATCH, "train.refit": False})
-    job = Job(recipe, Splits(samples, [], []), processes)
+    settings = settings | {"model.backbone": BACKBONE, "data.image_size": 224, "train.head_epochs": 0}
+    job = Job(load_recipe("default", settings | {"train.refit": False}), Splits(samples, [], []), processes)
     start, descent = job.phases()
     job.run_phases([start])
-    return lambda: job.run_phases([descent])
+    descent.begin(None)
+
+    def epoch() -> None:
+        for _ in descent.take_steps(0, 0):
+            pass
+        descent.read_terms(0)
+
+    return epoch
 
 
 def rows(peers: dict[str, Work], images: int, rounds: int, device: torch.device) -> Iterator[list[str]]:
-    memory = {name: peak_megabytes(work, device) for name, work in peers.items()}
+    memory = {name: peak_megabytes(work, device) for name, work in peers.items()}  # This also warms them up.
     times = interleaved(peers, rounds, device)
     for name, time in times.items():
-        yield [name, f"{1000 * time / images:.1f}", f"{times['plain'] / time:.2f}", f"{memory[name]:.0f}"]
+        yield [name, f"{images / time:.1f}", f"{times['timm'] / time:.2f}", f"{memory[name]:.0f}"]
 
 
 def mosaic(samples: Sequence[Sample], seed: int) -> bytes:
@@ -98,13 +65,16 @@ def embed(runner: Runner, sources: Iterable[ImageSource]) -> Tensor:
 
 
 def shortcuts(runner: Runner, samples: Sequence[Sample]) -> Iterator[list[str]]:
-    paths, large = [sample.path for sample in samples[::4][:16]], [mosaic(samples, seed) for seed in range(8)]
-    pairs = {
-        "bf16": (embed(runner, paths), embed(Runner.of(runner.model, runner.processes, "bf16"), paths)),
-        "decoding at reduced size": (embed(runner, large), embed(runner, (Image.open(io.BytesIO(b)) for b in large))),
-    }
-    for name, pair in pairs.items():
-        yield [name, f"{cosine_similarity(*pair).min():.4f}"]
+    def in_precision(precision: str) -> Runner:
+        return replace(Runner.of(runner.model, runner.processes, precision), half=None)
+
+    paths, large = [sample.path for sample in some_of(samples, 32)], [mosaic(samples, seed) for seed in range(8)]
+    plain = in_precision("fp32")
+    exact = embed(plain, paths)
+    for precision in ("bf16", "fp16"):
+        yield [precision, f"{least_cosine(exact, embed(in_precision(precision), paths)):.5f}"]
+    whole = embed(plain, (Image.open(io.BytesIO(content)) for content in large))
+    yield ["decoding at reduced size", f"{torch.cosine_similarity(whole, embed(plain, large)).min():.5f}"]
 
 
 def main() -> None:
@@ -112,22 +82,32 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--images", type=int, default=192, help="half as many train")
+    parser.add_argument("--batch", type=int, default=32, help="in training")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--random-weights", action="store_true", help="for a machine that cannot download any")
     arguments = parser.parse_args()
+    torch.backends.cudnn.allow_tf32 = False  # As the command has it. The peer's convolutions are in bf16.
     processes, everything = Processes.single(arguments.device), read_data(arguments.data).samples
     # Four images at a time from one class, so that a batch has pairs.
     starts = np.linspace(0, len(everything) - 4, arguments.images // 4, dtype=int)
     samples = [sample for start in starts for sample in everything[start : start + 4]]
-    device, header = processes.device, ["ms an image", "speed", "peak MB"]
+    device, pretrained = processes.device, not arguments.random_weights
+    header = ["images a second", "times the peer", "peak MB"]
 
-    runner = Runner.of(kr.load_model(BACKBONE), processes)
-    fit_to_collection(runner, samples)  # So that the embeddings are centred.
-    peers = {"plain": Plain(samples, False, device).embed, "ours": partial(embed, runner, [s.path for s in samples])}
+    model = timm.create_model("kspd_net", backbone=BACKBONE, head="joined", pretrained=pretrained, num_classes=0)
+    runner = Runner.of(model.eval(), processes)
+    fit_to_collection(runner, some_of(samples, 1024))
+    script = TimmScript(BACKBONE, pretrained, samples, runner.batch_size, False, device)
+    peers = {"timm": script.embed, "ours": partial(embed, runner, [sample.path for sample in samples])}
     print_table(["embedding", *header], rows(peers, len(samples), arguments.rounds, device))
     print_table(["shortcut", "least cosine with the plain way"], shortcuts(runner, samples))
 
-    samples = samples[: len(samples) // 2]
-    peers = {"plain": Plain(samples, True, device).epoch, "ours": our_epoch(samples, processes)}
+    samples, settings = (
+        samples[: len(samples) // 2],
+        {"model.pretrained": pretrained, "train.batch_size": arguments.batch},
+    )
+    script = TimmScript(BACKBONE, pretrained, samples, arguments.batch, True, device)
+    peers = {"timm": script.epoch, "ours": our_epoch(samples, processes, settings)}
     print_table(["training", *header], rows(peers, len(samples), arguments.rounds, device))
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
 from cyclopts import CycloptsError
 
 from .._console import is_main
@@ -41,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         disable_progress_bars()
     use_every_core()
+    torch.backends.cudnn.allow_tf32 = False  # So that fp32 means fp32. The library leaves this to its caller.
     try:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()

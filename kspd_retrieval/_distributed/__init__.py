@@ -1,6 +1,16 @@
 """This process's place among those that `accelerate launch` started, and its share of the machine."""
 
-from .cores import local_processes, share_of_cores, use_every_core
+from .cores import cpu_capabilities, local_processes, share_of_cores, use_every_core
 from .processes import Processes, leave_group
+from .transfers import Arriving, to_device
 
-__all__ = ["Processes", "leave_group", "local_processes", "share_of_cores", "use_every_core"]
+__all__ = [
+    "Arriving",
+    "Processes",
+    "cpu_capabilities",
+    "leave_group",
+    "local_processes",
+    "share_of_cores",
+    "to_device",
+    "use_every_core",
+]

@@ -1,8 +1,15 @@
 """This process's share of the machine's cores."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    """The processor's name and its instructions, or nothing under a torch too old to tell."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def local_processes() -> int:

@@ -1,5 +1,6 @@
 """This process's device, and its place among those that `accelerate launch` started."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,9 +31,16 @@ def _device(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
+@functools.cache
+def _among_hosts(world: object) -> Any:
+    """A group for what lies on the CPU. Sent through NCCL, it would wait for all the work that a GPU has queued."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
 def leave_group() -> None:
     """Every process must call this, as its last exchange with the others."""
     if dist.is_available() and dist.is_initialized():
+        _among_hosts.cache_clear()
         dist.destroy_process_group()
 
 
@@ -88,7 +96,7 @@ class Processes:
         if self.count == 1:
             return items
         parts: list[Any] = [None] * self.count
-        dist.all_gather_object(parts, items)
+        dist.all_gather_object(parts, items, _among_hosts(dist.group.WORLD))
         return [item for part in parts for item in part]
 
     def total(self, x: Tensor) -> Tensor:
@@ -99,7 +107,10 @@ class Processes:
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is set in any process."""
-        return flag if self.count == 1 else bool(self.total(torch.tensor(int(flag), device=self.device)))
+        if self.count == 1:
+            return flag
+        dist.all_reduce(raised := torch.tensor(int(flag)), group=_among_hosts(dist.group.WORLD))
+        return bool(raised)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes."""
@@ -118,7 +129,7 @@ class Processes:
                 outcome[0] = work()
             except (KSPDError, OSError) as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, 0, _among_hosts(dist.group.WORLD))
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._console import warn
 from .._data import Batch, View
-from .._distributed import Processes, local_processes
+from .._distributed import Processes, local_processes, to_device
 from .._models import Name, Tensors
 from .runner import Runner
 
@@ -66,7 +66,7 @@ class Cache:
                 self._file.seek(offset)
                 self._file.readinto(row)
         mine = self._processes.share(len(views))
-        parts = self._processes.total(rows.to(self._processes.device))[mine].split(sizes, 1)
+        parts = self._processes.total(to_device(rows, self._processes.device))[mine].split(sizes, 1)
         tensors = {
             name: part.contiguous().view(like.dtype).view(len(part), *like.shape).movedim(-1, 1)
             for (name, like), part in zip(self._layout.items(), parts, strict=True)

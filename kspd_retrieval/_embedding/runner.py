@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from timm.data import resolve_model_data_config
 
 from .._console import progress, say, warn_once
 from .._data import Batch, BatchSource, PixelSource, Preprocessing, View
-from .._distributed import Processes
+from .._distributed import Arriving, Processes
 from .._errors import KSPDError, is_out_of_memory
 from .._models import Encoder, Name, PooledNet, Tensors
+from .half import HalfPrecision
+
+T = TypeVar("T")
 
 # On the CPU a small batch keeps its activations in the cache; a GPU needs a large one to be busy.
 _PIXELS_ON_CPU, _PIXELS_ON_GPU = 8 * 224**2, 256 * 224**2
@@ -44,6 +47,7 @@ class Runner:
 
     Attributes:
         batch_size: How many views one process encodes at once. It halves whenever the device runs out of memory.
+        half: Stands in for an fp32 encoder on a GPU.
     """
 
     encoder: Encoder
@@ -51,6 +55,7 @@ class Runner:
     preprocessing: Preprocessing
     processes: Processes
     batch_size: int
+    half: HalfPrecision | None = None
 
     @classmethod
     def of(cls, model: PooledNet, processes: Processes, precision: str = "fp32", workers: int | None = None) -> Self:
@@ -62,7 +67,9 @@ class Runner:
         pixels = _PIXELS_ON_CPU if processes.device.type == "cpu" else _PIXELS_ON_GPU
         batch_size = min(_LARGEST_BATCH, max(2, pixels // (preprocessing.height * preprocessing.width)))
         source = PixelSource(preprocessing, processes, workers)
-        return cls(Encoder(model, precision), source, preprocessing, processes, batch_size)
+        encoder = Encoder(model, precision)
+        half = HalfPrecision(encoder) if precision == "fp32" and processes.device.type == "cuda" else None
+        return cls(encoder, source, preprocessing, processes, batch_size, half)
 
     @property
     def model(self) -> PooledNet:
@@ -104,9 +111,28 @@ class Runner:
             if batch.positions:
                 yield batch
 
+    def run_to_cpu(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Iterator[Outputs]:
+        """`run`, with the outputs on the CPU. A GPU is given each batch before the one before is waited for."""
+        batches = ((batch, Arriving(batch.tensors)) for batch in self.run(views, outputs, description))
+        for batch, arriving in _one_behind(batches):
+            tensors = arriving.wait()
+            if self.gives_up_half(tensors):
+                again = Outputs.joined(self.run([views[i] for i in batch.positions], outputs, description))
+                positions = [batch.positions[i] for i in again.positions]
+                yield Outputs(positions, again.tensors, batch.problems + again.problems)
+            else:
+                yield replace(batch, tensors=tensors)
+
+    def gives_up_half(self, tensors: Tensors) -> bool:
+        """If fp16 may have overflowed in these outputs, it goes over to fp32, and they must be made again."""
+        if self.half is None or all(tensor.isfinite().all() for tensor in tensors.values()):
+            return False
+        self.half.is_used = False
+        return True
+
     def collect(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Outputs:
         """What `run` gives, as one batch on the CPU."""
-        return Outputs.joined(self.run(views, outputs, description))
+        return Outputs.joined(self.run_to_cpu(views, outputs, description))
 
     def shares(
         self, views: Sequence[View], outputs: Sequence[Name], description: str
@@ -122,16 +148,25 @@ class Runner:
     @torch.no_grad()
     def encode(self, inputs: Tensors, outputs: Sequence[Name]) -> Tensors:
         """The encoder's outputs, in parts as large as the device can take."""
-        count = len(next(iter(inputs.values())))
+        count, encoder = len(next(iter(inputs.values()))), self.half or self.encoder
         while True:
             size = min(count, self.batch_size)
             try:
-                return join_rows(self.encoder(part, outputs) for part in split_rows(inputs, size))
+                return join_rows(encoder(part, outputs) for part in split_rows(inputs, size))
             except (RuntimeError, MemoryError) as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise
             self.batch_size = size // 2
             say(f"Memory ran out for {size} images at once. Going on with {self.batch_size}.")
+
+
+def _one_behind(items: Iterable[T]) -> Iterator[T]:
+    """The items, each given only once the next has been made."""
+    waiting: list[T] = []
+    for item in items:
+        yield from waiting
+        waiting = [item]
+    yield from waiting
 
 
 def split_rows(tensors: Tensors, size: int) -> list[Tensors]:

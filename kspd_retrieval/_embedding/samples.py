@@ -25,8 +25,8 @@ def embed_samples(
         done = [sample for sample in samples if sample.path in known]
         yield done, np.stack([known[sample.path] for sample in done])
         samples = [sample for sample in samples if sample.path not in known]
-    for batch in runner.run([View(sample.path) for sample in samples], ["embedding"], "Embedding"):
-        vectors = batch.tensors["embedding"].cpu().numpy()
+    for batch in runner.run_to_cpu([View(sample.path) for sample in samples], ["embedding"], "Embedding"):
+        vectors = batch.tensors["embedding"].numpy()
         sound = np.isfinite(vectors).all(1)
         chunk = [samples[position] for position in batch.positions]
         problems = [f"The model gives no finite embedding for {chunk[i].path}." for i in np.flatnonzero(~sound)]

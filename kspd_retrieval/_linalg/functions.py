@@ -4,13 +4,15 @@ import math
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._errors import KSPDError, require_choice
 from .eigh import by_eigh
 from .matmul import MIN_EPS, by_matmul
 from .products import is_captured
+from .vetting import is_trusted, why_unsupported
 
-SOLVERS = ("auto", "eigh", "matmul")
+SOLVERS = ("auto", "eigh", "matmul", "fused")
 
 
 def matrix_power(K: Tensor, alpha: float | Tensor, eps: float = 1e-3, solver: str = "auto") -> Tensor:
@@ -21,7 +23,8 @@ def matrix_power(K: Tensor, alpha: float | Tensor, eps: float = 1e-3, solver: st
         alpha: A float, or a tensor of one element, which gets a gradient.
         eps: The shift, relative to the mean eigenvalue.
         solver: "eigh" decomposes. "matmul" uses products alone and needs alpha in (0, 1]; a tensor outside
-            that range gives NaN. "auto" takes "matmul" on CUDA and MPS, and when compiling or exporting.
+            that range gives NaN. "fused" is "matmul" as Triton kernels, for NVIDIA GPUs. "auto" takes "fused" where
+            it passes a check, "matmul" on other GPUs and when compiling or exporting, and otherwise "eigh".
 
     Returns:
         (..., d, d). Half-precision input is computed and returned in fp32.
@@ -36,6 +39,20 @@ def matrix_log(K: Tensor, eps: float = 1e-3, solver: str = "auto") -> Tensor:
     return _matrix_function(K, None, eps, solver)
 
 
+def _best_solver(K: Tensor) -> str:
+    if K.dtype == torch.float64:  # Someone who pays for fp64 wants more digits than the fit of "matmul" has.
+        return "matmul" if is_captured() else "eigh"
+    is_exported = torch.compiler.is_exporting() or torch.jit.is_tracing()  # Other runtimes lack our operators.
+    if K.is_cuda and not is_exported and is_trusted(K.device, guard_scalar(int(K.shape[-1]))):
+        return "fused"
+    return "matmul" if K.device.type in ("cuda", "mps") or is_captured() else "eigh"
+
+
+@torch.compiler.assume_constant_result
+def _why_not_fused(device: torch.device, dtype: torch.dtype) -> str | None:
+    return "it does not compute in fp64" if dtype == torch.float64 else why_unsupported(device)
+
+
 def _matrix_function(K: Tensor, alpha: float | Tensor | None, eps: float, solver: str) -> Tensor:
     require_choice("solver", solver, SOLVERS)
     if K.ndim < 2 or K.shape[-1] != K.shape[-2] or K.shape[-1] == 0 or not K.is_floating_point():
@@ -44,18 +61,22 @@ def _matrix_function(K: Tensor, alpha: float | Tensor | None, eps: float, solver
         raise KSPDError(f"eps must be finite and at least 0, not {eps}.")
 
     in_range = eps >= MIN_EPS and (alpha is None or isinstance(alpha, Tensor) or 0 < alpha <= 1)
-    if solver == "matmul" and not in_range:
-        raise KSPDError(f'The "matmul" solver needs alpha in (0, 1] and eps of at least {MIN_EPS}. Use solver="eigh".')
     if solver == "auto":
-        # Someone who pays for fp64 wants more digits than the fit of "matmul" has.
-        on_gpu = K.device.type in ("cuda", "mps") and K.dtype != torch.float64
-        solver = "matmul" if in_range and (on_gpu or is_captured()) else "eigh"
+        solver = _best_solver(K) if in_range else "eigh"
+    elif solver != "eigh" and not in_range:
+        raise KSPDError(
+            f'The "{solver}" solver needs alpha in (0, 1] and eps of at least {MIN_EPS}. Use solver="eigh".'
+        )
+    elif solver == "fused" and (reason := _why_not_fused(K.device, K.dtype)):
+        raise KSPDError(f'The "fused" solver cannot be used: {reason}. Use solver="auto".')
 
     dtype = torch.promote_types(K.dtype, torch.float32)
     with torch.autocast(K.device.type, enabled=False):
         matrices = K.to(dtype).reshape(-1, *K.shape[-2:])
         if isinstance(alpha, Tensor):
-            alpha = alpha.to(K.device, dtype, non_blocking=True).reshape(())
+            alpha = alpha.to(K.device, dtype, non_blocking=K.is_cuda).reshape(())
         elif alpha is not None:
             alpha = matrices.new_full((), alpha)
-        return (by_matmul if solver == "matmul" else by_eigh)(matrices, alpha, eps).view(K.shape)
+        if solver == "eigh":
+            return by_eigh(matrices, alpha, eps).view(K.shape)
+        return by_matmul(matrices, alpha, eps, fused=solver == "fused").view(K.shape)

@@ -23,7 +23,8 @@ from torch.autograd.function import once_differentiable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .products import product
+from .fused import climb
+from .products import is_captured, product
 from .shift import add_shift_gradient, shift_of
 
 MIN_EPS = 1e-5  # Below it, rounding can make an eigenvalue negative, and the ladder diverges on that.
@@ -49,9 +50,19 @@ def _coefficients(d: int, eps: float) -> list[list[float]]:
     return _fit(d, eps)  # Dynamo looks through functools.cache, but not through this.
 
 
+@functools.cache
+def _kept_table(d: int, eps: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copying it to a GPU for each call would wait for the device, and rule out a CUDA graph."""
+    with torch.inference_mode(False):
+        return torch.tensor(_fit(d, eps), dtype=dtype, device=device)
+
+
 def _weights(alpha: Tensor | None, like: Tensor, eps: float) -> Tensor:
-    table = _coefficients(guard_scalar(int(like.shape[-1])), guard_scalar(eps))
-    coefficients = torch.tensor(table, dtype=like.dtype).to(like.device, non_blocking=True)
+    if is_captured() or type(like) is not Tensor:  # What a tracer makes must not be kept.
+        table = _coefficients(guard_scalar(int(like.shape[-1])), guard_scalar(eps))
+        coefficients = torch.tensor(table, dtype=like.dtype, device=like.device)
+    else:
+        coefficients = _kept_table(like.shape[-1], eps, like.dtype, like.device)
     if alpha is None:
         return coefficients[-1]
     terms = (alpha - 0.5) ** torch.arange(_TAYLOR_TERMS, dtype=like.dtype, device=like.device)
@@ -102,15 +113,25 @@ class _Ladder(torch.autograd.Function):
         return back, at_weights, None, None, None
 
 
-def by_matmul(matrices: Tensor, alpha: Tensor | None, eps: float) -> Tensor:
-    """The power `alpha` in (0, 1] of (B, d, d), or the logarithm if it is None."""
+def _fused_ladder(matrices: Tensor, weights: Tensor, scale: Tensor, eps: float, keep: bool) -> Tensor:
+    """`_ladder` through the Triton kernels. Autograd takes care of the shift and of the identity's weight."""
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    first = torch.addcmul(matrices + matrices.mT, shift_of(matrices, eps)[:, None], identity, value=2) / (2 * scale)
+    return torch.addcmul(climb(first, weights[1:], keep)[0], weights[0], identity)
+
+
+def by_matmul(matrices: Tensor, alpha: Tensor | None, eps: float, fused: bool = False) -> Tensor:
+    """The power `alpha` in (0, 1] of (B, d, d), or the logarithm if it is None. `fused` needs fp32."""
     d = matrices.shape[-1]
     weights = _weights(alpha, matrices, eps)
     shift = shift_of(matrices.detach(), eps)
     # The trace, written through the shift so that the floor keeps the spectrum in the fitted range.
     # f(A) does not depend on the scale, so it needs no gradient.
     scale = (shift * (d * (1 + eps) / eps))[:, None]
-    if torch.is_grad_enabled() and (matrices.requires_grad or weights.requires_grad):
+    needs_gradient = torch.is_grad_enabled() and (matrices.requires_grad or weights.requires_grad)
+    if fused and matrices.numel():
+        scaled = _fused_ladder(matrices, weights, scale, eps, needs_gradient)
+    elif needs_gradient:
         scaled = _Ladder.apply(matrices, weights, shift, scale, eps)
     else:
         scaled = _ladder(matrices, weights, shift, scale, None)

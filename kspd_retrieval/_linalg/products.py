@@ -3,53 +3,44 @@
 A kernel matrix has eigenvalues five orders of magnitude apart. TF32 and bf16 products lose the small ones.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._distributed import cpu_capabilities
 
 # MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. Elsewhere MKL is faster.
 _ONEDNN = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    and "AMD" in cpu_capabilities().get("cpu_name", "")
 )
 _ONEDNN_FROM = 192
 _BLOCKED_COPY_FROM = 192
 _HALVES_FROM = 384
 
-_lock = threading.Lock()
-_users = 0
-_lowered: list[tuple[Any, str]] = []
+_TF32_BITS = -(2**13)  # The mask of the sign, the exponent and the ten bits that TF32 keeps.
 
 
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """Suspend reduced-precision products. The setting is global, so the last thread to leave restores it."""
-    global _users
-    with _lock:
-        _users += 1
-        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-            if backend.fp32_precision in ("tf32", "bf16"):
-                _lowered.append((backend, backend.fp32_precision))
-                backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            while _lowered and not _users:
-                backend, precision = _lowered.pop()
-                backend.fp32_precision = precision
+def _in_tf32_parts(a: Tensor, b: Tensor) -> Tensor:
+    """Three products that may each round their operands to TF32, and together have fp32's precision."""
+    a_high, b_high = ((x.view(torch.int32) & _TF32_BITS).view(torch.float32) for x in (a, b))
+    return torch.bmm(a_high, b - b_high) + torch.bmm(a - a_high, b_high) + torch.bmm(a_high, b_high)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    with _full_precision(), torch.autocast(a.device.type, enabled=False):
-        if not (_ONEDNN and a.is_cpu and a.dtype == torch.float32 and a.shape[1] >= _ONEDNN_FROM and len(a)):
+    """torch's settings hold for all threads, so they are stepped around, and never changed."""
+    backends: Any = torch.backends
+    with torch.autocast(a.device.type, enabled=False):
+        if a.dtype != torch.float32:
+            return torch.bmm(a, b)
+        if a.is_cuda and backends.cuda.matmul.fp32_precision == "tf32":
+            return _in_tf32_parts(a, b)
+        if a.is_cpu and backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"):
+            return torch.bmm(a.double(), b.double()).float()
+        if not (_ONEDNN and a.is_cpu and a.shape[1] >= _ONEDNN_FROM and len(a)):
             return torch.bmm(a, b)
         linear = torch.ops.mkldnn._linear_pointwise
         # On weights with gaps between their rows or columns, oneDNN is a thousand times slower.

@@ -71,13 +71,13 @@ def embed_once(runner: Runner, samples: Sequence[Sample], with_maps: bool) -> Em
     choices, rows, maps = np.zeros(len(views), int), dict[View, int](), Cache(Processes.single("cpu"))
     kept = runner.encoder.maps if with_maps else ()
     outputs: list[Name] = ["embedding", "predicted", *kept]
-    for batch in runner.run(views, outputs, "Embedding"):
+    for batch in runner.run_to_cpu(views, outputs, "Embedding"):
         for problem in batch.problems:
             warn(f"Left out an image. {problem}")
         read = [views[position] for position in batch.positions]
         place = slice(len(rows), len(rows) + len(read))
-        vectors[place] = batch.tensors["embedding"].cpu().numpy()
-        choices[place] = batch.tensors["predicted"].cpu().numpy()
+        vectors[place] = batch.tensors["embedding"].numpy()
+        choices[place] = batch.tensors["predicted"].numpy()
         rows |= {view: row for row, view in enumerate(read, len(rows))}
         if with_maps and read and runner.processes.is_main:
             maps.put(read, Batch({name: batch.tensors[name] for name in kept}, []))
@@ -149,7 +149,7 @@ def measure(
     def ranked() -> Ranking:
         reorder = reordering(reranker, embedded, asked, held) if reranker else None
         try:
-            ranking = rank(queries, query_vectors, gallery, gallery_vectors, reorder)
+            ranking = rank(queries, query_vectors, gallery, gallery_vectors, reorder, runner.processes.device)
         except KSPDError as error:
             if not top1:
                 raise

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from .._console import progress
 from .._data import Sample
@@ -71,11 +72,13 @@ def _blocks(depths: np.ndarray, in_gallery: np.ndarray) -> Iterator[np.ndarray]:
         yield from np.split(members, range(size, len(members), size))
 
 
-def _others(queries: np.ndarray, own: np.ndarray, gallery: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+def _others(
+    queries: np.ndarray, own: np.ndarray, gallery: np.ndarray, depth: int, device: torch.device | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Cosines and positions of the nearest. Either no query is in the gallery, or each is, at its `own` position."""
     if own[0] < 0:
-        return nearest(queries, gallery, depth)
-    cosines, found = nearest(queries, gallery, depth + 1)
+        return nearest(queries, gallery, depth, device)
+    cosines, found = nearest(queries, gallery, depth + 1, device)
     dropped = found == own[:, None]
     dropped[~dropped.any(1), -1] = True  # Among many equal images, a query may not find itself.
     return cosines[~dropped].reshape(len(own), -1), found[~dropped].reshape(len(own), -1)
@@ -95,6 +98,7 @@ def rank(
     gallery: Sequence[Sample],
     gallery_vectors: np.ndarray,
     reorder: Reorder | None = None,
+    device: torch.device | None = None,
 ) -> Ranking:
     """A query is left out of its own results by its path. One with no positive in the gallery is not counted.
 
@@ -111,7 +115,7 @@ def rank(
     names = [*(f"recall@{k}" for k in RECALL_AT), "map@r"]
     values, matches = np.full((len(names), len(queries)), np.nan), np.full((len(queries), KEPT_MATCHES), -1)
     for block in progress(list(_blocks(depths, own >= 0)), "Ranking"):
-        cosines, found = _others(query_vectors[block], own[block], gallery_vectors, int(depths[block].max()))
+        cosines, found = _others(query_vectors[block], own[block], gallery_vectors, int(depths[block].max()), device)
         if reorder is not None:
             first = found[:, : reorder.depth]
             first[:] = np.take_along_axis(first, reorder.order(block, first, cosines[:, : reorder.depth]), 1)
@@ -129,6 +133,7 @@ def retrieval_metrics(
     gallery: Sequence[Sample],
     gallery_vectors: np.ndarray,
     reorder: Reorder | None = None,
+    device: torch.device | None = None,
 ) -> dict[str, float]:
     """The metrics of `rank`."""
-    return rank(queries, query_vectors, gallery, gallery_vectors, reorder).metrics
+    return rank(queries, query_vectors, gallery, gallery_vectors, reorder, device).metrics

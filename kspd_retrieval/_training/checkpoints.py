@@ -39,9 +39,9 @@ class Progress:
         """In `stage`."""
         return sum(row["stage"] == self.stage for row in self.history)
 
-    def count_step(self, terms: dict[str, float]) -> None:
-        self.step += 1
-        self.sums |= {name: self.sums.get(name, 0) + value for name, value in terms.items()}
+    def add_terms(self, steps: list[dict[str, float]]) -> None:
+        for terms in steps:
+            self.sums |= {name: self.sums.get(name, 0) + value for name, value in terms.items()}
 
     def end_epoch(self, figures: dict[str, float], seconds: float) -> None:
         self.history.append({"stage": self.stage, "epoch": self.epochs_done + 1, **figures, "seconds": seconds})

@@ -6,7 +6,7 @@ the loss back to them. Each then takes its own rows' gradient back through the t
 running the trunk again for that. This is GradCache (Gao, Zhang, Han and Callan, 2021).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -27,12 +27,15 @@ from .objective import Objective
 class _Trunk(nn.Module):
     """The encoder up to the objective's inputs. It owns only the weights on that way, since DDP waits for all."""
 
-    def __init__(self, encoder: Encoder, outputs: Sequence[Name]) -> None:
+    def __init__(self, encoder: Encoder, outputs: Sequence[Name], compiled: bool) -> None:
         super().__init__()
         model = encoder.model
         modules = [model.backbone, *model.pools, *([model.horde] if model.horde and "orders" in outputs else [])]
         self.weights = nn.ParameterList(p for module in modules for p in module.parameters() if p.requires_grad)
-        self.encode = partial(encoder, outputs=outputs)
+        self.encode: Callable[[Tensors], Tensors] = partial(encoder, outputs=outputs)
+        if compiled and len(self.weights):
+            # With torch's own random numbers, a micro-batch that is run again drops the same paths.
+            self.encode = torch.compile(self.encode, dynamic=False, options={"fallback_random": True})
 
     def forward(self, inputs: Tensors) -> Tensors:
         return self.encode(inputs)
@@ -43,6 +46,7 @@ class Gradient:
 
     Args:
         micro_batch_size: The most images that the trunk holds a graph for. None is this process's whole share.
+        compiled: Whether a trunk that has weights to train goes through torch.compile.
     """
 
     def __init__(
@@ -52,10 +56,11 @@ class Gradient:
         processes: Processes,
         scaler: GradScaler,
         micro_batch_size: int | None,
+        compiled: bool = False,
     ) -> None:
         self._objective, self._processes, self._scaler = objective, processes, scaler
         self._micro_batch_size = micro_batch_size
-        self._trunk = _Trunk(encoder, objective.inputs())
+        self._trunk = _Trunk(encoder, objective.inputs(), compiled)
         self._trains_trunk = len(self._trunk.weights) > 0
         self._ddp = DistributedDataParallel(self._trunk) if self._trains_trunk and processes.count > 1 else None
         of_trunk = set(self._trunk.weights)

@@ -16,6 +16,8 @@ from .trackers import Log
 from .validation import Validation
 
 _SIGTERM_STATUS = 143
+# Reading a loss makes the host wait for the device, which then has nothing queued.
+_STEPS_BETWEEN_READS = 100
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,13 @@ class Loop:
         """The rest of the current epoch, or as much of it as comes before a SIGTERM."""
         epoch, processes = state.epochs_done, phase.reads.processes
         with _watching_sigterm() as signalled:
-            for terms in phase.take_steps(epoch, state.step - epoch * phase.steps):
-                state.count_step(terms)
+            for _ in phase.take_steps(epoch, state.step - epoch * phase.steps):
+                state.step += 1
+                if state.step % _STEPS_BETWEEN_READS == 0:
+                    state.add_terms(phase.read_terms(epoch))
                 if processes.any(signalled.is_set()):
                     break
+            state.add_terms(phase.read_terms(epoch))  # Before any checkpoint, which a loss that is not finite forbids.
             if state.step == (epoch + 1) * phase.steps:
                 self._end_epoch(phase, state, start)
             self.keeper.keep_last(state, phase.state())

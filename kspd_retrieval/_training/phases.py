@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from .._console import progress
 from .._data import Batch
+from .._distributed import to_device
 from .._embedding import Runner, fit_to_classes, initialize_pools
 from .._errors import KSPDError, is_out_of_memory
 from .._models import is_batch_norm
@@ -55,9 +56,13 @@ class Phase(ABC):
     def begin(self, saved: Checkpoint | None) -> None:
         """The work before the first step, with the model in evaluation mode. `saved` is from within this phase."""
 
-    def take_steps(self, epoch: int, first: int) -> Iterator[Terms]:
-        """The epoch from its step `first` on. Yields the terms of the loss after each step."""
+    def take_steps(self, epoch: int, first: int) -> Iterator[None]:
+        """The epoch from its step `first` on. Yields after each step, for which it does not wait."""
         yield from ()
+
+    def read_terms(self, epoch: int) -> list[Terms]:
+        """The terms of the loss for each step since the last call. This waits for the device."""
+        return []
 
     def state(self) -> OptimizerState:
         """What a checkpoint needs beside the weights."""
@@ -121,13 +126,16 @@ class Descent(Phase):
         )
         if saved:
             restore(self._optimizer, self._scaler, saved.optimizer, transposed_weights(self.objective, saved.weights))
-        self._gradient = Gradient(encoder, self.objective, processes, self._scaler, settings.micro_batch_size)
+        self._gradient = Gradient(
+            encoder, self.objective, processes, self._scaler, settings.micro_batch_size, settings.compile
+        )
+        self._unread: list[dict[str, Tensor]] = []
         self._overflows = 0
 
     def state(self) -> OptimizerState:
         return state_of(self._optimizer, self._scaler)
 
-    def take_steps(self, epoch: int, first: int) -> Iterator[Terms]:
+    def take_steps(self, epoch: int, first: int) -> Iterator[None]:
         crops = self.augments and self.recipe.data.augment == "crop"
         batches = self.examples.epoch(self.stage, epoch, crops)[first:]
         shares = self.reads.source.load([batch.views for batch in batches])
@@ -135,27 +143,36 @@ class Descent(Phase):
         steps = zip(progress(batches, f"Epoch {epoch + 1}"), shares, strict=True)
         for number, (batch, share) in enumerate(steps, epoch * self.steps + first + 1):
             self._schedule.step_update(number)
-            terms = self._backward(batch, share)
+            self._unread.append({name: term.detach() for name, term in self._backward(batch, share).items()})
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+            self._optimizer.zero_grad()
+            yield
+
+    def read_terms(self, epoch: int) -> list[Terms]:
+        unread, self._unread, counted = self._unread, [], []
+        for step in unread:
+            terms = dict(zip(step, torch.stack(list(step.values())).tolist(), strict=True))
             # In fp16 the scaler skips a step that overflows, and only a run of them is a fault.
             self._overflows = 0 if math.isfinite(terms["loss"]) else self._overflows + 1
             if self._overflows > (_OVERFLOWS_IN_A_ROW if self._scaler.is_enabled() else 0):
                 raise self._diverged(terms, epoch)
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
-            self._optimizer.zero_grad()
-            yield {} if self._overflows else terms
+            counted += [] if self._overflows else [terms]
+        return counted
 
-    def _backward(self, batch: TrainingBatch, share: Batch) -> Terms:
+    def _backward(self, batch: TrainingBatch, share: Batch) -> dict[str, Tensor]:
         try:
-            terms = self._gradient(share, batch.targets.to(self.reads.processes.device), batch.seed)
+            return self._gradient(share, to_device(batch.targets, self.reads.processes.device), batch.seed)
         except (RuntimeError, MemoryError) as error:
+            if self.recipe.train.compile and type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                cause = str(error).strip().partition("\n")[0]
+                raise KSPDError(f"torch.compile failed ({cause}). Go on with --resume train.compile=false.") from error
             if not is_out_of_memory(error):
                 raise
             size = min(len(share.problems), self.recipe.train.micro_batch_size or len(share.problems))
             smaller = f"Give the same command with --resume and train.micro_batch_size={size // 2}"
             remedy = smaller if size > 1 else "Start a new run with a lower data.image_size or train.batch_size"
             raise KSPDError(f"Memory ran out in a training step on {size} images at once. {remedy}.") from error
-        return dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
 
     def _set_modes(self) -> None:
         """The backbone's batch norms keep their statistics, so no image depends on the others in its micro-batch."""
@@ -167,9 +184,7 @@ class Descent(Phase):
 
     def _diverged(self, terms: Terms, epoch: int) -> KSPDError:
         names = [name for name, value in terms.items() if name != "loss" and not math.isfinite(value)]
-        broken = [name for name, parameter in self.objective.named_parameters() if not parameter.isfinite().all()]
-        precision = self.reads.encoder.precision
-        cause = f"{broken[0]} has overflowed" if broken else f"the activations overflow in {precision}"
+        cause = f"the weights or the activations overflow in {self.reads.encoder.precision}"
         return KSPDError(
             f"The loss is not finite in epoch {epoch + 1} of stage {self.stage} ({', '.join(names)}): "
             f"{cause}, or a loss's options are too large. The last good checkpoint is kept. Start a new run "

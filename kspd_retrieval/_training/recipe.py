@@ -97,6 +97,7 @@ class Train(Section):
     cache: bool = True
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     grad_checkpointing: bool = False
+    compile: bool = False
     seed: int = Field(default=0, ge=0, lt=2**32)
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
 

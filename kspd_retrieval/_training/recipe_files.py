@@ -21,6 +21,7 @@ _FREE_KEYS = (
     "data.root",
     "data.workers",
     "train.cache",
+    "train.compile",
     "train.grad_checkpointing",
     "train.micro_batch_size",
     "train.trackers",

@@ -11,7 +11,7 @@ import torch
 
 from .._console import warn_once
 from .._data import Splits, classes_of, read_data, split_by_protocol
-from .._distributed import Processes
+from .._distributed import Processes, cpu_capabilities
 from .._embedding import Cache, Runner, cached, unreadable
 from .._errors import KSPDError
 from .._models import Encoder, Name, PooledNet, cut_before, front_layers
@@ -74,10 +74,16 @@ def build_model(recipe: Recipe, splits: Splits) -> PooledNet:
     return model.eval()
 
 
+def _convolutions_use_tf32() -> bool:
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 def precision_of(recipe: Recipe, device: torch.device) -> str:
     """`auto` follows `accelerate launch --mixed_precision`, and otherwise the hardware."""
     if recipe.train.precision == "fp16" and device.type == "cpu":
         raise KSPDError("train.precision=fp16 needs a GPU. On the CPU use bf16 or fp32.")
+    if recipe.train.precision == "fp32" and device.type == "cuda" and _convolutions_use_tf32():
+        warn_once("torch lets convolutions round to TF32. For true fp32, set torch.backends.cudnn.allow_tf32 = False.")
     if recipe.train.precision != "auto":
         return recipe.train.precision
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
@@ -85,13 +91,13 @@ def precision_of(recipe: Recipe, device: torch.device) -> str:
         return launched
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+    return "bf16" if device.type == "cpu" and cpu_capabilities().get("avx512_bf16") else "fp32"
 
 
 def build_runner(model: PooledNet, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches) -> Runner:
     """With no random crops, the backbone's frozen front runs once for each view, and `caches` keeps that."""
     settings, precision = recipe.train, precision_of(recipe, processes.device)
-    runner = Runner.of(model, processes, precision, recipe.data.workers)
+    runner = replace(Runner.of(model, processes, precision, recipe.data.workers), half=None)  # The weights will move.
     if not settings.cache or (recipe.data.augment == "crop" and settings.epochs):
         return runner
     stored = model.backbone.layers_of_outputs

@@ -46,6 +46,6 @@ class Validation:
         if not count_positives(queries, gallery).any():
             return {}
         vectors = found.tensors["embedding"].nan_to_num().numpy()
-        metrics = retrieval_metrics(queries, vectors[: len(queries)], gallery, vectors)
+        metrics = retrieval_metrics(queries, vectors[: len(queries)], gallery, vectors, device=runner.processes.device)
         recall, precision = metrics["recall@1"], metrics["map@r"]
         return {"recall@1": recall, "map@r": precision, "score": (recall + precision) / 2}

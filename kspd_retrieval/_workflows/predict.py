@@ -33,7 +33,7 @@ def predict(source: StrPath, data: Sequence[StrPath], split: str | None, device:
 
     predictions = []
     runner = Runner.of(model, Processes.launched(device))
-    for batch in runner.run([View(sample.path) for sample in samples], ["logits"], "Predicting"):
+    for batch in runner.run_to_cpu([View(sample.path) for sample in samples], ["logits"], "Predicting"):
         for problem in batch.problems:
             warn(f"Skipped an image. {problem}")
         likeliest = batch.tensors["logits"].softmax(1).topk(min(_LIKELIEST, len(names)))

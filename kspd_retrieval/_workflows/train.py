@@ -64,7 +64,7 @@ def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
 
 
 def _measure(job: Job, history: list[dict[str, float]], images: Splits, skipped: int, folder: Path) -> dict[str, float]:
-    """Write the metrics and the report. The model runs in fp32 here, as it will for whoever loads it."""
+    """Write the metrics and the report. The model runs as it will for whoever loads it, not in training's precision."""
     runner, processes, summary = job.runner, job.runner.processes, _summary(job)
     if runner.encoder.precision != "fp32":  # Otherwise the job's own runner serves, with whatever it has cached.
         runner = Runner.of(job.model, processes, workers=job.recipe.data.workers)

@@ -1,10 +1,13 @@
-"""These need torch, timm and pytest alone: pytest --noconftest tests/gpu"""
+"""The pools on a GPU. `make gpu-report` runs all of this folder."""
+
+import copy
 
 import pytest
 import timm
 import torch
 
 import kspd_retrieval as kr
+from kspd_retrieval._linalg.vetting import is_trusted
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -36,6 +39,15 @@ def test_the_pool_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("d", [128, 256])
+def test_auto_takes_the_fused_solver_and_it_replays_in_a_cuda_graph(d):
+    if torch.cuda.get_device_capability() >= (8, 0):
+        assert is_trusted(torch.device("cuda", 0), d)
+    pool, x = kr.KSPDPool(d).cuda(), torch.rand(4, d, 7, 7, device="cuda")
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(pool), (torch.rand_like(x).requires_grad_(),))
+    torch.testing.assert_close(output_and_gradient(graphed, x), output_and_gradient(pool, x))
 
 
 def test_the_pool_compiles_whole():

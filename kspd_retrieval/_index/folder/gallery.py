@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ..._files import unicode_forms
 from ..catalogue import Gallery, Ranking
@@ -61,4 +62,4 @@ class FolderGallery(Gallery):
 
 def whole_gallery(catalogue: FolderCatalogue) -> FolderGallery:
     """For a writer, who sees rows that no reader may."""
-    return FolderGallery(Searcher.of(catalogue, None, gpus=False))
+    return FolderGallery(Searcher.of(catalogue, None, torch.device("cpu")))

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import faiss
 import numpy as np
 
 from ..._errors import KSPDError
 from ..._files import atomically, checksum
+from ..._search.faiss_library import faiss
 from .catalogue import FolderCatalogue
 
 _ENTRIES, _PLACES, _VECTORS = "entries", "places", "vectors"
@@ -70,9 +70,8 @@ class Mirror:
         assert self._vectors is not None
         positions = np.where(rows < 0, -1, self._places[rows, 2])
         scores = np.empty(rows.shape, np.float32)
-        library: Any = faiss  # Its stubs lack the functions on pointers.
         arrays = scores, np.ascontiguousarray(queries, np.float32), self._vectors, positions
-        library.fvec_inner_products_by_idx(*map(library.swig_ptr, arrays), queries.shape[1], *rows.shape)
+        faiss.fvec_inner_products_by_idx(*map(faiss.swig_ptr, arrays), queries.shape[1], *rows.shape)
         return scores
 
 

@@ -6,10 +6,9 @@ import re
 import tomllib
 from typing import Any
 
-import faiss
-
 from ..._errors import KSPDError, unknown
 from ..._files import shipped
+from ..._search.faiss_library import faiss
 
 AUTO = "auto"
 POINTS_IN_A_LIST = 39  # What FAISS wants for each centroid that it trains.

@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from ..._search.neighbours import Found, merge, nearest, scan
 from ..catalogue import Ranking, first_of_each_label
@@ -35,14 +36,14 @@ class Searcher:
     revision: object = None
 
     @classmethod
-    def of(cls, catalogue: FolderCatalogue, earlier: Self | None, gpus: bool) -> Self:
+    def of(cls, catalogue: FolderCatalogue, earlier: Self | None, device: torch.device) -> Self:
         """A searcher for this transaction, which reads only what `earlier` does not already hold."""
         settings = catalogue.settings
         info = SnapshotInfo(**settings.snapshot) if settings.snapshot else None
         if earlier and (earlier.model, earlier.snapshot and earlier.snapshot.info) == (settings.model, info):
             snapshot = earlier.snapshot
         else:
-            earlier, snapshot = None, Snapshot.load(catalogue, info, gpus) if info else None
+            earlier, snapshot = None, Snapshot.load(catalogue, info, device) if info else None
         # A later transaction's additions may lack rows that are still alive in this one.
         if earlier is None or earlier.last_row > settings.last_row:
             no_rows, no_vectors = np.empty(0, np.int64), np.empty((0, settings.dim), np.float32)

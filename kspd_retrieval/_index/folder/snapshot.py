@@ -1,7 +1,6 @@
 """The FAISS file of an index: written once, tuned against exact search, and never changed."""
 
 import hashlib
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,15 +8,17 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-import faiss
 import numpy as np
+import torch
 
 from ..._console import warn
 from ..._errors import KSPDError
 from ..._files import atomically, checksum
+from ..._search.faiss_library import faiss
 from ..._search.neighbours import Found, merge, scan
 from .catalogue import FolderCatalogue
 from .mirror import Mirror, MirrorInfo, write_mirror
+from .on_gpu import MAX_K, GpuCopy
 from .presets import POINTS_IN_A_LIST, choose, empty_index
 
 TARGET_RECALL = 0.95
@@ -27,7 +28,6 @@ _QUERIES, _K = 300, 10
 _MAX_REFINE, _MAX_EF = 64, 2048
 _MAPPED_FROM = 2**26
 _MIRRORED_FROM = 10_000
-_GPU_MAX_K = 2048
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,12 @@ class Snapshot:
         if info.mirror:
             self.mirror = Mirror(catalogue.folder, MirrorInfo(**info.mirror), catalogue.settings.dim)
         self._twins = catalogue.twins() if catalogue.is_current else {}
-        self._on_gpus: Any = None
-        self._gpu_lock = threading.Lock()
+        self._on_gpu: GpuCopy | None = None
         for name, value in info.parameters.items():
             faiss.ParameterSpace().set_index_parameter(index, name, value)
 
     @classmethod
-    def load(cls, catalogue: FolderCatalogue, info: SnapshotInfo, gpus: bool) -> Self:
+    def load(cls, catalogue: FolderCatalogue, info: SnapshotInfo, device: torch.device) -> Self:
         verify(catalogue.folder, info)
         file = catalogue.folder / info.file
         with file.open("rb") as stream:
@@ -87,21 +86,16 @@ class Snapshot:
                     file.stat()  # Raises if a writer has just replaced it.
                     raise
             else:
-                index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
+                index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
         snapshot = cls(index, info, catalogue)
-        if gpus and faiss.get_num_gpus() > 0 and info.parameters.get("nprobe", 1) <= _GPU_MAX_K:
-            with suppress(RuntimeError):  # HNSW and most PQ sizes have no GPU form, and memory may be short.
-                snapshot._on_gpus = faiss.index_cpu_to_all_gpus(index)
+        snapshot._on_gpu = GpuCopy.of(index, device)
         return snapshot
 
     def search(self, catalogue: FolderCatalogue, queries: np.ndarray, k: int) -> Found:
         """Exact cosines. Rows that have been removed may be among them."""
         depth = min(k * max(1, self.info.refine), self.index.ntotal)
-        if self._on_gpus is not None and depth <= _GPU_MAX_K:
-            with self._gpu_lock:  # A GPU index serves one thread at a time.
-                scores, rows = self._on_gpus.search(queries, depth)
-        else:
-            scores, rows = self.index.search(queries, depth)
+        searched = self._on_gpu if self._on_gpu and depth <= MAX_K else self.index
+        scores, rows = searched.search(queries, depth)
         if not self.info.refine:
             return self._with_twins(scores, rows, k) if self._twins else (scores, rows)
         if self.mirror:
@@ -206,7 +200,7 @@ def write_snapshot(catalogue: FolderCatalogue) -> None:
         info = _tune(index, info, catalogue, shuffled[-_QUERIES:])
     file = catalogue.folder / info.file
     with atomically(file) as partial, partial.open("wb") as stream:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))  # type: ignore[attr-defined]
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
     if settings.count >= _MIRRORED_FROM:
         info = replace(info, mirror=asdict(write_mirror(catalogue, with_vectors=info.refine > 0)))
     settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=checksum(file)))

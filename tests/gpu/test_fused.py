@@ -1,0 +1,1 @@
+from tests.linalg.fused_checks import *  # noqa: F403
