@@ -32,7 +32,7 @@ class Photographs(Dataset):
 
     def __getitem__(self, i: int) -> tuple[Tensor, int]:
         path, target = self.items[i]
-        return torch.from_numpy(self.transform(Image.open(path).convert("RGB"))), target
+        return torch.as_tensor(self.transform(Image.open(path).convert("RGB"))), target
 
 
 class TimmScript:

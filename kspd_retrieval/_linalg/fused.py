@@ -65,7 +65,7 @@ def climb(first: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
     from . import kernels
 
     batch, d, _ = first.shape
-    tiling, rungs = tiling_for(d, _shared_bytes(first.device)), _room_for_rungs(first, len(weights) * keep)
+    tiling, rungs = tiling_for(d, _shared_bytes(first.device)), _room_for_rungs(first, len(weights) if keep else 0)
     first, weights = _padded(first, tiling.size), weights.contiguous()
     with _on_device_of(first):
         if tiling.tile is None:
@@ -116,7 +116,7 @@ def descend(grad: Tensor, weights: Tensor, rungs: Tensor) -> tuple[Tensor, Tenso
 
 @climb.register_fake
 def _(first: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
-    return first.new_empty(first.shape), _room_for_rungs(first, weights.shape[0] * keep)
+    return first.new_empty(first.shape), _room_for_rungs(first, weights.shape[0] if keep else 0)
 
 
 @descend.register_fake

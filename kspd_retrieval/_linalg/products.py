@@ -51,7 +51,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 # Opaque to torch.compile, which would otherwise lower the product under the user's precision.
 _opaque_product = torch.library.custom_op("kspd::product", _product, mutates_args=())
-_opaque_product.register_fake(torch.bmm)
+_opaque_product.register_fake(lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))  # `bmm` would follow autocast.
 
 
 def is_captured() -> bool:

@@ -161,7 +161,7 @@ class Backbone(nn.Module):
         with KeepLastAttention(last_attention):
             final, maps = net.forward_intermediates(x, self.indices, norm=True)
             token = net.forward_head(final, pre_logits=True)
-        found = dict(zip(self.outputs, [*maps, token], strict=False))
+        found = dict(zip(self.outputs[: len(maps) + 1], [*maps, token], strict=True))
         if "attention" in self.outputs and (attention := attention_over(maps[-1], last_attention)) is not None:
             found["attention"] = attention
         return found

@@ -62,7 +62,7 @@ def test_blocks_give_what_the_definitions_give(seed, monkeypatch):
 
 def test_one_large_class_makes_only_its_own_queries_search_deep(monkeypatch):
     searches = []
-    monkeypatch.setattr(metrics, "nearest", lambda x, y, k: searches.append((len(x), k)) or nearest(x, y, k))
+    monkeypatch.setattr(metrics, "nearest", lambda x, y, k, _: searches.append((len(x), k)) or nearest(x, y, k))
     images = samples([-1] * 100 + list(range(100)) * 2)
     vectors = np.random.default_rng(0).normal(size=(300, 4)).astype(np.float32)
     retrieval_metrics(images, vectors, images, vectors)
