@@ -11,10 +11,12 @@ from ._errors import KSPDError
 from ._linalg import matrix_log, matrix_power
 from ._matching import emd, match_kernel, match_keypoints, mmd
 from ._models import load_model, save_model, swap_pool
-from ._pooling import KSPDPool, create_pool, list_pools
+from ._pooling import KSPDPool, Pool, create_pool, list_pools, register_pool
 
 if TYPE_CHECKING:
+    from ._data import Data
     from ._index import Candidate, Index, Match, Result
+    from ._training import register_loss
     from ._workflows.evaluate import evaluate
     from ._workflows.fit_head import fit_head
     from ._workflows.train import train
@@ -22,10 +24,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Candidate",
+    "Data",
     "Index",
     "KSPDError",
     "KSPDPool",
     "Match",
+    "Pool",
     "Result",
     "create_pool",
     "emd",
@@ -38,6 +42,8 @@ __all__ = [
     "matrix_log",
     "matrix_power",
     "mmd",
+    "register_loss",
+    "register_pool",
     "save_model",
     "swap_pool",
     "train",
@@ -45,11 +51,13 @@ __all__ = [
 
 _LAZY = {
     "Candidate": "._index",
+    "Data": "._data",
     "Index": "._index",
     "Match": "._index",
     "Result": "._index",
     "evaluate": "._workflows.evaluate",
     "fit_head": "._workflows.fit_head",
+    "register_loss": "._training",
     "train": "._workflows.train",
 }
 

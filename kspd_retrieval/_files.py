@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import shutil
 import unicodedata
 import uuid
@@ -15,29 +16,60 @@ from ._errors import KSPDError
 
 StrPath = str | os.PathLike[str]
 PARTIAL = ".partial"
+# A part of a photograph goes by its file's path with this ending, the W3C's media fragment. So it has an identity
+# of its own wherever images are told apart by path.
+BOX_MARK = "#xywh="
+_BOX = re.compile(rf"{BOX_MARK}(\d+),(\d+),(\d+),(\d+)$")
+
+PixelBox = tuple[int, int, int, int]
+"""Left, top, right and bottom."""
+
+
+def with_box(file: Path, box: PixelBox | None) -> Path:
+    if box is None:
+        return file
+    left, top, right, bottom = box
+    return file.with_name(f"{file.name}{BOX_MARK}{left},{top},{right - left},{bottom - top}")
+
+
+def box_of(path: StrPath) -> PixelBox | None:
+    if not (found := _BOX.search(os.fspath(path))):
+        return None
+    left, top, width, height = map(int, found.groups())
+    return left, top, left + width, top + height
+
+
+def file_of(path: StrPath) -> Path:
+    """The path without any box."""
+    return Path(_BOX.sub("", os.fspath(path)))
 
 
 def absolute(path: StrPath) -> Path:
     """Absolute and without `..`, but with links kept, so that paths read as the user knows them."""
+    if not isinstance(path, str | os.PathLike):
+        raise KSPDError(f"A path is a str or a pathlib.Path, not {path!r:.80}.")
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
 def stamp_of(path: Path) -> str | None:
     """Changes whenever the file does, and also when it is copied."""
     try:
-        status = path.stat()
+        status = file_of(path).stat()
     except OSError:
         return None
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def digest_of(file: Path | bytes) -> str | None:
-    """The same for files with the same bytes."""
+    """The same for files with the same bytes, and the same box."""
     try:
-        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+        with io.BytesIO(file) if isinstance(file, bytes) else file_of(file).open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256")
     except OSError:
         return None
+    if not isinstance(file, bytes) and (box := box_of(file)):
+        digest.update(repr(box).encode())
+    return digest.hexdigest()[:32]
 
 
 def unicode_forms(text: str) -> list[str]:

@@ -10,12 +10,14 @@ from cyclopts import App, Parameter
 
 from .._console import say
 from .shared import (
+    AS_USUAL,
     Data,
     Device,
     Html,
     ImageSize,
     Json,
     Model,
+    Reading,
     Rerank,
     Split,
     page_writer,
@@ -86,8 +88,25 @@ def recipes(name: str | None = None, /) -> None:
         show(as_toml(load_recipe(name)).rstrip())
 
 
+@app.command(name="data")
+def inspect_data(data: Data, /, *, json: Json = False, reading: Reading = AS_USUAL) -> None:
+    """Show how DATA is read: its splits, classes, columns and problems.
+
+    Example: `kspd data photos`
+    """
+    from .._workflows.inspect_data import as_text, inspect_data
+
+    facts = inspect_data(reading.of(data))
+    if json:
+        show_json(facts)
+    else:
+        show(as_text(facts))
+
+
 @app.command
-def train(recipe: str, /, *settings: str, out: str, resume: bool = False, device: Device = None) -> None:
+def train(
+    recipe: str, /, *settings: str, out: str, resume: bool = False, device: Device = None, reading: Reading = AS_USUAL
+) -> None:
     """Train a model, and measure it on the test split.
 
     Example: `kspd train cpu data.root=photos --out runs/photos`
@@ -101,7 +120,9 @@ def train(recipe: str, /, *settings: str, out: str, resume: bool = False, device
     from .._training import parse_overrides
     from .._workflows.train import train
 
-    show_metrics(train(recipe, parse_overrides(settings), out=out, resume=resume, device=device))
+    show_metrics(
+        train(recipe, parse_overrides(settings) | reading.as_settings(), out=out, resume=resume, device=device)
+    )
     say(f"The model is in {out}, and its report is {Path(out, 'report.html')}.")
 
 
@@ -117,6 +138,7 @@ def evaluate(
     split: Split = None,
     device: Device = None,
     json: Json = False,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Measure recall@k, MAP@R and top-1.
 
@@ -129,7 +151,8 @@ def evaluate(
     """
     from .._workflows.evaluate import evaluate
 
-    metrics = evaluate(model, data, gallery, protocol=protocol, rerank=rerank, split=split, device=device)
+    searched = None if gallery is None else reading.of(gallery)
+    metrics = evaluate(model, reading.of(data), searched, protocol=protocol, rerank=rerank, split=split, device=device)
     (show_json if json else show_metrics)(metrics)
 
 
@@ -143,6 +166,7 @@ def predict(
     device: Device = None,
     json: Json = False,
     html: Html = None,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Name the likeliest classes of one image or many.
 
@@ -154,7 +178,7 @@ def predict(
     from .._workflows.predict import predict, predictions_page
 
     write_page = page_writer(html)
-    found = predict(model, [data, *more], split, device)
+    found = predict(model, [reading.of(part) for part in (data, *more)], split, device)
     write_page(lambda: predictions_page(found))
     if json:
         classes = [[{"label": name, "probability": chance} for name, chance in p.classes] for p in found]
@@ -174,6 +198,7 @@ def compare(
     split: Split = None,
     device: Device = None,
     json: Json = False,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Train and measure several pools under one budget. The same command goes on where it stopped.
 
@@ -190,7 +215,7 @@ def compare(
     from .._workflows.compare import as_json, compare
 
     names = None if pools is None else list(dict.fromkeys(pools.replace(",", " ").split()))
-    rows = compare(data, split, parse_overrides(settings), names, seeds, out, device)
+    rows = compare(reading.of(data), split, parse_overrides(settings), names, seeds, out, device)
     if json:
         show_json(as_json(rows))
     else:
@@ -211,6 +236,7 @@ def audit(
     image_size: ImageSize = None,
     json: Json = False,
     html: Html = None,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Find likely wrong labels, duplicates and outliers, and group unlabelled photographs. No file is changed.
 
@@ -223,7 +249,7 @@ def audit(
     from .._workflows.audit_report import as_json, as_page, as_text
 
     write_page = page_writer(html)
-    found = audit(data, model, split, image_size, device)
+    found = audit(reading.of(data), model, split, image_size, device)
     write_page(lambda: as_page(found))
     if json:
         show_json(as_json(found))
@@ -232,7 +258,9 @@ def audit(
 
 
 @app.command
-def embed(model: Model, data: Data, /, *, out: str, split: Split = None, device: Device = None) -> None:
+def embed(
+    model: Model, data: Data, /, *, out: str, split: Split = None, device: Device = None, reading: Reading = AS_USUAL
+) -> None:
     """Write the images' embeddings, paths and labels to a NumPy archive.
 
     Example: `kspd embed runs/photos photos --out photos.npz`
@@ -242,7 +270,7 @@ def embed(model: Model, data: Data, /, *, out: str, split: Split = None, device:
     """
     from .._workflows.embed import embed
 
-    say(f"Wrote {embed(model, data, out, split, device):,} embeddings to {out}.")
+    say(f"Wrote {embed(model, reading.of(data), out, split, device):,} embeddings to {out}.")
 
 
 @app.command

@@ -6,7 +6,21 @@ from cyclopts import App, Parameter
 
 from .._console import say
 from .query import query
-from .shared import Device, Folder, Html, ImageSize, IndexModel, Json, Split, page_writer, show, show_json, show_metrics
+from .shared import (
+    AS_USUAL,
+    Device,
+    Folder,
+    Html,
+    ImageSize,
+    IndexModel,
+    Json,
+    Reading,
+    Split,
+    page_writer,
+    show,
+    show_json,
+    show_metrics,
+)
 
 index = App(
     name="index",
@@ -28,6 +42,7 @@ def build(
     split: Split = None,
     device: Device = None,
     image_size: ImageSize = None,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Embed DATA into a new index. The same command goes on with a build that was interrupted.
 
@@ -38,7 +53,9 @@ def build(
     """
     from .._index import Index
 
-    built = Index.build(folder, data, model, preset=preset, split=split, device=device, image_size=image_size)
+    built = Index.build(
+        folder, reading.of(data), model, preset=preset, split=split, device=device, image_size=image_size
+    )
     say(f"{folder} holds {len(built):,} images.")
 
 
@@ -53,6 +70,7 @@ def add(
     split: Split = None,
     device: Device = None,
     model: IndexModel = None,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Embed what is new or changed in DATA, and update the labels of the rest.
 
@@ -64,7 +82,7 @@ def add(
     """
     from .._index import Index
 
-    done = Index(folder, device, model=model).add(data, prune=prune, label=label, split=split)
+    done = Index(folder, device, model=model).add(reading.of(data), prune=prune, label=label, split=split)
     say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
 
 
@@ -143,6 +161,7 @@ def calibrate(
     device: Device = None,
     json: Json = False,
     model: IndexModel = None,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Fit the probabilities that queries get, and set how sure the index must be to answer.
 
@@ -154,7 +173,7 @@ def calibrate(
     """
     from .._index import Index
 
-    found = Index(folder, device, model=model).calibrate(data, precision, split=split)
+    found = Index(folder, device, model=model).calibrate(data and reading.of(data), precision, split=split)
     if json:
         show_json(found)
     else:
@@ -173,6 +192,7 @@ def evaluate(
     json: Json = False,
     html: Html = None,
     model: IndexModel = None,
+    reading: Reading = AS_USUAL,
 ) -> None:
     """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
 
@@ -183,7 +203,7 @@ def evaluate(
     from .._workflows.index_report import as_page, figures_of
 
     write_page = page_writer(html)
-    assessment = assess(open_store(folder, device, model), Listing.of_queries(data, split))
+    assessment = assess(open_store(folder, device, model), Listing.of_queries(reading.of(data), split))
     write_page(lambda: as_page(absolute(folder).name, assessment))
     if json:
         show_json(assessment.metrics())

@@ -14,17 +14,26 @@ if TYPE_CHECKING:
     from .._index import Box, Result
 
 
+_IF_ANY = ("rerank_score", "box")
+
+
 def _as_json(image: Path, box: "Box | None", result: "Result") -> dict[str, Any]:
     fields = asdict(result)
-    matches = [{k: v for k, v in m.items() if k != "rerank_score" or v is not None} for m in fields.pop("matches")]
+    matches = [{k: v for k, v in m.items() if k not in _IF_ANY or v is not None} for m in fields.pop("matches")]
     return {"query": str(image), **({"box": box} if box else {}), **fields, "matches": matches}
+
+
+def _at(image: Path | str, box: "Box | None") -> str:
+    return f"{image} at {','.join(f'{side:g}' for side in box)}" if box else str(image)
 
 
 def _as_text(image: Path, box: "Box | None", result: "Result") -> str:
     from .._reports import aligned, also_possible, verdict
 
-    name = f"{image} at {','.join(f'{side:g}' for side in box)}" if box else str(image)
-    table = [[f"  {match.score:6.3f}", match.id, match.label or "", match.path] for match in result.matches]
+    name = _at(image, box)
+    table = [
+        [f"  {match.score:6.3f}", match.id, match.label or "", _at(match.path, match.box)] for match in result.matches
+    ]
     lines = [": ".join(filter(None, [name, verdict(result)])), also_possible(result), aligned(table) or "  No match."]
     return "\n".join(filter(None, lines))
 

@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from .._console import is_main, say
 from .._errors import KSPDError
 from .._files import absolute, require_writable, write_text
+
+if TYPE_CHECKING:
+    from .. import _data
 
 Model = Annotated[
     str, Parameter(help="The folder of a run, a saved model or an index; hf-hub:ORG/NAME; or a timm backbone's name.")
@@ -19,7 +23,7 @@ Data = Annotated[
 ]
 Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder, or milvus://HOST:PORT/NAME.")]
 IndexModel = Annotated[str | None, Parameter(help="For an index in Milvus: the model that it was built with.")]
-Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val or test.")]
+Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val, test, query or gallery.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
 ImageSize = Annotated[int | None, Parameter(help="The side in pixels at which a backbone sees the images.")]
 Json = Annotated[bool, Parameter(help="Print one JSON document.")]
@@ -27,6 +31,39 @@ Html = Annotated[str | None, Parameter(help="Also write the results as one page 
 Rerank = Annotated[
     str | None, Parameter(help="Order the first results again: reciprocal, qe, patches, keypoints, sum, mmd or emd.")
 ]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Reading:
+    """How to read DATA.
+
+    Args:
+        column: ROLE=NAME: a table's column for the path, label, split or id. It may be repeated.
+        depth: How many folders on the way to an image make its label, or all.
+        drop_copies: Leave out of the figures the images that are identical to training or gallery images.
+    """
+
+    column: list[str] | None = None
+    depth: int | Literal["all"] = 1
+    drop_copies: bool = False
+
+    def of(self, root: str) -> "_data.Data":
+        from .._data import Data
+
+        if wrong := [choice for choice in self.column or [] if "=" not in choice]:
+            raise KSPDError(f"--column takes ROLE=NAME, such as label=breed, not {wrong[0]!r}.")
+        columns = {role.strip().lower(): name.strip() for role, name in (c.split("=", 1) for c in self.column or [])}
+        return Data(root, columns, self.depth, self.drop_copies)
+
+    def as_settings(self) -> dict[str, Any]:
+        """The same choices as a recipe's keys."""
+        from .._training import with_data
+
+        return {key: value for key, value in with_data({}, self.of(".")).items() if key != "data.root"}
+
+
+AS_USUAL = Reading()
 
 
 def show(text: str) -> None:

@@ -1,40 +1,74 @@
 """From files on disk to batches of pixels."""
 
+from .augmentation import Augmentation, Transform
 from .batches import Batch, BatchSource, PixelSource, View
-from .folder import COPIES
+from .doubts import (
+    copies_among,
+    copies_note,
+    fit_to_measure,
+    require_real_classes,
+    require_several_classes,
+    why_no_classes,
+    without_copies,
+)
 from .images import MAX_PIXELS, ImageSource, has_more_pixels, read_image, thumbnail, why_unreadable
 from .preprocessing import Preprocessing
-from .protocols import PROTOCOLS, Splits, gallery_of, hold_out, split_by_protocol, warn_if_disjoint
+from .protocols import (
+    PROTOCOLS,
+    Splits,
+    has_roles,
+    hold_out,
+    queries_and_gallery_of,
+    split_by_protocol,
+    warn_if_disjoint,
+)
 from .sample import Dataset, Sample, as_label, classes_of, labelled
 from .sampler import balanced_batches
-from .sources import read_data
+from .sources import Data, DataSource, as_data, list_data, only_split, part_of, read_data
 from .threads import in_background
+from .walking import COPIES
 
 __all__ = [
     "COPIES",
     "MAX_PIXELS",
     "PROTOCOLS",
+    "Augmentation",
     "Batch",
     "BatchSource",
+    "Data",
+    "DataSource",
     "Dataset",
     "ImageSource",
     "PixelSource",
     "Preprocessing",
     "Sample",
     "Splits",
+    "Transform",
     "View",
+    "as_data",
     "as_label",
     "balanced_batches",
     "classes_of",
-    "gallery_of",
+    "copies_among",
+    "copies_note",
+    "fit_to_measure",
     "has_more_pixels",
+    "has_roles",
     "hold_out",
     "in_background",
     "labelled",
+    "list_data",
+    "only_split",
+    "part_of",
+    "queries_and_gallery_of",
     "read_data",
     "read_image",
+    "require_real_classes",
+    "require_several_classes",
     "split_by_protocol",
     "thumbnail",
     "warn_if_disjoint",
+    "why_no_classes",
     "why_unreadable",
+    "without_copies",
 ]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._distributed import Processes, local_processes
 from .._errors import KSPDError
+from .augmentation import Augmentation
 from .images import ImageSource
 from .preprocessing import Preprocessing
 from .threads import in_background, worker_count
@@ -56,6 +57,7 @@ class Decoder:
 
     preprocessing: Preprocessing
     pin_memory: bool = False
+    augmentation: Augmentation | None = None
 
     def __call__(self, views: Sequence[View]) -> Batch:
         shape = len(views), self.preprocessing.height, self.preprocessing.width, 3
@@ -72,7 +74,8 @@ class Decoder:
     def _decode(self, view: View) -> np.ndarray:
         if view.seed is None:
             return self.preprocessing.pixels(view.source, view.flip)
-        return self.preprocessing.random_pixels(view.source, view.flip, view.seed)
+        pixels = self.preprocessing.random_pixels(view.source, view.flip, view.seed)
+        return self.augmentation(pixels, view.seed) if self.augmentation else pixels
 
 
 class PixelSource:
@@ -81,9 +84,17 @@ class PixelSource:
     Args:
         workers: How many processes; 0 for threads. With None, a long stream of files for a GPU gets processes.
             On the CPU the model is the slow part, and they would gain nothing.
+        augmentation: Follows each random crop.
     """
 
-    def __init__(self, preprocessing: Preprocessing, processes: Processes, workers: int | None = None) -> None:
+    def __init__(
+        self,
+        preprocessing: Preprocessing,
+        processes: Processes,
+        workers: int | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> None:
+        self._augmentation = augmentation
         self._preprocessing, self._processes, self._asked = preprocessing, processes, workers
         self._pinned = processes.device.type == "cuda"
         self._workers: Workers[Sequence[View], Batch] | None = None
@@ -97,12 +108,17 @@ class PixelSource:
             yield Batch({"pixels": self._on_device(batch.tensors["pixels"])}, list(batch.problems))
 
     def _decoded(self, shares: Sequence[Sequence[View]]) -> Iterator[Batch]:
-        count = self.workers_for(shares)
+        count, augmentation = self.workers_for(shares), self._augmentation
         if not count or not self._workers_in_use.acquire(blocking=False):
-            yield from in_background(Decoder(self._preprocessing, self._pinned), shares)
+            decoder = Decoder(self._preprocessing, self._pinned, augmentation)
+            # Threads would share the generators that an augmentation draws from.
+            draws = augmentation and any(view.seed is not None for views in shares for view in views)
+            yield from map(decoder, shares) if draws else in_background(decoder, shares)
             return
         try:
-            self._workers = self._workers or Workers(Decoder(self._preprocessing), count, self._pinned)
+            self._workers = self._workers or Workers(
+                Decoder(self._preprocessing, False, augmentation), count, self._pinned
+            )
             yield from self._workers.map(shares)
         except BaseException:  # After Ctrl-C, for one, they are gone.
             self._workers = None
@@ -116,6 +132,8 @@ class PixelSource:
         if not shares or not all(isinstance(source, Path) and source.is_absolute() for source in sources):
             return 0
         if multiprocessing.current_process().daemon:  # It may have no children.
+            return 0
+        if self._augmentation and not self._augmentation.can_go_to_workers:
             return 0
         if self._asked is not None:
             return self._asked

@@ -3,20 +3,21 @@
 import functools
 import io
 import os
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
-import pillow_heif
+import pi_heif
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from .._errors import KSPDError
-from .._files import StrPath
+from .._files import PixelBox, StrPath, box_of, file_of
+from .salvage import mended
 
 ImageSource = StrPath | bytes | BinaryIO | Image.Image
 
 MAX_PIXELS = 250_000_000
+_MOST_BYTES_SALVAGED = 2**28
 EXTENSIONS = frozenset(
     (
         ".jpg",
@@ -45,7 +46,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-pillow_heif.register_heif_opener()
+pi_heif.register_heif_opener()
 # Pillow's limit is global, and below what phones take. Ours is checked before any pixel is decoded.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -53,8 +54,38 @@ if Image.MAX_IMAGE_PIXELS is not None:
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)
 
 
+def _decoded(stream: BinaryIO, min_side: int | None) -> Image.Image:
+    with Image.open(stream, formats=_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if min_side is not None and image.format in ("JPEG", "MPO"):  # Of a HEIC file, it would take the thumbnail.
+            image.draft(None, (min_side, min_side))
+        return _as_seen(_upright(image))
+
+
+def _decoded_or_salvaged(stream: BinaryIO, min_side: int | None) -> Image.Image:
+    stream = stream if stream.seekable() else io.BytesIO(stream.read())
+    try:
+        return _decoded(stream, min_side)
+    except (Image.DecompressionBombError, MemoryError):
+        raise
+    except Exception:
+        stream.seek(0)
+        for content in mended(stream.read(_MOST_BYTES_SALVAGED), MAX_PIXELS):
+            with suppress(Exception):
+                return _decoded(io.BytesIO(content), min_side)
+        raise
+
+
+def _inside(image: Image.Image, box: PixelBox) -> Image.Image:
+    left, top, right, bottom = box[0], box[1], min(box[2], image.width), min(box[3], image.height)
+    if left >= right or top >= bottom:
+        raise KSPDError(f"its box lies outside the {image.width} x {image.height} picture. Give the box in pixels.")
+    return image.crop((left, top, right, bottom))
+
+
 def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
-    """Upright 8-bit sRGB, with white behind whatever is transparent.
+    """Upright 8-bit sRGB, with white behind whatever is transparent. A path with a box gives that part.
 
     With `min_side`, a large JPEG is decoded at 1/2, 1/4 or 1/8 size if its sides stay at least that long.
     """
@@ -63,26 +94,28 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
     if not isinstance(source, str | os.PathLike | Image.Image) and not hasattr(source, "read"):
         raise KSPDError(f"An image is a path, bytes, an open file or a PIL image, not {type(source).__name__}.")
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
-    too_large = f"it has over {MAX_PIXELS // 10**6} megapixels. Shrink it first."
     try:
         if isinstance(source, Image.Image):
             return _as_seen(_upright(source)).copy()
+        if not isinstance(source, str | os.PathLike):
+            return _decoded_or_salvaged(source, min_side)
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
-        opened = Path(source).open("rb") if isinstance(source, str | os.PathLike) else nullcontext(source)  # noqa: SIM115
-        with opened as stream, Image.open(stream, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if min_side is not None:
-                image.draft(None, (min_side, min_side))
-            return _as_seen(_upright(image))
+        with file_of(source).open("rb") as stream:
+            if box := box_of(source):
+                return _inside(_decoded_or_salvaged(stream, None), box)
+            return _decoded_or_salvaged(stream, min_side)
+    except KSPDError as error:
+        cause = str(error)
     except Image.DecompressionBombError:
-        cause = too_large
+        cause = f"it has over {MAX_PIXELS // 10**6} megapixels. Shrink it first."
+    except MemoryError:
+        cause = "memory ran out while it was decoded. Free some, or shrink the image."
     except FileNotFoundError:
         cause = "there is no such file. Check the path."
     except UnidentifiedImageError:
         cause = "it is not a JPEG, PNG, WebP, TIFF, BMP, GIF, AVIF or HEIC image. Convert or replace it."
     except Exception as error:  # Each decoder has exceptions of its own for a damaged file.
-        cause = f"{str(error).strip().rstrip('.')}. Replace it with a sound copy."
+        cause = f"{str(error).strip().rstrip('.') or type(error).__name__}. Replace it with a sound copy."
     raise KSPDError(f"Cannot read {name}: {cause}")
 
 
@@ -125,7 +158,10 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 def _upright(image: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` writes the other tags back, and fails on a camera's malformed one."""
     image.load()
-    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is None:
+    turn = None
+    with suppress(Exception):  # A viewer shows a picture with damaged EXIF as it is stored.
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if turn is None:
         return image
     turned = image.transpose(turn)
     turned.info = {key: value for key, value in image.info.items() if key in ("icc_profile", "transparency")}
@@ -137,7 +173,9 @@ def _as_seen(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these to white.
         values = np.asarray(image, dtype=np.float32)
         peak = values.max()
-        white = 65535 if image.mode.startswith("I;16") or peak > 255 else 1 if peak < 2 else 255
+        # A camera puts its 10 or 12 bits into 16 without a word, and they would come out black.
+        levels = (255, 1023, 4095) if image.mode.startswith("I;16") else (1.99, 255, 1023, 4095)
+        white = int(next((level for level in levels if peak <= level), 65535))
         if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
             values = white - values
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

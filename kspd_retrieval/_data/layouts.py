@@ -5,9 +5,11 @@ take any name, and the tests hold them to torchvision's.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from .._errors import KSPDError
+from .reidentification import in_shop, market
 from .sample import Dataset, Sample, classes_of
 
 
@@ -30,21 +32,32 @@ def _cub(root: Path) -> Dataset:
 
 
 def _cars_in_two_folders(root: Path) -> Dataset:
+    """Today's copies nest each folder in one of its own name, and some lack the test images' labels."""
     from scipy.io import loadmat
 
-    names = list(loadmat(root / "devkit/cars_meta.mat", simplify_cells=True)["class_names"])
-    test_labels = next(root.glob("*/cars_test_annos_withlabels.mat"), root / "cars_test_annos_withlabels.mat")
-    samples = [
-        Sample(root / f"cars_{split}" / row["fname"], names[row["class"] - 1], split)
-        for split, file in (("train", root / "devkit/cars_train_annos.mat"), ("test", test_labels))
-        for row in loadmat(str(file), simplify_cells=True)["annotations"]
-    ]
-    return Dataset(root, samples, names)
+    def find(name: str) -> Path | None:
+        return next((file for place in ("", "*/", "*/*/") for file in root.glob(place + name)), None)
+
+    names = list(loadmat(str(find("cars_meta.mat") or "cars_meta.mat"), simplify_cells=True)["class_names"])
+    lists = {"train": find("cars_train_annos.mat"), "test": find("cars_test_annos_withlabels.mat")}
+    samples = []
+    for split, file in lists.items():
+        folder = root / f"cars_{split}"
+        folder = folder / folder.name if (folder / folder.name).is_dir() else folder
+        rows = loadmat(str(file), simplify_cells=True)["annotations"] if file else []
+        samples += [Sample(folder / row["fname"], names[row["class"] - 1], split) for row in rows]
+    notes = [] if lists["test"] else [f"{root} lacks cars_test_annos_withlabels.mat, so it has no test split."]
+    return Dataset(root, samples, names, notes=notes)
 
 
 def _cars_in_one_folder(root: Path) -> Dataset:
     from scipy.io import loadmat
 
+    if not (root / "car_ims").is_dir() and (root / "cars_train").is_dir():
+        raise KSPDError(
+            f"{root / 'cars_annos.mat'} lists car_ims/, whose images are numbered otherwise than those in cars_train/. "
+            "Put the devkit folder and cars_test_annos_withlabels.mat beside it. Each is a download of its own."
+        )
     content = loadmat(root / "cars_annos.mat", simplify_cells=True)
     names = list(content["class_names"])
     samples = [
@@ -86,10 +99,14 @@ def _online_products(root: Path) -> Dataset:
 _LAYOUTS: list[tuple[str, str, Callable[[Path], Dataset]]] = [
     ("image_class_labels.txt", "CUB-200-2011", _cub),
     ("devkit/cars_train_annos.mat", "Stanford Cars", _cars_in_two_folders),
+    ("car_devkit/devkit/cars_train_annos.mat", "Stanford Cars", _cars_in_two_folders),
     ("cars_annos.mat", "Stanford Cars", _cars_in_one_folder),
     ("images_variant_trainval.txt", "FGVC-Aircraft", _aircraft),
     ("TrainImages.txt", "MIT Indoor 67", _indoor),
     ("Ebay_train.txt", "Stanford Online Products", _online_products),
+    ("Eval/list_eval_partition.txt", "In-Shop", in_shop),
+    ("list_eval_partition.txt", "In-Shop", in_shop),
+    ("bounding_box_train", "Market-1501", market),
 ]
 # The folders that the official archives unpack into.
 _INSIDE = (
@@ -99,16 +116,23 @@ _INSIDE = (
     "stanford_cars",
     "fgvc-aircraft-2013b/data",
     "Stanford_Online_Products",
+    "Market-1501-v15.09.15",
 )
+
+
+def _has_items(partition: Path) -> bool:
+    """CelebA and DeepFashion's other parts have a list of the same name."""
+    with partition.open("rb") as stream:
+        return b"item_id" in stream.read(200)
 
 
 def read_layout(root: Path) -> Dataset | None:
     """The benchmark in `root`, or None if it holds none."""
     for folder in (root / inside for inside in _INSIDE):
         for marker, name, read in _LAYOUTS:
-            if (folder / marker).is_file():
+            if (folder / marker).exists() and (read is not in_shop or _has_items(folder / marker)):
                 try:
-                    return read(folder)
+                    return replace(read(folder), kind=name)
                 except (OSError, KeyError, ValueError, IndexError) as error:
                     raise KSPDError(
                         f"{folder} looks like {name}, but its lists are missing or damaged ({error!r}). "

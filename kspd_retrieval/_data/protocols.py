@@ -27,13 +27,24 @@ def _share_a_class(queries: Sequence[Sample], train: Sequence[Sample]) -> bool:
     return not set(classes_of(queries)).isdisjoint(classes_of(train))
 
 
-def gallery_of(queries: Sequence[Sample], train: Sequence[Sample]) -> Sequence[Sample]:
-    """The train split, or where that has none of their classes, the queries themselves."""
-    return train if _share_a_class(queries, train) else queries
+def has_roles(samples: Sequence[Sample]) -> bool:
+    return any(sample.role for sample in samples)
+
+
+def queries_and_gallery_of(
+    measured: Sequence[Sample], train: Sequence[Sample]
+) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    """As DATA says, if it does. Otherwise they search the train split, or each other if that lacks their classes."""
+    if not has_roles(measured):
+        return measured, train if _share_a_class(measured, train) else measured
+    queries, gallery = ([s for s in measured if s.role in (role, "both")] for role in ("query", "gallery"))
+    if not (queries and gallery):
+        raise KSPDError(f"DATA has {len(queries):,} queries and {len(gallery):,} gallery images. Give it some of each.")
+    return queries, gallery
 
 
 def warn_if_disjoint(queries: Sequence[Sample], train: Sequence[Sample]) -> None:
-    if queries and train and not _share_a_class(queries, train):
+    if queries and train and not has_roles(queries) and not _share_a_class(queries, train):
         warn(
             f"The measured images share no class with the train split ({queries[0].label!r} is not {train[0].label!r}),"
             " so they search each other. Spell the classes alike, or use the protocol unseen."
@@ -44,6 +55,7 @@ def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
     """`seen` keeps the data's splits. `unseen` joins them, and tests on the second half of the classes.
 
     Data whose train and test splits share no class, as in Stanford Online Products, is already split so.
+    So is data with queries and a gallery.
     """
     require_choice("protocol", protocol, PROTOCOLS)
     samples = labelled(dataset.samples)
@@ -53,10 +65,12 @@ def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
         )
     dataset = replace(dataset, samples=samples)
     given = Splits(dataset.split("train") + dataset.split(None), dataset.split("val"), dataset.split("test"))
+    for measured in filter(has_roles, (given.val, given.test)):
+        queries_and_gallery_of(measured, [])  # A mistake in them must not wait for the end of a run.
     if protocol == "seen":
         warn_if_disjoint(given.test, given.train)
         return given
-    if given.train and given.test and not _share_a_class(given.test, given.train):
+    if has_roles(samples) or (given.train and given.test and not _share_a_class(given.test, given.train)):
         return given
     first_half = set(dataset.classes[: len(dataset.classes) // 2])
     return Splits(

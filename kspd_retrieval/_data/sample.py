@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from .._console import warn
 
@@ -16,27 +17,50 @@ SPLITS = {
     "test": "test",
     "testing": "test",
 }
+Role = Literal["query", "gallery", "both"]
+ROLES_IN_SEARCH: dict[str, Role] = {"query": "query", "queries": "query", "gallery": "gallery"}
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One image. `path` is absolute, and `split` is "train", "val", "test" or None."""
+    """One image, or one box in it.
+
+    Attributes:
+        path: Absolute. See `with_box`.
+        split: "train", "val", "test" or None.
+        role: Where DATA says which images search and which are searched.
+        scene: A query does not search the images of its own scene, such as one person on one camera.
+    """
 
     path: Path
     label: str | None = None
     split: str | None = None
     id: str | None = None
     meta: Mapping[str, str] = field(default_factory=dict)
+    role: Role | None = None
+    scene: str | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`classes` is in the official order where there is one, and sorted otherwise. Only a table has `columns`."""
+    """DATA, as it was read.
+
+    Attributes:
+        classes: In the official order where there is one, and sorted otherwise.
+        columns: A table's. They include "label" if any gives the labels.
+        kind: For a message, such as "a table".
+        roles: For "path", "label" and so on, the columns that give it.
+        notes: Doubts about this reading, for the user.
+    """
 
     root: Path
     samples: Sequence[Sample]
     classes: Sequence[str]
     columns: Sequence[str] = ()
+    kind: str = "a list"
+    roles: Mapping[str, list[str]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    drop_copies: bool = False
 
     def split(self, name: str | None) -> list[Sample]:
         return [sample for sample in self.samples if sample.split == name]

@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from .._data import Sample
 from .._errors import KSPDError, require_format
-from .._files import absolute, atomically
+from .._files import absolute, atomically, box_of, file_of, with_box
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_NO_BOX = 0, 0, 0, 0
 _VALUES_IN_A_CHUNK = 2**22
 
 Chunk = tuple[Sequence[Sample], np.ndarray]
@@ -50,16 +51,21 @@ def write_vectors(
         if not samples:
             raise KSPDError("None of the images could be read, so nothing was written.")
         spool.flush()
-        columns = {"paths": [str(s.path) for s in samples], "labels": [s.label or "" for s in samples]}
+        columns: dict[str, Any] = {
+            "paths": [str(file_of(s.path)) for s in samples],
+            "labels": [s.label or "" for s in samples],
+        }
         columns["stamps"] = [stamps[s.path] or "" for s in samples]
         if any(sample.id or sample.meta for sample in samples):
             columns |= {"ids": [s.id or "" for s in samples], "meta": [json.dumps(s.meta) for s in samples]}
+        if any(boxes := [box_of(sample.path) for sample in samples]):
+            columns["boxes"] = [box or _NO_BOX for box in boxes]
         with partial.open("wb") as stream:
             np.savez(
                 stream,
                 allow_pickle=False,
                 embeddings=np.memmap(spool, "<f4", "r", shape=(len(samples), dim)),
-                format_version=FORMAT_VERSION,
+                format_version=FORMAT_VERSION if any(boxes) else 1,  # Version 1 lacks only the boxes.
                 fingerprint=fingerprint,
                 **columns,
             )
@@ -92,8 +98,11 @@ class VectorFile:
             ids, metas, stamps = (
                 arrays[key].tolist() if key in arrays else [""] * len(paths) for key in ("ids", "meta", "stamps")
             )
+            boxes = map(tuple, arrays["boxes"].tolist()) if "boxes" in arrays else [_NO_BOX] * len(paths)
+            places = zip(paths, boxes, strict=True)
+            paths = [with_box(_located(path, file), None if box == _NO_BOX else box) for path, box in places]
             samples = [
-                Sample(_located(path, file), str(label) or None, None, id or None, json.loads(meta) if meta else {})
+                Sample(path, str(label) or None, None, id or None, json.loads(meta) if meta else {})
                 for path, label, id, meta in zip(paths, labels, ids, metas, strict=True)
             ]
             stamped = {sample.path: stamp for sample, stamp in zip(samples, stamps, strict=True) if stamp}

@@ -97,6 +97,10 @@ def assess(store: Store, listing: Listing) -> Assessment:
     def work(catalogue: Catalogue) -> Assessment:
         images = Labelled.embed(catalogue, listing, store.runner)
         in_index = require_known(catalogue, images, listing)
+        if in_index.all() and catalogue.count_classes() == 1:
+            raise KSPDError(
+                "The index has one class, and every query is of it, so no answer could be wrong. Add others."
+            )
         if stored := int((images.own_rows >= 0).sum()):
             say(f"{stored:,} of the queries are in the index. Each leaves itself out, but new images would be harder.")
         if (calibration := store.selection(catalogue).calibration).origin == images.origin:

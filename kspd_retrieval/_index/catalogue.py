@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from .._data import ImageSource
+from .._files import file_of
 from .class_sums import ClassSums
 from .results import Match
 
@@ -99,6 +100,10 @@ class Catalogue(ABC):
         """The items whose files are anywhere in this folder."""
 
     @abstractmethod
+    def boxes_in(self, file: Path) -> Iterator[Item]:
+        """The items that are parts of this photograph."""
+
+    @abstractmethod
     def listed(self, label: str | None, after: int, limit: int) -> list[Item]:
         """The first items after the row `after`, in the order of their rows. With `label`, only that class's."""
 
@@ -182,7 +187,7 @@ class Catalogue(ABC):
         """Where its file is now, or the bytes that the store keeps."""
 
     def has_picture(self, item: Item) -> bool:
-        return self.is_copy(item) or item.file.exists()
+        return self.is_copy(item) or file_of(item.file).exists()
 
     def spellings(self, path: Path) -> list[str]:
         """The paths under which the store may know this file."""
@@ -192,7 +197,7 @@ class Catalogue(ABC):
         """`picture_of` for each match. One that has been removed since keeps its path."""
         self.look_ahead("id", (match.id for match in matches))
         items = [next(self.find("id", match.id), None) for match in matches]
-        return [self.picture_of(item) if item else match.path for item, match in zip(items, matches, strict=True)]
+        return [self.picture_of(item) if item else match._picture for item, match in zip(items, matches, strict=True)]
 
 
 AnyCatalogue = TypeVar("AnyCatalogue", bound=Catalogue)

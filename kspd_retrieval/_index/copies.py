@@ -65,7 +65,7 @@ class Copy:
             return same[0].id
         id = self.id or digest[:16]
         holders = list(catalogue.find("id", id))
-        if any(not catalogue.is_copy(holder) and holder.file.exists() for holder in holders):
+        if any(not catalogue.is_copy(holder) and catalogue.has_picture(holder) for holder in holders):
             raise RequestError(
                 f"The id {id!r} already names an image that came from a folder or a table. "
                 "Nothing was changed. Give another id, or remove that image first."

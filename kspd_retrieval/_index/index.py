@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .._data import ImageSource
+from .._data import DataSource, ImageSource
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_between
@@ -50,7 +50,7 @@ class Index:
     def build(
         cls,
         path: StrPath,
-        data: StrPath,
+        data: DataSource,
         model: ModelSource | None = None,
         *,
         preset: str = "auto",
@@ -61,7 +61,7 @@ class Index:
         """Embed DATA into a new index. The same call goes on with a build that was interrupted.
 
         Args:
-            data: A folder, a table, a benchmark's layout, or the `.npz` that `model` wrote.
+            data: A folder, a table, a dataset as `train` takes it, or the `.npz` that `model` wrote.
             model: See `load_model`. A backbone's name gets a compression fitted on these images.
             preset: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a FAISS factory string.
             image_size: The side in pixels at which a backbone sees the images. The default is the backbone's own.
@@ -113,7 +113,9 @@ class Index:
         """
         return describe(self._store)
 
-    def add(self, data: StrPath, *, prune: bool = False, label: str | None = None, split: str | None = None) -> Changes:
+    def add(
+        self, data: DataSource, *, prune: bool = False, label: str | None = None, split: str | None = None
+    ) -> Changes:
         """Embed what is new or changed in DATA, and update the labels of the rest.
 
         Args:
@@ -170,7 +172,7 @@ class Index:
         return copied
 
     def calibrate(
-        self, data: StrPath | None = None, precision: float = PRECISION, *, split: str | None = None
+        self, data: DataSource = None, precision: float = PRECISION, *, split: str | None = None
     ) -> dict[str, Any]:
         """Fit the results' `probability`, and set how sure the index must be to answer.
 
@@ -198,7 +200,7 @@ class Index:
         calibrating.warn_if_unfitted(calibration)
         return calibration.summary()
 
-    def evaluate(self, data: StrPath, *, split: str | None = None) -> dict[str, Any]:
+    def evaluate(self, data: DataSource, *, split: str | None = None) -> dict[str, Any]:
         """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
 
         Args:

@@ -11,10 +11,10 @@ from typing import Self
 import numpy as np
 
 from .._console import say
-from .._data import Dataset, Sample, as_label, read_data
+from .._data import Dataset, DataSource, Sample, as_data, as_label, read_data, require_real_classes
 from .._embedding import VectorFile
 from .._errors import KSPDError
-from .._files import StrPath, absolute, as_on_disk, digest_of, stamp_of, unicode_forms
+from .._files import StrPath, absolute, as_on_disk, box_of, digest_of, file_of, stamp_of, unicode_forms
 from .catalogue import LOOK_AHEAD, Catalogue, Item, Key
 
 
@@ -29,8 +29,8 @@ class Listing:
     vectors: VectorFile | None = None
 
     @classmethod
-    def read(cls, data: StrPath, split: str | None, label: str | None = None) -> Self:
-        root = absolute(data)
+    def read(cls, data: DataSource, split: str | None, label: str | None = None, measured: bool = False) -> Self:
+        root = absolute(data := as_data(data))
         if root.suffix.lower() == ".npz" and not root.is_dir():
             if split is not None:
                 raise KSPDError(f"{data} has no splits. Give the split to `kspd embed`.")
@@ -38,6 +38,8 @@ class Listing:
             dataset = Dataset(root, file.samples, [])
         else:
             file, dataset = None, read_data(data, split)
+        if measured:
+            require_real_classes(dataset)
         samples = dataset.samples
         if label is not None:
             samples = [replace(sample, label=as_label(label)) for sample in samples]
@@ -46,9 +48,14 @@ class Listing:
     @classmethod
     def of_queries(cls, data: object, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
         """With no `split`, the first of `preferred` that DATA has, or else all of it."""
-        if not isinstance(data, str | os.PathLike):
-            raise KSPDError(f"DATA is the path of a folder, a table or a .npz file, not {data!r}.")
-        listing = cls.read(data, split)
+        if data is None:
+            raise KSPDError(
+                f"The split {split!r} is of DATA, and there is none. Give a folder, a table or a .npz file."
+            )
+        listing = cls.read(data := as_data(data), split, measured=True)
+        if split is None and (queries := [sample for sample in listing.samples if sample.role in ("query", "both")]):
+            say(f"Using the queries of {data}.")
+            return replace(listing, split="query", samples=queries)
         for name in preferred if split is None else ():
             if samples := [sample for sample in listing.samples if sample.split == name]:
                 say(f"Using the {name} split of {data}.")
@@ -207,16 +214,25 @@ class Update:
             # A file that the listing passed over has not gone. One renamed in its case has, even if it still opens.
             spelled = {path.lower() for path in listed}
             items += self._catalogue.under(listing.root)
-            items = [item for item in items if item.path.lower() in spelled or not item.file.exists()]
+            items = [item for item in items if item.path.lower() in spelled or _has_gone(item, self._source)]
         gone = {item.row for item in items if item.path not in listed}
         self._catalogue.delete(gone)
         self.changes.removed += len(gone)
 
 
+def _has_gone(item: Item, source: bytes) -> bool:
+    """A box that its table lists no more has gone, though its file is there."""
+    return not file_of(item.file).exists() or (box_of(item.file) is not None and item.source == source)
+
+
 def _at_path(catalogue: Catalogue, path: Path) -> list[Item]:
-    """The item of that file or those in that folder, however its accents are spelled."""
+    """The items of that file or those in that folder, however its accents are spelled."""
     for spelling in [as_on_disk(path), *map(Path, unicode_forms(str(path)))]:
-        if found := [*catalogue.find("path", os.fsencode(spelling)), *catalogue.under(spelling)]:
+        if found := [
+            *catalogue.find("path", os.fsencode(spelling)),
+            *catalogue.boxes_in(spelling),
+            *catalogue.under(spelling),
+        ]:
             return found
     return []
 

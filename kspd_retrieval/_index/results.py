@@ -4,7 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import repeat
+from pathlib import Path
 from typing import Any
+
+from .._files import PixelBox, with_box
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Match:
         score: The cosine between the two embeddings.
         meta: The table's other columns.
         rerank_score: What a re-ranker ordered the matches by.
+        box: The part of the file that was embedded, if a table gave one: left, top, right and bottom.
     """
 
     id: str
@@ -24,6 +28,12 @@ class Match:
     label: str | None
     meta: Mapping[str, str]
     rerank_score: float | None = None
+    box: PixelBox | None = None
+
+    @property
+    def _picture(self) -> Path:
+        """The path with its box, as the package's own readers take it."""
+        return with_box(Path(self.path), self.box)
 
 
 @dataclass(frozen=True)

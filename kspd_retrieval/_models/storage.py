@@ -4,7 +4,7 @@ import copy
 import json
 import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import nn
 
 from .._errors import KSPDError, unknown
 from .._files import StrPath, absolute, atomically, require_unused, sqlite_uri
+from .._pooling import list_pools, package_of_pool
 from .factory import WEIGHTS, untrained
 from .model import PooledNet
 from .sources import CONFIG, architecture_of, is_backbone
@@ -46,6 +47,8 @@ def _config(model: PooledNet, names: Sequence[str] | None) -> dict[str, Any]:
         "num_features": model.num_features,
         "global_pool": model.head.pool,
     }
+    if package := package_of_pool(model.head.pool):  # Only ever shown in a message.
+        config["pool_package"] = package
     if names and model.num_classes:
         config["label_names"] = names
     return config | {"model_args": model.arguments(), "pretrained_cfg": inputs}
@@ -101,6 +104,14 @@ def _saved_in(folder: Path) -> Path:
     raise KSPDError(f"{folder} holds no model. Give the folder of a run, of a saved model or of an index.")
 
 
+def _require_its_pool(folder: Path) -> None:
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Loading says what else is wrong with the file.
+        config = json.loads((folder / CONFIG).read_bytes())
+        pool, package = config["global_pool"], config["pool_package"]
+        if pool not in list_pools():
+            raise KSPDError(f"{folder} uses the pool {pool!r}, which came from the package {package!r}. Install that.")
+
+
 def _from_timm(name: str) -> PooledNet:
     architecture = architecture_of(name)
     if not architecture.startswith("kspd_"):
@@ -140,7 +151,8 @@ def load_model(model: ModelSource | None = None) -> PooledNet:
     if name.startswith("hf-hub:"):
         return _from_timm(name).eval()
     if absolute(name).is_dir():
-        return _from_timm(f"local-dir:{_saved_in(absolute(name))}").eval()
+        _require_its_pool(folder := _saved_in(absolute(name)))
+        return _from_timm(f"local-dir:{folder}").eval()
     kinds = "MODEL is the folder of a run, a saved model or an index, or the name of a timm backbone."
     if Path(name).name != name or Path(name).exists():
         raise KSPDError(f"{name} is not a folder. {kinds}")

@@ -3,7 +3,7 @@
 from .base import Pool
 from .horde import HORDEPool
 from .kspd import KSPDPool
-from .registry import BASELINES, create_pool, list_pools, pool_options, require_options
+from .registry import BASELINES, create_pool, list_pools, package_of_pool, pool_options, register_pool, require_options
 from .vectors import random_signs, signed_sqrt, unit
 
 __all__ = [
@@ -13,8 +13,10 @@ __all__ = [
     "Pool",
     "create_pool",
     "list_pools",
+    "package_of_pool",
     "pool_options",
     "random_signs",
+    "register_pool",
     "require_options",
     "signed_sqrt",
     "unit",

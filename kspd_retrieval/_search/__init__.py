@@ -2,7 +2,7 @@
 
 from .evaluation import Evaluation, measure
 from .explanation import Explanation, explain
-from .metrics import count_positives, retrieval_metrics
+from .metrics import can_rank, count_positives, retrieval_metrics
 from .neighbours import nearest
 from .rerank import require_reranker
 from .significance import Difference, paired_difference
@@ -11,6 +11,7 @@ __all__ = [
     "Difference",
     "Evaluation",
     "Explanation",
+    "can_rank",
     "count_positives",
     "explain",
     "measure",

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from .._data import as_label
+from .._files import box_of, file_of
 from .._index import Item, Match
 from .forms import MAX_TEXT
 
@@ -27,10 +28,18 @@ class StoredImage(Schema):
     label: str | None
     meta: dict[str, str]
     """Its columns."""
+    box: tuple[int, int, int, int] | None = None
+    """The part of the file that was embedded, if a table gave one: left, top, right and bottom."""
 
     @classmethod
     def of(cls, item: Item) -> Self:
-        return cls(id=item.id, path=file_name(str(item.file)), label=item.label, meta=item.columns)
+        return cls(
+            id=item.id,
+            path=file_name(str(file_of(item.file))),
+            label=item.label,
+            meta=item.columns,
+            box=box_of(item.file),
+        )
 
 
 class FoundImage(StoredImage):
@@ -39,7 +48,14 @@ class FoundImage(StoredImage):
 
     @classmethod
     def of_match(cls, match: Match) -> Self:
-        return cls(id=match.id, path=file_name(match.path), label=match.label, meta=dict(match.meta), score=match.score)
+        return cls(
+            id=match.id,
+            path=file_name(match.path),
+            label=match.label,
+            meta=dict(match.meta),
+            score=match.score,
+            box=match.box,
+        )
 
 
 class Candidate(Schema):

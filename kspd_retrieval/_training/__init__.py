@@ -1,6 +1,7 @@
 """Recipes, losses, the loop and its checkpoints. pytorch-metric-learning is imported nowhere else."""
 
 from .job import Job
+from .losses import register_loss
 from .recipe import Recipe
 from .recipe_files import (
     as_begun,
@@ -10,6 +11,7 @@ from .recipe_files import (
     load_recipe,
     parse_overrides,
     require_same,
+    with_data,
     with_overrides,
 )
 from .setup import Caches, build_model, read_splits, without_unreadable
@@ -26,7 +28,9 @@ __all__ = [
     "load_recipe",
     "parse_overrides",
     "read_splits",
+    "register_loss",
     "require_same",
+    "with_data",
     "with_overrides",
     "without_unreadable",
 ]

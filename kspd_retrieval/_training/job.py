@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .._data import Splits
+from .._data import Splits, Transform
 from .._distributed import Processes
 from .._embedding import Cache
 from .examples import Examples
@@ -23,13 +23,21 @@ class Job:
 
     Args:
         caches: Lets jobs with the same frozen front share its outputs.
+        transform: The user's own, for each random crop.
     """
 
-    def __init__(self, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        splits: Splits,
+        processes: Processes,
+        caches: Caches | None = None,
+        transform: Transform | None = None,
+    ) -> None:
         require_trackers(recipe)
         self.splits, self.model = splits, build_model(recipe, splits)
         self.recipe = with_rates(recipe, self.model)
-        self.runner = build_runner(self.model, recipe, splits, processes, {} if caches is None else caches)
+        self.runner = build_runner(self.model, recipe, splits, processes, {} if caches is None else caches, transform)
         self._objective = None if recipe.train.method == "svm" else build_objective(self.model, recipe, splits)
 
     def run(self, folder: Path | None = None, descriptors: Cache | None = None) -> list[dict[str, float]]:

@@ -5,7 +5,7 @@ import inspect
 import math
 from importlib.metadata import version
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pytorch_metric_learning import distances, losses, miners
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from .._errors import KSPDError, require_choice
 from .._matching import emd, mmd
+from .._plugins import Registry
 from .recipe import MetricLoss
 
+M = TypeVar("M", bound=nn.Module)
 _SET_DISTANCES = {"mmd": mmd, "emd": lambda a, b: emd(a, b, blur=0.05)}
 
 
@@ -26,13 +28,36 @@ def _classes(module: ModuleType) -> dict[str, type]:
     }
 
 
+def _check_loss(name: str, value: Any) -> None:
+    if not (isinstance(value, type) and issubclass(value, nn.Module)):
+        raise KSPDError(f"A loss is a subclass of torch.nn.Module, and {value!r} is none. Give the class itself.")
+
+
+_LOSSES = Registry("loss", "kspd_retrieval.losses", _classes(losses), _check_loss)
+
+
+def register_loss(loss: type[M]) -> type[M]:
+    """Let recipes name a loss of your own, as `loss.metric.NAME`, where NAME is the class's. Also a decorator.
+
+    Args:
+        loss: A module that takes embeddings of unit length and their classes' numbers, and returns one value.
+            It is made with the recipe's `options`, and with `num_classes` and `embedding_size` if it asks for them.
+
+    Raises:
+        KSPDError: If it is no module, or pytorch-metric-learning has that name.
+    """
+    _LOSSES.add(getattr(loss, "__name__", ""), loss)
+    return loss
+
+
 def require_loss(name: str) -> None:
-    require_choice("loss", name, _classes(losses))
+    _LOSSES[name]
 
 
 def _create(kind: str, module: ModuleType, name: str, options: dict[str, Any], **offered: Any) -> Any:
     """`offered` arguments go to the classes that ask for them."""
-    require_choice(kind, name, classes := _classes(module))
+    classes = {name: _LOSSES[name]} if module is losses else _classes(module)
+    require_choice(kind, name, classes)
     asked = {key for base in classes[name].__mro__ for key in inspect.signature(base).parameters}
     try:
         return classes[name](**{key: value for key, value in offered.items() if key in asked} | options)

@@ -34,6 +34,12 @@ class Data(Section):
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
     workers: int | None = Field(default=None, ge=0, le=256)
+    columns: dict[Literal["path", "label", "split", "id"], Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    depth: Annotated[int, Field(ge=1)] | Literal["all"] = 1
+    drop_copies: bool = False
+    auto_augment: str | None = None
+    color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    erasing: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     @field_validator("root")
     @classmethod
@@ -100,6 +106,11 @@ class Train(Section):
     compile: bool = False
     seed: int = Field(default=0, ge=0, lt=2**32)
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _one_or_several(cls, trackers: object) -> object:
+        return trackers.strip("[]").replace(",", " ").split() if isinstance(trackers, str) else trackers
 
     @property
     def stage_count(self) -> int | None:

@@ -1,6 +1,7 @@
 """Reading a recipe from TOML, through what it extends and what the user overrides."""
 
 import functools
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from .._data import Data
 from .._errors import KSPDError, require_format, unknown
 from .._files import StrPath, absolute, shipped
 from .recipe import FORMAT_VERSION, MetricLoss, Recipe
@@ -50,6 +52,7 @@ def find_recipe(recipe: StrPath, beside: Path = Path()) -> Path:
     names = shipped("recipes")
     if isinstance(recipe, str) and recipe in names:
         return names[recipe]
+    absolute(recipe)  # It refuses what is no path.
     if (file := absolute(beside / Path(recipe).expanduser())).is_file():
         return file
     raise KSPDError(f"{unknown('recipe', str(recipe), names)} Or give the path of a TOML file.")
@@ -109,7 +112,7 @@ def _explain(error: ValidationError) -> KSPDError:
 
 def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
     for key, value in flattened(overrides):
-        plain: Any = str(value) if isinstance(value, Path) else value
+        plain: Any = os.fspath(value) if isinstance(value, os.PathLike) else value
         settings = _merged(settings, functools.reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], plain))
     try:
         return Recipe.model_validate(settings)
@@ -119,7 +122,16 @@ def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 
 def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """A shipped recipe's name or a file, with `overrides` such as `{"data.root": "photos"}` on top."""
+    if not isinstance(overrides, Mapping | None):
+        raise KSPDError(f"overrides takes keys with values, such as {{'train.epochs': 2}}, not {overrides!r}.")
     return with_overrides(_read(find_recipe(recipe)), overrides or {})
+
+
+def with_data(overrides: Mapping[str, Any] | None, data: Data) -> dict[str, Any]:
+    """The overrides, with the keys that name `data` and say how to read it."""
+    choices = {"columns": dict(data.columns), "depth": data.depth != 1 and data.depth, "drop_copies": data.drop_copies}
+    keys = {f"data.{key}": value for key, value in choices.items() if value}
+    return {**(overrides or {}), **keys, "data.root": str(absolute(data))}
 
 
 def as_toml(recipe: Recipe) -> str:

@@ -6,11 +6,23 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 
 from .._console import warn_once
-from .._data import Splits, classes_of, read_data, split_by_protocol
+from .._data import (
+    Augmentation,
+    Data,
+    PixelSource,
+    Splits,
+    Transform,
+    classes_of,
+    fit_to_measure,
+    read_data,
+    split_by_protocol,
+    why_no_classes,
+)
 from .._distributed import Processes, cpu_capabilities
 from .._embedding import Cache, Runner, cached, unreadable
 from .._errors import KSPDError
@@ -28,9 +40,15 @@ def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
     """With `split`, its images are all the data there is."""
     if recipe.data.root is None:
         raise KSPDError("The recipe names no data. Add data.root=FOLDER.")
-    dataset = read_data(recipe.data.root, split)
+    settings = recipe.data
+    columns = {str(role): name for role, name in settings.columns.items()}
+    dataset = fit_to_measure(read_data(Data(settings.root, columns, settings.depth, settings.drop_copies), split))
+    if len(dataset.classes) == 1 and (cause := why_no_classes(dataset)):
+        raise KSPDError(f"Training needs two classes or more. {cause}")
     if split is not None:
-        dataset = replace(dataset, samples=[replace(sample, split=None) for sample in dataset.samples])
+        dataset = replace(
+            dataset, samples=[replace(sample, split=None, role=None, scene=None) for sample in dataset.samples]
+        )
     splits = split_by_protocol(dataset, recipe.data.protocol)
     require_classes(splits, recipe)
     return splits
@@ -94,10 +112,33 @@ def precision_of(recipe: Recipe, device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and cpu_capabilities().get("avx512_bf16") else "fp32"
 
 
-def build_runner(model: PooledNet, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches) -> Runner:
+def augmentation_of(recipe: Recipe, transform: Transform | None) -> Augmentation:
+    data = recipe.data
+    augmentation = Augmentation(data.auto_augment, data.color_jitter, data.erasing, transform)
+    if augmentation and not (data.augment == "crop" and recipe.train.epochs):
+        raise KSPDError(
+            "Augmentations act on stage two's random crops. Set data.augment=crop, and train.epochs above 0."
+        )
+    if transform is not None and not callable(transform):
+        raise KSPDError(f"transform takes a function from a PIL image to a PIL image, not {transform!r}.")
+    if augmentation:
+        augmentation(np.zeros((64, 64, 3), np.uint8), seed=0)  # A mistake must not wait for stage two.
+    return augmentation
+
+
+def build_runner(
+    model: PooledNet,
+    recipe: Recipe,
+    splits: Splits,
+    processes: Processes,
+    caches: Caches,
+    transform: Transform | None = None,
+) -> Runner:
     """With no random crops, the backbone's frozen front runs once for each view, and `caches` keeps that."""
     settings, precision = recipe.train, precision_of(recipe, processes.device)
-    runner = replace(Runner.of(model, processes, precision, recipe.data.workers), half=None)  # The weights will move.
+    runner = Runner.of(model, processes, precision)
+    source = PixelSource(runner.preprocessing, processes, recipe.data.workers, augmentation_of(recipe, transform))
+    runner = replace(runner, source=source, half=None)  # A trial of fp16 would not hold once the weights have moved.
     if not settings.cache or (recipe.data.augment == "crop" and settings.epochs):
         return runner
     stored = model.backbone.layers_of_outputs

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from .._console import say
-from .._data import Splits, View, hold_out
+from .._data import Splits, View, as_data, hold_out
 from .._distributed import Processes
 from .._embedding import Cache
 from .._errors import KSPDError, require_choice, require_count
@@ -16,7 +16,17 @@ from .._files import StrPath, absolute, write_text
 from .._models import resolve_head
 from .._pooling import list_pools, pool_options
 from .._reports import LEAD_NOTE, PoolRow, comparison_page
-from .._training import Caches, Job, Recipe, build_model, load_recipe, read_splits, with_overrides, without_unreadable
+from .._training import (
+    Caches,
+    Job,
+    Recipe,
+    build_model,
+    load_recipe,
+    read_splits,
+    with_data,
+    with_overrides,
+    without_unreadable,
+)
 from .folders import claimed
 from .leads import outcomes_of, with_leads
 from .run_folder import data_fingerprint
@@ -151,7 +161,7 @@ def compare(
     With no `pools`, they are `cls` where the backbone has a token, and `avg`, `gem` and `kspd`.
     """
     require_count("--seeds", seeds)
-    recipe = load_recipe("compare", {**overrides, "data.root": str(absolute(data))})
+    recipe = load_recipe("compare", with_data(overrides, as_data(data)))
     named = _DEFAULT_POOLS if pools is None else pools
     require_count("The number of --pools", len(named))
     for pool in named:

@@ -12,18 +12,25 @@ from .._console import say, warn
 from .._data import (
     PROTOCOLS,
     Dataset,
+    DataSource,
     Sample,
     classes_of,
-    gallery_of,
+    fit_to_measure,
+    has_roles,
     labelled,
+    only_split,
+    queries_and_gallery_of,
     read_data,
+    require_real_classes,
+    require_several_classes,
     split_by_protocol,
     warn_if_disjoint,
+    without_copies,
 )
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_choice
-from .._files import StrPath, absolute
+from .._files import absolute
 from .._index import FolderStore, stored_images
 from .._models import CATALOGUE, ModelSource, best_model
 from .._search import measure, require_reranker
@@ -52,25 +59,30 @@ def _labelled(dataset: Dataset, samples: Sequence[Sample]) -> list[Sample]:
     return kept
 
 
-def _queries_and_gallery(
-    data: StrPath, gallery: StrPath | None, protocol: str, split: str | None
-) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    whole = read_data(data)
-    chosen = whole if split is None else read_data(data, split)
-    if gallery is not None:
-        held = read_data(gallery)
-        queries = chosen.samples if split else whole.split("test") or whole.samples
-        searched = _labelled(held, held.split("train") or held.samples)
-        # A query must know its own file, also where the gallery reaches it through a link.
-        own = {sample.path.resolve(): sample.path for sample in queries}
-        return _labelled(whole, queries), [replace(s, path=own.get(s.path.resolve(), s.path)) for s in searched]
-    if protocol == "unseen":
+def _against(whole: Dataset, split: str | None, held: Dataset) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    """The queries of one DATA, and the gallery of another."""
+    require_real_classes(held)
+    queries = only_split(whole, split or ("query" if has_roles(whole.samples) else None)).samples
+    if split is None and not has_roles(queries):
+        queries = whole.split("test") or queries
+    others = only_split(held, "gallery").samples if has_roles(held.samples) else held.split("train") or held.samples
+    # A query must know its own file, also where the gallery reaches it through a link.
+    own = {sample.path.resolve(): sample.path for sample in queries}
+    searched = [replace(s, path=own.get(s.path.resolve(), s.path)) for s in _labelled(held, others)]
+    return without_copies(_labelled(whole, queries), searched, whole.drop_copies), searched
+
+
+def _within(whole: Dataset, split: str | None, protocol: str) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    chosen = only_split(whole, split)
+    if protocol == "unseen" and not has_roles(chosen.samples):
         queries = split_by_protocol(chosen, protocol).test
         return queries, queries
-    queries = _labelled(whole, chosen.samples if split else whole.split("test") or whole.split("val") or whole.samples)
+    measured = _labelled(whole, chosen.samples if split else whole.split("test") or whole.split("val") or whole.samples)
+    if has_roles(measured):  # Whichever role was named, its split has the other.
+        measured = _labelled(whole, whole.split(measured[0].split))
     train = labelled(whole.split("train"))
-    warn_if_disjoint(queries, train)
-    return queries, gallery_of(queries, train)
+    warn_if_disjoint(measured, train)
+    return queries_and_gallery_of(measured, train)
 
 
 def _images_of_index(
@@ -89,8 +101,8 @@ def _images_of_index(
 
 def evaluate(
     model: ModelSource,
-    data: StrPath,
-    gallery: StrPath | None = None,
+    data: DataSource,
+    gallery: DataSource = None,
     *,
     protocol: str | None = None,
     rerank: str | None = None,
@@ -103,6 +115,7 @@ def evaluate(
 
     Args:
         model: See `load_model`.
+        data: A folder, a table, a `Data`, or a dataset as `train` takes it.
         gallery: What DATA's images search. Without it the protocol decides.
         protocol: "seen" reads the test split against the train split, and DATA with no splits against itself,
             or against the images of `model` if that is an index.
@@ -115,8 +128,16 @@ def evaluate(
         raise KSPDError("Under the protocol unseen the images search each other. Leave out it or the gallery.")
     protocol = protocol or _protocol_of(model)
     require_choice("protocol", protocol, PROTOCOLS)
-    queries, held = _queries_and_gallery(data, gallery, protocol, split)
+    whole = searched = read_data(data)
+    if gallery is None:
+        queries, held = _within(fit_to_measure(whole), split, protocol)
+    else:
+        require_real_classes(whole)
+        queries, held = _against(whole, split, searched := read_data(gallery))
     stored = None
     if held is queries and protocol == "seen":
         held, stored = _images_of_index(model, queries) or (held, None)
-    return measure(Runner.of(best_model(model), Processes.launched(device)), queries, held, rerank, stored).metrics
+    net = best_model(model)
+    if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
+        require_several_classes(searched, held)
+    return measure(Runner.of(net, Processes.launched(device)), queries, held, rerank, stored).metrics

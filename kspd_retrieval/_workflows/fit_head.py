@@ -7,19 +7,20 @@ import torch
 from torch import nn
 
 from .._console import say, some
-from .._data import Sample, View, classes_of, labelled, read_data
+from .._data import DataSource, Sample, View, classes_of, labelled, read_data, require_real_classes
 from .._distributed import Processes
 from .._embedding import Cache, Runner, cached, fit_to_classes, fit_to_collection, initialize_pools, unreadable
 from .._errors import KSPDError
-from .._files import StrPath
 from .._models import PooledNet, load_model, own_model
 from .._training import Recipe
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def _training_images(data: StrPath, processes: Processes) -> list[Sample]:
+def _training_images(data: DataSource, processes: Processes) -> list[Sample]:
     dataset = read_data(data)
+    if len(dataset.classes) > 1:
+        require_real_classes(dataset)
     samples = [*dataset.split("train"), *dataset.split(None)]
     damaged = unreadable(samples, processes)
     if not (readable := [sample for sample in samples if sample.path not in damaged]):
@@ -50,16 +51,16 @@ def _fit_to_labels(runner: Runner, samples: list[Sample]) -> None:
     fit_to_classes(described, views, targets, defaults.train.whitening)
 
 
-def fit_head(model: M, data: StrPath) -> M:
+def fit_head(model: M, data: DataSource) -> M:
     """Fit everything after the backbone to your images, in closed form and in place. `kspd train` starts so too.
 
     It runs on the model's device, takes no gradient, and leaves the backbone, the dtype and the training mode alone.
 
     Args:
         model: From `swap_pool`, `load_model` or `timm.create_model("kspd_...")`.
-        data: A folder, a table or a benchmark's layout. If it has splits, only `train` is read. With two classes
-            or more, any classifier is fitted too, and `model.classes` names its outputs: the labels in sorted order.
-            A classifier of another size is replaced, so create your optimizer afterwards.
+        data: A folder, a table, or a dataset as `train` takes it. Of splits, only `train` is read. With two
+            classes or more, any classifier is fitted too, and `model.classes` names its outputs: the labels in
+            sorted order. A classifier of another size is replaced, so create your optimizer afterwards.
 
     Returns:
         `model`.

@@ -40,7 +40,9 @@ def _pictures(assessment: Assessment, mistakes: Mistakes) -> list[Row]:
     for (label, given), positions in list(mistakes.items())[:_PAIRS]:
         asked = [(assessment.queries[i].path, assessment.results[i]) for i in positions[:_PICTURES]]
         cards = [Card(path, label, [f"{result.probability:.0%} sure", path.name], True) for path, result in asked]
-        stored = dict.fromkeys(match.path for _, result in asked for match in result.matches if match.label == given)
+        stored = dict.fromkeys(
+            match._picture for _, result in asked for match in result.matches if match.label == given
+        )
         cards += [Card(path, given, [Path(path).name]) for path in list(stored)[:_PICTURES]]
         count = f"{len(positions)} {'image' if len(positions) == 1 else 'images'}"
         rows.append(Row(f"{label} taken for {given}: {count}", cards))

@@ -63,20 +63,24 @@ def _identity(folder: Path) -> dict[str, Any] | None:
     try:
         stored = json.loads(file.read_bytes())
         require_format(f"The run in {folder}", stored["format_version"], FORMAT_VERSION)
-        return {"data": stored["data"], "left_out": {tuple(image) for image in stored.get("left_out", [])}}
+        left_out = {tuple(image) for image in stored.get("left_out", [])}
+        return {"data": stored["data"], "left_out": left_out, "transform": stored.get("transform", False)}
     except (ValueError, LookupError, TypeError) as error:
         raise KSPDError(
             f"{file} is damaged. Restore it, or delete it to go on without a check that the images are the same."
         ) from error
 
 
-def begin(folder: Path, recipe: Recipe, listed: Splits, readable: Splits) -> Splits:
+def begin(folder: Path, recipe: Recipe, listed: Splits, readable: Splits, has_transform: bool) -> Splits:
     """Record the run, and return its images: those that were readable when it first began.
 
     So an image that has since gone bad, or been mended, moves no other one to another batch or split.
     """
     images = readable
-    if (earlier := _identity(folder)) and earlier["data"] != data_fingerprint(images):
+    if (earlier := _identity(folder)) and earlier["transform"] != has_transform:
+        began = "a transform. Give kr.train the same one" if earlier["transform"] else "no transform. Leave it out"
+        raise KSPDError(f"The run in {folder} began with {began}, or train into another folder.")
+    if earlier and earlier["data"] != data_fingerprint(images):
         images = _keeping(listed, lambda part, sample: _key(part, sample) not in earlier["left_out"])
         if earlier["data"] != data_fingerprint(images):
             raise KSPDError(
@@ -86,6 +90,7 @@ def begin(folder: Path, recipe: Recipe, listed: Splits, readable: Splits) -> Spl
     used = {sample.path for samples in images.parts for sample in samples}
     left_out = [_key(part, s) for part, samples in enumerate(listed.parts) for s in samples if s.path not in used]
     identity = {"format_version": FORMAT_VERSION, "data": data_fingerprint(images), "left_out": left_out}
+    identity |= {"transform": True} if has_transform else {}
     write_text(folder / RECIPE, as_toml(recipe))
     write_text(folder / _IDENTITY, json.dumps(identity))
     return images

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from .._console import say
-from .._data import Sample, Splits, classes_of, gallery_of, hold_out
+from .._data import DataSource, Sample, Splits, Transform, as_data, classes_of, hold_out, queries_and_gallery_of
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError
 from .._files import StrPath, absolute, write_text
 from .._models import save_model
 from .._reports import run_page
-from .._search import Evaluation, count_positives, measure
-from .._training import Job, Recipe, as_toml, load_recipe, read_splits, without_unreadable
+from .._search import Evaluation, can_rank, measure
+from .._training import Job, Recipe, as_toml, load_recipe, read_splits, with_data, without_unreadable
 from . import run_folder
 from .folders import claimed
 from .run_report import describe_run
@@ -27,16 +27,17 @@ _METRICS, _REPORT = "metrics.json", "report.html"
 def queries_and_gallery(whole: Splits, held_out: Splits) -> tuple[Sequence[Sample], Sequence[Sample]]:
     """The test split as `evaluate` reads it, or with none the validation split."""
     queries, train = (whole.test, whole.train) if whole.test else (held_out.val, held_out.train)
-    return queries, gallery_of(queries, train)
+    return queries_and_gallery_of(queries, train)
 
 
 def final_evaluation(runner: Runner, whole: Splits, held_out: Splits) -> Evaluation | None:
     queries, gallery = queries_and_gallery(whole, held_out)
-    return measure(runner, queries, gallery) if count_positives(queries, gallery).any() else None
+    return measure(runner, queries, gallery) if can_rank(queries, gallery) else None
 
 
-def _job_on(images: Splits, recipe: Recipe, processes: Processes) -> Job:
-    return Job(recipe, hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed), processes)
+def _job_on(images: Splits, recipe: Recipe, processes: Processes, transform: Transform | None) -> Job:
+    splits = hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed)
+    return Job(recipe, splits, processes, transform=transform)
 
 
 def _summary(job: Job) -> str:
@@ -91,6 +92,8 @@ def train(
     out: StrPath,
     resume: bool = False,
     device: str | None = None,
+    data: DataSource = None,
+    transform: Transform | None = None,
 ) -> dict[str, float]:
     """Train a model into the folder `out`, and return its metrics on the test split, as `evaluate` does.
 
@@ -98,8 +101,13 @@ def train(
         recipe: A TOML file, or a name from `kspd recipes`.
         overrides: Recipe keys with their values, such as `{"data.root": "photos"}`.
         resume: Go on from the last checkpoint in `out`, if there is one.
+        data: In place of `data.root`: a folder, a table, a `Data`, a dataset that gives (image, label), or a
+            dictionary of such datasets by split.
+        transform: Takes each random crop of stage two as a PIL image, and returns one.
     """
     settings, folder = load_recipe(recipe, overrides), absolute(out)
+    if data is not None:
+        settings = load_recipe(recipe, overrides := with_data(overrides, as_data(data)))
     if settings.data.root:
         data = settings.data.model_copy(update={"root": str(absolute(settings.data.root))})
         settings = settings.model_copy(update={"data": data})
@@ -111,16 +119,20 @@ def train(
     settings = processes.from_main(usable_recipe)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         listed = read_splits(settings)
-        job = _job_on(listed, settings, processes)  # It refuses a mistake before the slow check of the images.
+        job = _job_on(
+            listed, settings, processes, transform
+        )  # It refuses a mistake before the slow check of the images.
         readable = without_unreadable(listed, settings, processes)
         if readable != listed:
-            job = _job_on(readable, settings, processes)
+            job = _job_on(readable, settings, processes, transform)
         with claimed(folder, processes):
             if processes.from_main(usable_recipe) != settings:  # Another run has come and gone since the first look.
                 raise KSPDError(f"Another command has just trained into {folder}. Give this one again.")
-            images = processes.from_main(lambda: run_folder.begin(folder, settings, listed, readable))
+            images = processes.from_main(
+                lambda: run_folder.begin(folder, settings, listed, readable, has_transform=transform is not None)
+            )
             if images != readable:
-                job = _job_on(images, settings, processes)
+                job = _job_on(images, settings, processes, transform)
             history = _finish(job, folder)
             skipped = len(listed.train) + len(listed.test) - len(images.train) - len(images.test)
             return _measure(job, history, images, skipped, folder)

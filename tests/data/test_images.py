@@ -1,13 +1,15 @@
+import io
 import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import skimage.data
 from PIL import Image, ImageOps, PngImagePlugin
 
 import kspd_retrieval as kr
-from kspd_retrieval._data import View, read_image
+from kspd_retrieval._data import View, read_image, why_unreadable
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import Runner
 from tests.photographs import picture
@@ -38,13 +40,17 @@ def odd_forms(folder):
         "grey.JPG": (grey, {}, grey),
         "cmyk.jpg": (colour.convert("CMYK"), {}, colour),
         "palette.gif": (palette, {}, palette),
+        "ten-bit.tiff": (Image.fromarray(deep // 64), {"quality": None}, grey),
+        "twelve-bit.png": (Image.fromarray(deep // 16), {}, grey),
         "deep.png": (Image.fromarray(deep), {}, grey),
         "clear.png": (Image.merge("RGBA", (*colour.split(), alpha)), {}, on_white),
         "png-inside.jpg": (colour, {"format": "PNG"}, colour),
         **{f"plain.{kind}": (colour, {}, colour) for kind in ("webp", "bmp", "avif", "HEIC")},
     }
     for name, (image, options, plain) in forms.items():
-        image.save(folder / name, **{k: v for k, v in ({"quality": 98} | options).items() if v is not None})
+        options = {k: v for k, v in ({"quality": 98} | options).items() if v is not None}
+        # Our own reader of HEIC cannot write it.
+        (pillow_heif.from_pillow(image) if name.lower().endswith(".heic") else image).save(folder / name, **options)
         plain.convert("RGB").save(folder / f"{name}.png")
         yield folder / name, folder / f"{name}.png"
 
@@ -89,3 +95,43 @@ def test_a_truncated_file_is_named(keep, photos, tmp_path):
     (tmp_path / "cut.jpg").write_bytes((photos / "train/class0/0.jpg").read_bytes()[:keep])
     with pytest.raises(kr.KSPDError, match=r"cut\.jpg"):
         read_image(tmp_path / "cut.jpg")
+
+
+def saved(kind, **options):
+    Image.fromarray(skimage.data.chelsea()).save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}], ids=str)
+def test_a_jpeg_with_all_its_pixels_is_read_and_one_without_is_named(options):
+    whole, junk = saved("JPEG", **options), b"\0\0\1" + np.random.default_rng(0).bytes(9000)
+    short_profile = whole[:2] + b"\xff\xe2\0\x0eICC_PROFILE\0" + whole[2:]
+    for odd in (whole[:-2], whole[:-2] + junk, whole + junk, short_profile):
+        assert np.array_equal(read_image(odd), read_image(whole))
+    for lacking in (40, len(whole) // 3):
+        assert "truncated" in why_unreadable(whole[:-lacking])
+
+
+def test_a_png_with_all_its_pixels_is_read_and_one_without_is_named():
+    whole = saved("PNG")
+    wrong_checksum = whole[:33] + struct.pack(">I4s", 3, b"tEXt") + b"a\0b" + bytes(4) + whole[33:]
+    for odd in (whole[:-12], wrong_checksum, saved("PNG", exif=b"Exif\0\0 not exif")):
+        assert np.array_equal(read_image(odd), read_image(whole))
+    assert why_unreadable(whole[:-2000])
+
+
+def test_a_heic_file_is_checked_whole_and_not_by_its_thumbnail():
+    image = pillow_heif.from_pillow(Image.fromarray(skimage.data.chelsea()))
+    image.info["thumbnails"] = [64]
+    image.save(buffer := io.BytesIO())
+    assert read_image(buffer.getvalue(), min_side=1).size == (451, 300)
+
+
+def test_an_image_that_runs_out_of_memory_is_not_called_damaged(monkeypatch):
+    content = saved("PNG")
+
+    def load(_):
+        raise MemoryError
+
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", load)
+    assert "memory ran out" in why_unreadable(content)

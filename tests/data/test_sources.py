@@ -76,7 +76,8 @@ def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
     [
         (CLEAN.encode("utf-16"), "UTF-8"),
         ("path,label\na.jpg,é\n".encode("cp1252"), "UTF-8"),
-        (b"a.jpg,cat\n", "no header"),
+        (b"a,cat\n", "no header"),
+        (b'path,label\na.jpg,"cat\nb.jpg,dog\nc.jpg,5"\n', "line 4 ends a cell that holds whole rows"),
         (b"path,label\na.jpg,cat,black\n", "line 2 has more cells"),
         (b"path,label,\na.jpg,Ford, Focus\n", "line 2 has more cells"),
         (b"path,label\na.jpg,cat\n\0\0\0\n", "line 3 holds zero bytes"),

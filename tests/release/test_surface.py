@@ -20,7 +20,7 @@ from kspd_retrieval._training.recipe_files import flattened
 # A keyword that a released function has gained gets a line of its own, so that the function's line stays.
 LATER_KEYWORDS = {f"kr.Index.{name}": ["image_size"] for name in ("build", "rebuild")}
 LATER_KEYWORDS |= {f"kr.Index.{name}": ["where", "exclude_self"] for name in ("query", "query_many", "search")}
-LATER_KEYWORDS["kr.Index.open"] = ["model"]
+LATER_KEYWORDS |= {"kr.Index.open": ["model"], "kr.train": ["data", "transform"]}
 
 
 def signature(name, function):

@@ -12,7 +12,7 @@ from ..._data import Sample
 from ..._distributed import Processes
 from ..._embedding import Chunk, Runner, embed_samples, fit_to_collection
 from ..._errors import KSPDError
-from ..._files import delete, require_unused, write_text
+from ..._files import delete, file_of, require_unused, write_text
 from ..._models import CATALOGUE, ModelSource, PooledNet, best_model, fingerprint, names_backbone
 from ..adding import Writer, model_to_build_with
 from ..calibrating import calibrate_if_due
@@ -185,7 +185,7 @@ def rebuild(
 
 def _files_of(catalogue: FolderCatalogue) -> dict[Path, int]:
     rows = {item.file: item.row for item in catalogue.items()}
-    _require_all([f"{path} has gone" for path in rows if not path.is_file()])
+    _require_all([f"{path} has gone" for path in rows if not file_of(path).is_file()])
     return rows
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._data import COPIES
-from ..._files import atomically, stamp_of
+from ..._files import BOX_MARK, atomically, file_of, stamp_of
 from ..._models import CATALOGUE, classes_in
 from ..catalogue import Catalogue, Entry, Item, Key
 from ..class_sums import ClassSums
@@ -67,6 +67,10 @@ class FolderCatalogue(Catalogue):
     def under(self, folder: Path) -> Iterator[Item]:
         prefix = os.fsencode(folder / "_")[:-1]
         return self.items("path >= ? AND path < ?", prefix, prefix[:-1] + bytes([prefix[-1] + 1]))
+
+    def boxes_in(self, file: Path) -> Iterator[Item]:
+        prefix = os.fsencode(f"{file}{BOX_MARK}")
+        return self.items("path > ? AND path < ?", prefix, prefix + b":")  # The digits come before the colon.
 
     def _of_rows(self, columns: str, table: str, rows: np.ndarray) -> list[Any]:
         query = f"SELECT row, {columns} FROM json_each(?) AS wanted CROSS JOIN {table} ON row = wanted.value"
@@ -247,4 +251,4 @@ def locate(path: str, home: str, folder: Path) -> str:
     if Path(path).drive != Path(home).drive:
         return path
     moved = os.path.normpath(folder / os.path.relpath(path, home))
-    return moved if Path(moved).exists() else path
+    return moved if file_of(moved).exists() else path

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from ..._files import BOX_MARK, PixelBox, box_of, file_of
 from ..._search.neighbours import Found, merge, nearest, scan
 from ..catalogue import Ranking, first_of_each_label
 from ..results import Match, many
@@ -118,7 +119,10 @@ class Searcher:
             ids, paths, labels, metas = columns
             if (home := catalogue.settings.home) != str(catalogue.folder):
                 paths = [locate(path, home, catalogue.folder) for path in paths]
-            made = many(Match, ids, paths, scores[places].tolist(), labels, metas, repeat(None), count=len(ids))
+            boxes: Iterable[PixelBox | None] = repeat(None)
+            if BOX_MARK in "".join(paths):
+                boxes, paths = list(map(box_of, paths)), [str(file_of(path)) for path in paths]
+            made = many(Match, ids, paths, scores[places].tolist(), labels, metas, repeat(None), boxes, count=len(ids))
             matches[places], alive[places] = np.fromiter(made, object), True
 
         if self.snapshot and (mirror := self.snapshot.mirror):

@@ -85,6 +85,9 @@ class MilvusCatalogue(Catalogue):
     def under(self, folder: Path) -> Iterator[Item]:
         return iter(self._images.with_tag(tag("folder", os.fsencode(folder))))
 
+    def boxes_in(self, file: Path) -> Iterator[Item]:
+        return iter(self._images.with_tag(tag("boxed", os.fsencode(file))))
+
     def _items(self, condition: str, limit: int) -> list[Item]:
         self._images.send()
         return list(map(item_of, self.collection.query(IMAGES, condition, ITEM_FIELDS, limit=limit)))

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..._errors import RequestError
-from ..._files import unicode_forms
+from ..._files import box_of, file_of, unicode_forms
 from ..catalogue import Gallery, Ranking, first_of_each_label
 from ..class_sums import ClassSums
 from ..filters import OWN_COLUMNS, Filter
@@ -38,7 +38,9 @@ def _ranking(hits: list[Any], left_out: int) -> Ranking:
         if item.row != left_out:
             score = min(1.0, max(-1.0, hit.distance))
             ranking.rows.append(item.row)
-            ranking.matches.append(Match(item.id, str(item.file), score, item.label, item.columns))
+            ranking.matches.append(
+                Match(item.id, str(file_of(item.file)), score, item.label, item.columns, box=box_of(item.file))
+            )
     return ranking
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from pymilvus import CollectionSchema, DataType, FieldSchema
 
 from ..._errors import RequestError
+from ..._files import box_of, file_of
 from ..catalogue import Item
 
 FORMAT_VERSION = 1
@@ -75,6 +76,8 @@ def tags_of(item: Item) -> set[int]:
     keys = {"id": item.id, "path": item.path, "label": item.label, "digest": item.digest, "source": item.source}
     tags = {tag(key, value) for key, value in keys.items() if value is not None}
     tags |= {tag("folder", os.fsencode(folder)) for folder in item.file.parents}
+    if box_of(item.file):
+        tags.add(tag("boxed", os.fsencode(file_of(item.file))))
     for name, value in item.columns.items():
         tags |= {column_tag(name), column_tag(name, value)}
     return tags

@@ -1,0 +1,85 @@
+"""Misread data must never give a confident figure."""
+
+import json
+import shutil
+
+import pytest
+
+import kspd_retrieval as kr
+from kspd_retrieval._data import read_data
+from tests.photographs import TINY, words, write_classes, write_picture
+
+
+@pytest.mark.parametrize(
+    ("places", "cause"),
+    [
+        (["birds"], "class0, class1 lie deeper"),
+        (["seg_train", "seg_test"], "name the splits train, val and test"),
+        (["Images"], "TrainImages.txt"),
+        (["train/images", "test/images"], "lie deeper"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused_with_the_cause(places, cause, model_folder, kspd, tmp_path):
+    for seed, place in enumerate(places):
+        write_classes(tmp_path / "data" / place, 2, 3, seed)
+    training = "train", "cpu", *words(TINY), f"data.root={tmp_path / 'data'}", "--out", tmp_path / "run"
+    for command in (("evaluate", model_folder, tmp_path / "data"), training):
+        status, out, err = kspd(*command)
+        assert (status, out, cause in err) == (2, "", True), err
+    assert any(cause in problem for problem in json.loads(kspd("data", tmp_path / "data", "--json")[1])["problems"])
+
+
+def test_one_class_gets_no_recall(run, photos, tmp_path):
+    shutil.copytree(photos / "test/class1", tmp_path / "class1")
+    assert kr.evaluate(run, tmp_path) == {"top1": 1, "skipped": 0}
+    assert kr.evaluate(run, tmp_path, photos)["recall@1"] == 1
+
+
+def test_a_train_beside_a_bus_is_a_class(model_folder, tmp_path):
+    for number, name in enumerate(["bus", "train"]):
+        for i in range(2):
+            write_picture(tmp_path / name / f"{i}.jpg", number, i)
+    assert kr.evaluate(model_folder, tmp_path)["queries"] == 4
+
+
+def test_deeper_classes_get_a_warning_and_an_option(kspd, tmp_path, caplog):
+    for number, place in enumerate(["fruit/kiwi", "fruit/mango", "greens/pepper/red"]):
+        write_picture(tmp_path / place / "0.jpg", number)
+    assert read_data(tmp_path).classes == ["fruit", "greens"]
+    assert "fruit/kiwi, fruit/mango count as one class" in caplog.text
+    assert read_data(kr.Data(tmp_path, depth=2)).classes == ["fruit/kiwi", "fruit/mango", "greens/pepper"]
+    assert "greens/pepper/red" in kspd("data", tmp_path, "--depth", "all")[1]
+
+
+def test_copies_of_training_images_get_a_warning_and_an_option(model_folder, photos, kspd, tmp_path, caplog):
+    data = shutil.copytree(photos, tmp_path / "data")
+    shutil.copy(data / "train/class0/4.jpg", data / "test/class0/copy.jpg")
+    assert kr.evaluate(model_folder, data)["queries"] == 13
+    assert "1 measured images are identical" in caplog.text
+    for rest in ([data], [data / "test", "--gallery", data / "train"]):
+        assert json.loads(kspd("evaluate", model_folder, *rest, "--drop-copies", "--json")[1])["queries"] == 12
+    settings = TINY | {"train.epochs": 0, "data.drop_copies": True}
+    assert kr.train("cpu", settings, out=tmp_path / "run", data=data)["queries"] == 12
+
+
+def test_a_command_says_in_one_line_how_it_read_its_data(model_folder, photos, kspd):
+    line = f"Read {photos} as a folder of classes: 36 images, 4 classes, 12 in test, 24 in train."
+    assert kspd("evaluate", model_folder, photos)[2].splitlines() == [line]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: kr.evaluate(model, 7),
+        lambda model: kr.evaluate(model, None),
+        lambda model: kr.train("cpu", ["data.root=x"], out="run"),
+        lambda model: kr.train(None, out="run"),
+        lambda model: kr.train("cpu", out=None),
+        lambda model: kr.Index.open(None),
+        lambda model: kr.Data("photos", columns="label"),
+        lambda model: kr.Data("photos", depth=0),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_explained(call, model_folder):
+    with pytest.raises(kr.KSPDError):
+        call(model_folder)

@@ -1,0 +1,131 @@
+"""Tables as the field's tools write them. Each lists the same images, and must give the same samples and metrics."""
+
+import json
+
+import pytest
+
+import kspd_retrieval as kr
+from kspd_retrieval._data import read_data
+from tests.photographs import lookalike
+
+IMAGES = [(f"a{n:02}", f"kind{n % 3}") for n in range(12)]
+
+
+def lines(header, form):
+    return "\n".join([*filter(None, [header]), *(form.format(id=id, label=label) for id, label in IMAGES)])
+
+
+def one_hot(header, form):
+    rows = (form.format(id=id) + "".join(f", {int(label == f'kind{n}')}" for n in range(3)) for id, label in IMAGES)
+    return "\n".join([header, *rows])
+
+
+TABLES = {
+    "metadata.csv": lines("file_name,label", "images/{id}.png,{label}"),
+    "metadata.jsonl": "\n".join(json.dumps({"file_name": f"images/{id}.png", "label": c}) for id, c in IMAGES),
+    "labels.csv": lines("id,breed", "{id},{label}"),
+    "whales.csv": lines("Image,Id", "{id}.png,{label}"),
+    "bare.csv": lines("path,label", "{id},{label}"),
+    "spreadsheet.csv": lines("Price;Class Name;File Path", "3;{label};images\\{id}.png"),
+    "unusual.csv": lines("image_id,shot,kind_of_thing", "{id},images/{id}.png,{label}").replace(
+        "kind_of_thing", "target"
+    ),
+    "_classes.csv": one_hot("filename, kind0, kind1, kind2", "{id}.png"),
+    "train.txt": lines("", "images/{id}.png {label}"),
+    "reversed.tsv": lines("", "{label}\timages/{id}.png"),
+    "lists/aligned.txt": "12\n" + lines("image_name item_id", "images/{id}.png     {label}"),
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    for n, (id, label) in enumerate(IMAGES):
+        for file in (tmp_path / f"set/images/{id}.png", tmp_path / f"folder/{label}/{id}.png"):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            lookalike(n % 3, n).save(file)
+    (tmp_path / "set/lists").mkdir()
+    return tmp_path / "set"
+
+
+def found(data):
+    return [(sample.path.stem, sample.label) for sample in read_data(data).samples if sample.path.is_file()]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_kind_of_table_gives_the_folder_s_samples_and_metrics(name, root, model_folder):
+    (root / name).write_text(TABLES[name])
+    assert found(root / name) == IMAGES
+    expected = kr.evaluate(model_folder, root.parent / "folder")
+    assert 0 < expected["map@r"] < 1
+    assert kr.evaluate(model_folder, root / name) == pytest.approx(expected)
+    if "/" not in name:
+        assert found(root) == IMAGES
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "columns"),
+    [
+        (
+            lines("file,species,breed", "{id}.png,dog,{label}"),
+            "label=species or --column label=breed",
+            {"label": "Breed"},
+        ),
+        (lines("", "{id}.png 7 {label}"), "label=2 or --column label=3", {"label": "3"}),
+        (
+            lines("front,rear,id", "x.png,{id}.png,{label}"),
+            "path=front or --column path=rear",
+            {"path": "rear", "label": "id"},
+        ),
+        (lines("foto,art", "{id},{label}"), "--column path=NAME", {"path": "foto"}),
+    ],
+    ids=["two labels", "no header", "two paths", "unknown names"],
+)
+def test_two_readings_are_named_and_the_user_chooses(text, question, columns, root, kspd):
+    (root / "t.csv").write_text(text)
+    with pytest.raises(kr.KSPDError, match=question):
+        read_data(root / "t.csv")
+    assert found(kr.Data(root / "t.csv", columns)) == IMAGES
+    flags = [word for role, name in columns.items() for word in ("--column", f"{role}={name}")]
+    assert json.loads(kspd("data", root, "--json", *flags)[1])["classes"] == {"kind0": 4, "kind1": 4, "kind2": 4}
+
+
+def test_a_name_in_two_folders_follows_the_table_s_name_or_is_asked_about(root):
+    for split in ("train_images", "test_images"):
+        (root / split).mkdir()
+        lookalike(0, 0).save(root / split / "1.png")
+    for name in ("train.csv", "all.csv"):
+        (root / name).write_text("id,label\n1,a")
+    assert read_data(root / "train.csv").samples[0].path == root / "train_images/1.png"
+    with pytest.raises(kr.KSPDError, match=r"could be test_images.1\.png or train_images.1\.png"):
+        read_data(root / "all.csv")
+
+
+def test_a_row_with_two_classes_is_refused(root):
+    (root / "t.csv").write_text("filename,a,b\na00.png,1,0\na01.png,1,1")
+    with pytest.raises(kr.KSPDError, match="line 3 marks several classes"):
+        read_data(root / "t.csv")
+
+
+def test_plain_columns_beside_path_stay_plain(root):
+    (root / "t.csv").write_text("path,category,new,sale\nimages/a00.png,shoes,1,1")
+    (sample,) = read_data(root / "t.csv").samples
+    assert (sample.label, sample.meta) == (None, {"category": "shoes", "new": "1", "sale": "1"})
+
+
+def test_a_table_in_a_folder_loses_no_image_and_overrules_no_real_classes(root, caplog):
+    (root / "labels.csv").write_text("id,breed\na00,x\na01,y")
+    (root / "sample_submission.csv").write_text("id,breed\na02,x")
+    assert [label for _, label in found(root)] == ["x", "y", *[None] * 10]
+    (root.parent / "folder/labels.csv").write_text("id,breed\na00,x\na01,y")
+    assert sorted(found(root.parent / "folder")) == IMAGES
+    assert "To use labels.csv, give it as DATA" in caplog.text
+
+
+def test_each_split_may_have_a_table_of_its_own(tmp_path):
+    for split in ("train", "valid"):
+        (tmp_path / split).mkdir()
+        for n in range(2):
+            lookalike(n, 0).save(tmp_path / split / f"{n}.png")
+        (tmp_path / split / "_classes.csv").write_text("filename, a b, c\n0.png, 1, 0\n1.png, 0, 1")
+    samples = read_data(tmp_path).samples
+    assert [(s.split, s.label) for s in samples] == [("train", "a b"), ("train", "c"), ("val", "a b"), ("val", "c")]
