@@ -91,7 +91,9 @@ def summary(dataset: Dataset) -> str:
     kind = f"{dataset.kind} ({columns})" if columns else dataset.kind
     parts = Counter(filter(None, map(part_of, dataset.samples)))
     unlabelled = sum(sample.label is None for sample in dataset.samples)
-    facts = [f"{len(dataset.samples):,} images", f"{len(classes_of(dataset.samples)):,} classes"]
+    count, classes = len(dataset.samples), len(classes_of(dataset.samples))
+    facts = [f"{count:,} {'image' if count == 1 else 'images'}"]
+    facts += [f"{classes:,} {'class' if classes == 1 else 'classes'}"] if classes else []
     facts += [f"{unlabelled:,} with no label"] if unlabelled else []
     facts += [f"{count:,} in {part}" for part, count in parts.items()]
     return f"Read {dataset.root} as {kind}: {', '.join(facts)}."

@@ -97,7 +97,7 @@ def _outcomes(hits: np.ndarray, positives: np.ndarray, names: Sequence[str]) -> 
             return average_precision(hits)
         if name == "map@r":
             return average_precision(hits & (np.arange(hits.shape[1]) < positives[:, None]))
-        return hits[:, : int(name.removeprefix("recall@"))].any(1)
+        return np.asarray(hits[:, : int(name.removeprefix("recall@"))].any(1))
 
     return np.stack(list(map(outcome, names)))
 

@@ -40,9 +40,9 @@ def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
     """With `split`, its images are all the data there is."""
     if recipe.data.root is None:
         raise KSPDError("The recipe names no data. Add data.root=FOLDER.")
-    settings = recipe.data
+    root, settings = recipe.data.root, recipe.data
     columns = {str(role): name for role, name in settings.columns.items()}
-    dataset = fit_to_measure(read_data(Data(settings.root, columns, settings.depth, settings.drop_copies), split))
+    dataset = fit_to_measure(read_data(Data(root, columns, settings.depth, settings.drop_copies), split))
     if len(dataset.classes) == 1 and (cause := why_no_classes(dataset)):
         raise KSPDError(f"Training needs two classes or more. {cause}")
     if split is not None:

@@ -30,7 +30,7 @@ def test_the_oldest_dependencies_work(repository, tmp_path):
     try:
         for command in (
             [sys.executable, "-m", "venv", tmp_path / "venv"],
-            [python, "-m", "pip", "install", "--quiet", "--no-compile", *oldest, "pytest", "hypothesis"],
+            [python, "-m", "pip", "install", "--quiet", "--no-compile", *oldest, "pytest", "hypothesis", "pymilvus"],
             [python, "-m", "pip", "install", "--quiet", "--no-deps", "--editable", repository],
             [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS],
         ):

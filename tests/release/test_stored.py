@@ -6,15 +6,18 @@ python -m tests.release.test_stored /tmp/kspd && mv /tmp/kspd tests/release/stor
 import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kspd_retrieval as kr
+from kspd_retrieval._index.milvus.collection import Collection
 from kspd_retrieval._training import load_recipe
 from kspd_retrieval._training.checkpoints import load_checkpoint
 from kspd_retrieval._workflows.embed import embed
+from tests.milvus import MilvusLite
 from tests.photographs import TINY, picture, write_classes, write_picture
 
 RELEASES = sorted(Path(__file__).with_name("stored").glob("*"))
@@ -58,6 +61,40 @@ def test_a_run_resumes_from_its_recipe_and_checkpoint(stored, monkeypatch):
     assert (stored / "run/model/model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+def test_embeddings_keep_their_boxes(stored):
+    index = kr.Index.build(stored / "boxed", stored / "boxes.npz", stored / "run")
+    assert {match.box for match in index.query(picture(0, 0)).matches} == {(0, 0, 40, 72), (40, 0, 80, 72)}
+
+
+@pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+def test_a_milvus_collection_answers_as_it_did_and_can_be_changed(stored, milvus):
+    collection = Collection(milvus.new_address())
+    collection.create(SMALLEST["model.embed_dim"], {"index_type": "FLAT"})
+    for partition, records in json.loads((stored / "milvus.json").read_text()).items():
+        collection.upsert(partition, records)
+    index, expected = (
+        kr.Index.open(collection.address, model=stored / "run"),
+        json.loads((stored / "answer.json").read_text()),
+    )
+    assert [match[:-1] for match in answer(index)] == [match[:-1] for match in expected]
+    ours, theirs = (
+        each.query(picture(1, 9), where={"price": "1.50"}) for each in (index, kr.Index.open(stored / "index"))
+    )
+    assert (ours.label, ours.probability) == (theirs.label, pytest.approx(theirs.probability, abs=1e-3))
+    assert (index.remove(id="sku-0", label="late"), index.info()["labels"]) == (2, 3)
+
+
+def store_collection(index, file):
+    """Its records, since Milvus's own files are not ours to keep stable."""
+    fields = ["row", "vector", "tags", "id", "label", "details", "picture"]
+    with tempfile.TemporaryDirectory() as scratch, MilvusLite(Path(scratch)) as milvus:
+        index.copy(address := milvus.new_address(), preset="exact")
+        parts = {"images": "row >= 0", "facts": "row < 0"}
+        records = {name: list(map(dict, Collection(address).query(name, rows, fields))) for name, rows in parts.items()}
+    file.write_text(json.dumps(records, default=lambda value: np.asarray(value).tolist()) + "\n")
+
+
 def store(folder):
     photos = write_classes(folder / "photos", 2, 4)
     kr.train(
@@ -71,7 +108,12 @@ def store(folder):
     index = kr.Index.build(folder / "index", folder / "table.csv", folder / "run", preset="hnsw")
     index.remove(id="sku-2")
     index.add(photos / "class1/3.jpg", label="late")
+    index.add_image(picture(3, 0), "taught", id="copy")
     (folder / "answer.json").write_text(json.dumps(answer(index)) + "\n")
+    store_collection(index, folder / "milvus.json")
+    boxes = [f"photos/class0/0.jpg,{left},0,{left + 40},72" for left in (0, 40)]
+    (folder / "boxes.csv").write_text("\n".join(["path,xmin,ymin,xmax,ymax", *boxes]))
+    embed(folder / "run", folder / "boxes.csv", folder / "boxes.npz", None, "cpu")
 
 
 if __name__ == "__main__":
