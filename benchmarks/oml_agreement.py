@@ -6,6 +6,7 @@ python -m benchmarks.oml_agreement DATA [--model resnet18] [--images 400]
 
 import argparse
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,9 @@ def table_of(data: str, count: int) -> pd.DataFrame:
     """In turn, an image is a query, in the gallery, or both."""
     samples = sorted(some_of(read_data(data).samples, count), key=lambda sample: sample.label)
     classes, turns = classes_of(samples), np.arange(len(samples)) % 3
+    # Such a query has nothing to find. We leave it out, and Open Metric Learning counts it as a miss.
+    in_gallery = Counter(sample.label for sample, turn in zip(samples, turns, strict=True) if turn)
+    turns[[in_gallery[sample.label] < 2 for sample in samples]] = 1
     columns = {"path": [str(s.path) for s in samples], "label": [classes.index(s.label) for s in samples]}
     return pd.DataFrame(columns | {"split": "validation", "is_query": turns != 1, "is_gallery": turns != 0})
 

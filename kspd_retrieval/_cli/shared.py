@@ -40,12 +40,12 @@ class Reading:
 
     Args:
         column: ROLE=NAME: a table's column for the path, label, split or id. It may be repeated.
-        depth: How many folders on the way to an image make its label, or all.
+        depth: How many folders on the way to an image make its label, or all. The default is the first.
         drop_copies: Leave out of the figures the images that are identical to training or gallery images.
     """
 
     column: list[str] | None = None
-    depth: int | Literal["all"] = 1
+    depth: int | Literal["all"] | None = None
     drop_copies: bool = False
 
     def of(self, root: str) -> "_data.Data":

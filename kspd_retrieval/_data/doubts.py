@@ -9,20 +9,21 @@ from pathlib import Path
 from .._console import some, warn
 from .._errors import KSPDError
 from .._files import box_of, digest_of, file_of
-from .sample import Dataset, Sample, classes_of
+from .sample import Dataset, Sample, classes_of, part_in
 
 FOLDER = "a folder of classes"
-_KIND = (
-    "images?|imgs?|photos?|pics|pictures|jpe?g|png|jpegimages|data|dataset|raw|annotations?|labels?|masks?|thumbnails"
-)
-_PART = "train(ing)?|val|valid(ation)?|test(ing)?|query|gallery"
-_NO_CLASS = re.compile(rf"({_KIND})\d*|(.*[_ -])?({_PART})([_ -].*|\d*|set)", re.IGNORECASE)
+_KIND = "images?|imgs?|photos|pics|pictures|jpe?g|png|jpegimages|data|dataset|raw|annotations|labels|masks|thumbnails"
+_NO_CLASS = re.compile(rf"{_KIND}|(.*[_ -])?({_KIND}|shard|batch|fold)[_ -]?(part)?[_ -]?\d+|part[_ -]?\d+", re.I)
 
 
 def _other_kinds(dataset: Dataset) -> list[str]:
-    """The labels, if most are plainly folders of another kind. Beside `bus` and `car`, `train` is a class."""
-    names = [name for name in dataset.classes if _NO_CLASS.fullmatch(name)]
-    return names if dataset.kind == FOLDER and 2 * len(names) > len(dataset.classes) else []
+    """The labels, if most are plainly folders of another kind. `freight_train` is a class until a `test` joins it."""
+    if dataset.kind != FOLDER:
+        return []
+    parts = {name: part for name in dataset.classes if (part := part_in(name))}
+    splits = parts if len(set(parts.values())) > 1 else {}
+    names = [name for name in dataset.classes if name in splits or _NO_CLASS.fullmatch(name)]
+    return names if 2 * len(names) > len(dataset.classes) else []
 
 
 def has_real_classes(dataset: Dataset) -> bool:
@@ -42,7 +43,10 @@ def why_no_classes(dataset: Dataset) -> str | None:
             f"{problem}, but the folders {some(below, 3)} lie deeper. "
             "Give the folder that holds the classes, name the splits train, val and test, or use --depth."
         )
-    return f"{problem}. Put each of two classes or more in a sub-folder, or give the table that has the labels."
+    remedy = "Put each of two classes or more in a sub-folder, or give the table that has the labels."
+    return f"{problem}. {remedy}" + (
+        " If these are your classes, say so with --depth 1." if dataset.classes[1:] else ""
+    )
 
 
 def require_real_classes(dataset: Dataset) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from .._errors import KSPDError
 from .reidentification import in_shop, market
 from .sample import Dataset, Sample, classes_of
+from .walking import listing
 
 
 def _lines(path: Path) -> list[str]:
@@ -120,17 +121,20 @@ _INSIDE = (
 )
 
 
-def _has_items(partition: Path) -> bool:
-    """CelebA and DeepFashion's other parts have a list of the same name."""
-    with partition.open("rb") as stream:
-        return b"item_id" in stream.read(200)
+def _is_marker(path: Path) -> bool:
+    if path.is_dir():
+        return bool(listing(path)[0])
+    if path.name == "list_eval_partition.txt" and path.is_file():  # CelebA has a list of that name too.
+        with path.open("rb") as stream:
+            return b"item_id" in stream.read(200)
+    return path.is_file()
 
 
 def read_layout(root: Path) -> Dataset | None:
     """The benchmark in `root`, or None if it holds none."""
     for folder in (root / inside for inside in _INSIDE):
         for marker, name, read in _LAYOUTS:
-            if (folder / marker).exists() and (read is not in_shop or _has_items(folder / marker)):
+            if _is_marker(folder / marker):
                 try:
                     return replace(read(folder), kind=name)
                 except (OSError, KeyError, ValueError, IndexError) as error:

@@ -1,5 +1,6 @@
 """What every source of DATA is read into."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,6 +71,12 @@ def as_label(text: str) -> str | None:
     """macOS stores `é` as two characters where others store one. Both must name the same class."""
     storable = text.encode(errors="backslashreplace").decode()  # A folder's name need not be valid UTF-8.
     return unicodedata.normalize("NFC", storable.strip()) or None
+
+
+def part_in(name: str) -> str | None:
+    """The split or the role in a name such as `labels_train` or `testImages`."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return next((word for word in map(str.lower, words) if word in SPLITS or word in ROLES_IN_SEARCH), None)
 
 
 def classes_of(samples: Iterable[Sample]) -> list[str]:

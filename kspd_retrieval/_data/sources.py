@@ -36,7 +36,7 @@ class Data:
 
     root: StrPath
     columns: Mapping[str, str] = field(default_factory=dict)
-    depth: int | Literal["all"] = 1
+    depth: int | Literal["all"] | None = None
     drop_copies: bool = False
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class Data:
             raise KSPDError(f"columns takes roles with names, such as {{'label': 'breed'}}, not {self.columns!r}.")
         for role in self.columns:
             require_choice("role of a column", role, tables.ROLES)
-        if self.depth != "all":
+        if self.depth not in ("all", None):
             require_count('The depth is "all", or it', self.depth)
 
     def __fspath__(self) -> str:

@@ -35,7 +35,7 @@ class Data(Section):
     val_fraction: Share = 0.1
     workers: int | None = Field(default=None, ge=0, le=256)
     columns: dict[Literal["path", "label", "split", "id"], Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
-    depth: Annotated[int, Field(ge=1)] | Literal["all"] = 1
+    depth: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
     drop_copies: bool = False
     auto_augment: str | None = None
     color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0

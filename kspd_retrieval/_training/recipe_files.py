@@ -129,7 +129,7 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
 
 def with_data(overrides: Mapping[str, Any] | None, data: Data) -> dict[str, Any]:
     """The overrides, with the keys that name `data` and say how to read it."""
-    choices = {"columns": dict(data.columns), "depth": data.depth != 1 and data.depth, "drop_copies": data.drop_copies}
+    choices = {"columns": dict(data.columns), "depth": data.depth, "drop_copies": data.drop_copies}
     keys = {f"data.{key}": value for key, value in choices.items() if value}
     return {**(overrides or {}), **keys, "data.root": str(absolute(data))}
 

@@ -35,11 +35,16 @@ def test_one_class_gets_no_recall(run, photos, tmp_path):
     assert kr.evaluate(run, tmp_path, photos)["recall@1"] == 1
 
 
-def test_a_train_beside_a_bus_is_a_class(model_folder, tmp_path):
-    for number, name in enumerate(["bus", "train"]):
+@pytest.mark.parametrize(
+    ("names", "are_classes"),
+    [(["bus", "train"], True), (["freight_train", "steam_train"], True), (["set_images_part_1", "images_002"], False)],
+)
+def test_doubtful_names_are_classes_once_the_user_says_so(names, are_classes, model_folder, kspd, tmp_path):
+    for number, name in enumerate(names):
         for i in range(2):
             write_picture(tmp_path / name / f"{i}.jpg", number, i)
-    assert kr.evaluate(model_folder, tmp_path)["queries"] == 4
+    assert kspd("evaluate", model_folder, tmp_path)[0] == (0 if are_classes else 2)
+    assert kspd("evaluate", model_folder, tmp_path, "--depth", 1)[0] == 0
 
 
 def test_deeper_classes_get_a_warning_and_an_option(kspd, tmp_path, caplog):

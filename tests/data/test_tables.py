@@ -129,3 +129,42 @@ def test_each_split_may_have_a_table_of_its_own(tmp_path):
         (tmp_path / split / "_classes.csv").write_text("filename, a b, c\n0.png, 1, 0\n1.png, 0, 1")
     samples = read_data(tmp_path).samples
     assert [(s.split, s.label) for s in samples] == [("train", "a b"), ("train", "c"), ("val", "a b"), ("val", "c")]
+
+
+@pytest.mark.parametrize(
+    ("tables", "parts"),
+    [
+        ({"labels_train.csv": "a00,x", "test-labels.csv": "a01,y"}, ["train", "test"]),
+        ({"query.csv": "a00,x", "gallery.csv": "a01,y"}, ["query", "gallery"]),
+        ({"all.csv": "a00,x\na01,y", "trainLabels.csv": "a00,x", "test.csv": "a01,y"}, ["train", "test"]),
+        ({"train.csv": "a00,x\na01,y", "test.csv": "a01,y"}, []),
+    ],
+    ids=["splits", "roles", "a table of all", "an image in two splits"],
+)
+def test_several_tables_in_a_folder_keep_their_splits(tables, parts, root):
+    for name, rows in tables.items():
+        (root / name).write_text(f"id,label\n{rows}")
+    labelled = sorted((s for s in read_data(root).samples if s.label in ("x", "y")), key=lambda sample: sample.path)
+    assert [sample.role or sample.split for sample in labelled] == parts
+
+
+def test_two_tables_of_the_same_photographs_are_not_joined(root, caplog):
+    (root / "df.csv").write_text("path,label\nimages/a00.png,x")
+    (root / "df_with_bboxes.csv").write_text("path,label,x_1,x_2,y_1,y_2\nimages/a00.png,x,0,60,0,60")
+    assert len(read_data(root).samples) == len(IMAGES)
+    assert "differ on a00.png. Give one of them" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        (lines("file_name,text", "{id}.png,a photograph of {id}"), set()),
+        ("filename,cat,target\na00.png,1,0\na01.png,0,1", {"cat", "target"}),
+        ("path,in_stock,sold_out\nimages/a00.png,1,0\nimages/a01.png,0,1", set()),
+        ('path,label,note\nimages/a00.png,x,"see also\nb.jpg, c.jpg"', {"x"}),
+    ],
+    ids=["captions", "a class called target", "flags", "a note of two lines"],
+)
+def test_only_labels_are_taken_for_labels(text, labels, root):
+    (root / "t.csv").write_text(text)
+    assert set(read_data(root / "t.csv").classes) == labels

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def _find_header(lines: list[str], named: set[str]) -> _Header | None:
         count, cells = next(_split(lines[start:], delimiter))
         names = list(map(_as_name, cells))
         paths = usual.among(names, " ".join(usual.PATH)) + [name for name in names if name in named]
-        if paths and not any(map(names_an_image, names)):
+        if "path" in names or (paths and not any(map(names_an_image, names))):
             while not names[-1]:
                 names.pop()
             known = len(set(names) & {*OWN_NAMES, *named, *paths, *usual.among(names, " ".join(usual.LABEL))})
@@ -108,7 +109,8 @@ def _require_sound(cells: list[str], header: _Header, place: str) -> None:
         raise KSPDError(f"{place} has more cells than the header. {remedy}")
     for name, cell in zip(header.names, cells, strict=False):
         _, _, later_lines = cell.replace("\r", "\n").partition("\n")
-        if header.delimiter in later_lines and (name in OWN_NAMES or _ENDS_A_NAME.search(later_lines)):
+        is_row = (line.count(header.delimiter) >= max(1, len(header.names) - 1) for line in later_lines.splitlines())
+        if any(is_row) and (name in OWN_NAMES or _ENDS_A_NAME.search(later_lines)):
             raise KSPDError(f"{place} ends a cell that holds whole rows. Look for a stray quotation mark above it.")
 
 
@@ -137,7 +139,9 @@ def _read_delimited(table: Path, lines: Iterator[str], named: set[str]) -> Cells
 def _as_cell(value: object) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+    if value is None or value == [] or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value)
 
 
 def _read_json_lines(table: Path, lines: Iterator[str]) -> Cells:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..._errors import KSPDError
 from ..._files import absolute, as_on_disk
+from ..sample import part_in
 from ..walking import images_within
 
 _TRIED, _DEEPEST = 50, 3
@@ -37,14 +38,14 @@ class Locator:
                 self._by_name[path.stem].append(path)
 
     def __call__(self, name: str, hints: Sequence[str]) -> Path:
-        """Of several files, it takes the one in a folder whose name starts with a hint, or with the table's name."""
+        """Of several files, it takes the one in a folder that is named after a hint, or after the table's split."""
         ending = f"/{name.removeprefix('./')}"
         found = [
             path
             for path in self._by_name.get(name.rpartition("/")[2], ())
             if path.as_posix().endswith((ending, ending + path.suffix))
         ]
-        for hint in filter(None, [*hints, self._table.stem.partition("_")[0]]) if len(found) > 1 else ():
+        for hint in filter(None, [*hints, part_in(self._table.stem)]) if len(found) > 1 else ():
             folders = (path.relative_to(self._folder).parent.parts for path in found)
             hinted = [path for path, parts in zip(found, folders, strict=True) if _suits(parts, hint)]
             found = hinted or found
@@ -55,7 +56,7 @@ class Locator:
 
 
 def _suits(folders: Sequence[str], hint: str) -> bool:
-    return any(hint.lower() in (folder.lower(), folder.lower().partition("_")[0]) for folder in folders)
+    return any(hint.lower() in (folder.lower(), part_in(folder)) for folder in folders)
 
 
 def _is_file(path: Path) -> bool:

@@ -27,7 +27,6 @@ CORNERS = (
     "x_1 y_1 x_2 y_2",
     "x_min y_min x_max y_max",
     "bbox_x1 bbox_y1 bbox_x2 bbox_y2",
-    "left top right bottom",
 )
 CORNER_AND_SIZE = ("bbox_x bbox_y bbox_w bbox_h", "bbox_x bbox_y bbox_width bbox_height")
 

@@ -84,10 +84,21 @@ def _box_columns(free: list[str]) -> tuple[list[str], bool]:
     return [], False
 
 
+def _is_flag(cells: Cells, name: str) -> bool:
+    return all(cell in _ONE_HOT for cell in cells.column(name))
+
+
+def _repeats(cells: Cells, name: str) -> bool:
+    """As labels do, and captions, links and sizes do not."""
+    values = set(cells.column(name))
+    return 4 * len(values) <= 3 * len(cells.rows) and not any(value.startswith(("{", "[")) for value in values)
+
+
 def _one_hot_columns(cells: Cells, free: list[str], is_own_form: bool) -> list[str]:
-    """In a table of our own form such columns may be any flags, so there every row must have exactly one."""
-    flags = [name for name in free if all(cell in _ONE_HOT for cell in cells.column(name))]
-    if len(flags) < 2:
+    """Beside a column `path` they may be any flags. There it takes three in use, and exactly one in every row."""
+    flags = [name for name in free if _is_flag(cells, name)]
+    used = [name for name in flags if any(map(_ONE_HOT.__getitem__, cells.column(name)))]
+    if len(flags) < 2 or (is_own_form and len(used) < 3):
         return []
     counts = [sum(map(_ONE_HOT.__getitem__, row)) for row in zip(*map(cells.column, flags), strict=True)]
     if is_own_form or flags != free:
@@ -110,9 +121,11 @@ def _find_label(cells: Cells, roles: Roles, free: list[str]) -> None:
     found = _first_group(free, usual.LABEL)
     if not (found or is_own_form):
         found = _first_group(free, usual.LABEL_IF_NO_OTHER)
-    if not found:
-        roles.one_hot = _one_hot_columns(cells, free, is_own_form)
-    if not (found or roles.one_hot or is_own_form) and (len(free) == 1 or not cells.has_header):
+    if not found or (found != ["label"] and not is_own_form and all(_is_flag(cells, name) for name in free)):
+        roles.one_hot = _one_hot_columns(cells, free, is_own_form)  # A class may be called `target`.
+    if roles.one_hot:
+        return
+    if not found and not is_own_form and (not cells.has_header or (len(free) == 1 and _repeats(cells, free[0]))):
         found = free
     if len(found) == 1:
         roles.label = found[0]
@@ -120,7 +133,7 @@ def _find_label(cells: Cells, roles: Roles, free: list[str]) -> None:
         raise KSPDError(_question(cells, "label", found))
     elif found:
         roles.note = f"{_question(cells, 'label', found)} Until then its images are unlabelled."
-    elif not roles.one_hot and set(free) - {"id"}:
+    elif set(free) - {"id"}:
         roles.note = (
             f"{cells.file} has no `label` column, so its images are unlabelled. Name one with --column label=NAME."
         )

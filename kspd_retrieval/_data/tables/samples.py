@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._errors import KSPDError
-from ..._files import with_box
+from ..._files import PixelBox, with_box
 from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, classes_of
-from .cells import OWN_NAMES, read_cells
+from .cells import OWN_NAMES, Cells, read_cells
 from .locating import Locator
 from .roles import Roles, find_roles, one_hot_label
 
@@ -18,23 +18,41 @@ _ROLES: dict[tuple[bool, bool], Role] = {(True, False): "query", (False, True): 
 Row = dict[str | None, str]
 
 
-def _box(place: str, values: Row, roles: Roles) -> tuple[int, int, int, int] | None:
+def _box(values: Row, roles: Roles) -> PixelBox | None:
+    """None if the row has none. It raises a ValueError for one that is no box in pixels."""
     cells = [values[name] for name in roles.box]
     if all(cell.lower() in ("", "nan") for cell in cells):
         return None
-    try:
-        left, top, right, bottom = sides = [float(cell) for cell in cells]
-    except ValueError:
-        sides = [math.nan]
-    if not all(map(math.isfinite, sides)):
-        raise KSPDError(f"{place} has the box {', '.join(cells)}. Give four numbers, or leave all four empty.")
+    left, top, right, bottom = map(float, cells)
     if roles.box_has_size:
         right, bottom = left + right, top + bottom
+    if not math.isfinite(left + top + right + bottom):
+        raise ValueError
     left, top, right, bottom = (max(0, round(side)) for side in (left, top, right, bottom))
     if min(right - left, bottom - top) < 2:
-        named = ", ".join(f"{name}={cell}" for name, cell in zip(roles.box, cells, strict=True))
-        raise KSPDError(f"{place} has a box with nothing in it ({named}). Give it in pixels, not in fractions.")
+        raise ValueError
     return left, top, right, bottom
+
+
+def _rows_with_bad_boxes(cells: Cells, roles: Roles, notes: list[str]) -> set[int]:
+    """A few are left out. If most are bad, the columns are no boxes in pixels, and `roles` may lose them."""
+    bad = []
+    for number, row in enumerate(cells.rows if roles.box else ()):
+        try:
+            _box(dict(zip(cells.names, row, strict=True)), roles)
+        except ValueError:
+            bad.append(number)
+    if not bad:
+        return set()
+    cause = f"{cells.place(bad[0])} has no box in pixels under {', '.join(roles.box)}."
+    if 2 * len(bad) <= len(cells.rows):
+        notes.append(f"{cause} Left out {len(bad):,} such rows.")
+        return set(bad)
+    if "path" not in cells.names:
+        raise KSPDError(f"{cause} Give four numbers, in pixels and not in fractions.")
+    notes.append(f"{cause} So these are plain columns, and the whole photographs are used.")
+    roles.box = ()
+    return set()
 
 
 def _flag(place: str, values: Row, name: str | None) -> bool:
@@ -70,11 +88,11 @@ def _sample(place: str, values: Row, roles: Roles, locate: Locator) -> Sample:
     split, role = _split_and_role(place, values, roles)
     scene = values[roles.sequence] or (values[roles.camera] and f"{label} on camera {values[roles.camera]}")
     # A column that gives the label under another name stays a column too, for the filters that name it.
-    hidden = {*OWN_NAMES, roles.path, roles.split, *roles.one_hot}
+    hidden = {*OWN_NAMES, roles.path, roles.split, *(() if roles.path == "path" else roles.one_hot)}
     if roles.path.isdigit():  # With no header it has no name.
         hidden.add(roles.label)
     return Sample(
-        path=with_box(locate(name, [values[roles.split], label or ""]), _box(place, values, roles)),
+        path=with_box(locate(name, [values[roles.split], label or ""]), _box(values, roles)),
         label=label,
         split=split,
         id=values[roles.id] or None,
@@ -90,13 +108,16 @@ def read_table(table: Path, columns: Mapping[str, str]) -> Dataset:
     if not cells.rows:
         return Dataset(table, [], [])
     roles = find_roles(cells, columns)
+    notes = [roles.note] if roles.note else []
+    left_out = _rows_with_bad_boxes(cells, roles, notes)
     locate = Locator(table, [name.replace("\\", "/") for name in cells.column(roles.path)])
     samples: dict[Path, Sample] = {}
     ids: set[str] = set()
     for number, row in enumerate(cells.rows):
         values: Row = {None: ""}  # So a role that no column has gets an empty cell.
         values.update(zip(cells.names, row, strict=True))
-        if values[roles.path].lower() == roles.path.lower() and cells.has_header:  # Joined tables repeat the header.
+        # Joined tables repeat the header.
+        if number in left_out or (cells.has_header and values[roles.path].lower() == roles.path.lower()):
             continue
         sample = _sample(place := cells.place(number), values, roles, locate)
         if (earlier := samples.setdefault(sample.path, sample)) != sample:
@@ -114,4 +135,4 @@ def read_table(table: Path, columns: Mapping[str, str]) -> Dataset:
         used = {role: names for role, names in used.items() if role not in ("camera", "sequence")}
     names = list(dict.fromkeys([*cells.names, *used.keys() & {"label"}]))
     found = list(samples.values())
-    return Dataset(table, found, classes_of(found), names, "a table", used, [roles.note] if roles.note else [])
+    return Dataset(table, found, classes_of(found), names, "a table", used, notes)
