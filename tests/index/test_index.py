@@ -247,7 +247,7 @@ def test_a_second_writer_is_told_that_the_index_is_busy(index, tmp_path, monkeyp
         ({"embeddings": np.ones((2, 8))}, r"\(2, 16\)"),
         ({"embeddings": np.array([[1.0] * 16, [np.nan] * 16])}, "finite"),
         ({"paths": np.array([{}, {}])}, "damaged"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
     ],
 )
 def test_wrong_vectors_change_nothing(changes, message, index, write, tmp_path):
