@@ -1,13 +1,17 @@
 """What a query returns."""
 
-from collections import deque
+import math
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .._files import PixelBox, with_box
+
+_VOTERS = 10
+_TEMPERATURE = 0.1
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,19 @@ class Result:
     probability: float = 0.0
     known: bool = False
     candidates: Sequence[Candidate] = ()
+
+    @classmethod
+    def of(cls, matches: list[Match]) -> Self:
+        """A result for matches of your own, named by a vote of the first ones. It has no `probability`."""
+        votes: dict[str, float] = defaultdict(float)
+        for match in matches[:_VOTERS]:
+            if match.label is not None:
+                score = match.score if match.rerank_score is None else match.rerank_score
+                votes[match.label] += math.exp(score / _TEMPERATURE)
+        if not votes:
+            return cls(matches, None, 0.0)
+        label = max(votes, key=votes.__getitem__)
+        return cls(matches, label, votes[label] / sum(votes.values()))
 
 
 def many(kind: Any, *columns: Iterable[object], count: int) -> list[Any]:

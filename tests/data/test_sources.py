@@ -101,9 +101,16 @@ def test_an_ambiguous_table_says_why(content, message, tmp_path):
         'path,label,id,"price\n(EUR)"\na.jpg,cat,1,5\nb.jpg,dog,2,6\n',
         "Columns: id, path, label\npath,label,id\na.jpg,cat,1\nb.jpg,dog,2\n",
         "\ufeffpath,label,id\na.jpg,cat,1\n\ufeffpath,label,id\nb.jpg,dog,2\n",
+        "Photographs such as a.jpg, by kind\npath,label,id\na.jpg,cat,1\nb.jpg,dog,2\n",
         ",path,label,id\n0,a.jpg,cat,1\n1,b.jpg,dog,2\n",
     ],
-    ids=["a header of two lines", "a title that names columns", "joined files", "pandas' row numbers"],
+    ids=[
+        "a header of two lines",
+        "a title that names columns",
+        "joined files",
+        "a title with a file",
+        "pandas' row numbers",
+    ],
 )
 def test_the_header_is_found(text, tmp_path):
     (tmp_path / "t.csv").write_bytes(text.encode())

@@ -163,3 +163,8 @@ def test_an_index_of_version_1_gives_the_same_answers_before_and_after_its_upgra
     assert (answers(index.search(queries)), index.info()["format_version"]) == (expected, 1)
     index.calibrate()
     assert (answers(index.search(queries)), index.info()["format_version"]) == (expected, 2)
+
+
+def test_a_result_can_be_made_from_matches_alone():
+    matches = [kr.Match(str(n), "", 0.5, label, {}) for n, label in enumerate(["a", "b", "b", None])]
+    assert (kr.Result.of(matches).label, kr.Result.of(matches).confidence) == ("b", pytest.approx(2 / 3))

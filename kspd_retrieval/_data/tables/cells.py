@@ -74,18 +74,17 @@ def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterat
 def _find_header(lines: list[str], named: set[str]) -> _Header | None:
     """The header is the one row whose content is known, so it settles the delimiter without a guess."""
     found = []
+    first_row = next((number for number, line in enumerate(lines) if _ENDS_A_NAME.search(line)), len(lines))
     for start, delimiter in itertools.product(range(len(lines)), ",;\t" + _SPACES):
         count, cells = next(_split(lines[start:], delimiter))
         names = list(map(_as_name, cells))
         paths = usual.among(names, " ".join(usual.PATH)) + [name for name in names if name in named]
-        if "path" in names or (paths and not any(map(names_an_image, names))):
+        if "path" in names or (paths and start < first_row):
             while not names[-1]:
                 names.pop()
             known = len(set(names) & {*OWN_NAMES, *named, *paths, *usual.among(names, " ".join(usual.LABEL))})
             rank = delimiter != _SPACES, "path" in names, known
             found.append((rank, _Header(start + count, delimiter, names)))
-        if _ENDS_A_NAME.search(lines[start]) and delimiter == _SPACES and not found:
-            return None  # The rows have begun.
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
