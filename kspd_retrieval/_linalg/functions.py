@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .._errors import KSPDError, require_choice
 from .eigh import by_eigh
 from .matmul import MIN_EPS, by_matmul
-from .products import is_captured
+from .products import is_captured, is_exported
 from .vetting import is_trusted, why_unsupported
 
 SOLVERS = ("auto", "eigh", "matmul", "fused")
@@ -42,8 +42,7 @@ def matrix_log(K: Tensor, eps: float = 1e-3, solver: str = "auto") -> Tensor:
 def _best_solver(K: Tensor) -> str:
     if K.dtype == torch.float64:  # Someone who pays for fp64 wants more digits than the fit of "matmul" has.
         return "matmul" if is_captured() else "eigh"
-    is_exported = torch.compiler.is_exporting() or torch.jit.is_tracing()  # Other runtimes lack our operators.
-    if K.is_cuda and not is_exported and is_trusted(K.device, guard_scalar(int(K.shape[-1]))):
+    if K.is_cuda and not is_exported() and is_trusted(K.device, guard_scalar(int(K.shape[-1]))):
         return "fused"
     return "matmul" if K.device.type in ("cuda", "mps") or is_captured() else "eigh"
 

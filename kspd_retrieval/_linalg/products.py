@@ -59,9 +59,15 @@ def is_captured() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+@torch.compiler.assume_constant_result  # Asked from within torch.compile, torch 2.9 always says that it exports.
+def is_exported() -> bool:
+    """Whether the graph is for another runtime, which lacks our operators."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """(B, n, k) times (B, k, m). For use inside an autograd function: it has no gradient of its own."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if is_exported():
         return torch.bmm(a, b)
     return _opaque_product(a, b) if torch.compiler.is_compiling() else _product(a, b)
 

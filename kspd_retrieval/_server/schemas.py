@@ -1,5 +1,6 @@
 """What the API sends. The docstrings here are its OpenAPI descriptions."""
 
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Self
 
@@ -28,7 +29,7 @@ class StoredImage(Schema):
     label: str | None
     meta: dict[str, str]
     """Its columns."""
-    box: tuple[int, int, int, int] | None = None
+    box: Sequence[int] | None = None
     """The part of the file that was embedded, if a table gave one: left, top, right and bottom."""
 
     @classmethod

@@ -86,7 +86,8 @@ def test_a_class_that_is_taught_outlives_a_restart(page, folder, width):
         expect(page.locator("#name")).to_have_text("corrected")
 
         page.get_by_role("link", name="Classes").click()
-        page.get_by_role("button", name="corrected").click()
+        page.locator("#listing").get_by_role("button", name="corrected").click()
+        expect(page.locator("#browsing")).to_have_text("corrected")
         expect(page.locator("#listing img")).to_have_count(1)
         page.locator("#listing button").click()
         page.get_by_role("button", name="Remove from the index").click()
