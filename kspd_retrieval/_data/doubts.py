@@ -1,5 +1,6 @@
 """Signs that DATA was misread, or that a figure measured on it would mislead."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -71,22 +72,20 @@ def _size(path: Path) -> int | None:
 
 def copies_among(measured: Sequence[Sample], others: Sequence[Sample]) -> dict[Path, Path]:
     """For each measured image whose bytes another file of `others` has, that file. Only files of one size are read."""
-    by_size = defaultdict(list)
-    for sample in others if measured else ():
-        by_size[_size(sample.path), box_of(sample.path)].append(sample.path)
-    digests: dict[Path, str | None] = {}
+    if not (measured and others):
+        return {}
+    sizes = {sample.path: (_size(sample.path), box_of(sample.path)) for sample in (*measured, *others)}
+    of_measured = {sizes[sample.path] for sample in measured}
+    candidates = [sample.path for sample in others if sizes[sample.path] in of_measured]
+    digest, by_digest = functools.cache(digest_of), defaultdict(list)
+    for path in candidates:
+        by_digest[digest(path)].append(path)
+    by_digest.pop(None, None)  # These could not be read.
 
-    def digest(path: Path) -> str | None:
-        if path not in digests:
-            digests[path] = digest_of(path)
-        return digests[path]
-
-    copies = {}
-    for path in (sample.path for sample in measured):
-        for other in by_size.get((_size(path), box_of(path)), ()):
-            if other != path and digest(path) and digest(path) == digest(other):
-                copies[path] = other
-                break
+    copies, of_candidates = {}, {sizes[path] for path in candidates}
+    for path in (sample.path for sample in measured if sizes[sample.path] in of_candidates):
+        if original := next((other for other in by_digest.get(digest(path), ()) if other != path), None):
+            copies[path] = original
     return copies
 
 
