@@ -157,7 +157,8 @@ class Descent(Phase):
             self._overflows = 0 if math.isfinite(terms["loss"]) else self._overflows + 1
             if self._overflows > (_OVERFLOWS_IN_A_ROW if self._scaler.is_enabled() else 0):
                 raise self._diverged(terms, epoch)
-            counted += [] if self._overflows else [terms]
+            if not self._overflows:
+                counted.append(terms)
         return counted
 
     def _backward(self, batch: TrainingBatch, share: Batch) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from .._console import some
-from .._data import Data, classes_of, copies_among, copies_note, list_data, part_of, why_no_classes
+from .._data import Data, classes_of, copies_among, copies_note, has_roles, list_data, part_of, why_no_classes
 from .._files import box_of, file_of
 from .._reports import aligned
 
@@ -20,11 +20,8 @@ def inspect_data(data: Data) -> dict[str, Any]:
     train, measured = dataset.split("train"), [*dataset.split("val"), *dataset.split("test")]
     if copies := copies_among(measured, train):
         problems.append(copies_note(copies))
-    if (
-        train
-        and (new := sorted(set(classes_of(measured)) - set(classes_of(train))))
-        and not any(s.role for s in samples)
-    ):
+    new = sorted(set(classes_of(measured)) - set(classes_of(train)))
+    if train and new and not has_roles(samples):
         problems.append(f"{len(new):,} classes are measured but not in train: {some(new)}.")
     sizes = Counter(sample.label for sample in samples)
     return {

@@ -119,9 +119,8 @@ def train(
     settings = processes.from_main(usable_recipe)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         listed = read_splits(settings)
-        job = _job_on(
-            listed, settings, processes, transform
-        )  # It refuses a mistake before the slow check of the images.
+        # This refuses a mistake before the slow check of the images.
+        job = _job_on(listed, settings, processes, transform)
         readable = without_unreadable(listed, settings, processes)
         if readable != listed:
             job = _job_on(readable, settings, processes, transform)
