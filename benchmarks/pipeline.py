@@ -29,7 +29,7 @@ BACKBONE = "resnet50"
 
 
 def our_epoch(samples: Sequence[Sample], processes: Processes, settings: dict[str, object]) -> Work:
-    """Stage two of the default recipe, with every stage trained and nothing cached."""
+    """The fine-tuning phase of the default recipe, with every stage trained and nothing cached."""
     settings = settings | {"model.backbone": BACKBONE, "data.image_size": 224, "train.head_epochs": 0}
     job = Job(load_recipe("default", settings | {"train.refit": False}), Splits(samples, [], []), processes)
     start, descent = job.phases()

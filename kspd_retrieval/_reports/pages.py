@@ -55,6 +55,7 @@ class RunReport:
     summary: str
     recipe: str
     history: Sequence[Mapping[str, float]]
+    phases: Sequence[str]
     metrics: Mapping[str, float] = field(default_factory=dict)
     confused: Sequence[Row] = ()
     worst: Sequence[Row] = ()
@@ -85,7 +86,7 @@ def run_page(title: str, run: RunReport) -> str:
     return _PAGES.get_template("run.html").render(
         title=title,
         run=run,
-        curves={name: plots.curves(name, run.history, group) for name, group in groups.items() if group},
+        curves={name: plots.curves(name, run.history, group, run.phases) for name, group in groups.items() if group},
         scatters={name: plots.scatter(name, *points) for name, points in run.points.items()},
         key=zip(run.plotted_classes, plots.COLOURS, strict=False),
     )

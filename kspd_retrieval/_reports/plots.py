@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import cycle, groupby
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from .pictures import data_uri
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
+_PHASE_TINTS = ("#e6e6e6", "#e3f0fa", "#fbeccb")
 
 
 def _axes(title: str, height: float = 3.0) -> Axes:
@@ -28,24 +29,37 @@ def _uri(axes: Axes) -> str:
     return data_uri(buffer.getvalue(), "png")
 
 
-def curves(title: str, history: Sequence[Mapping[str, float]], names: Sequence[str]) -> str:
-    axes = _axes(title)
+def curves(title: str, history: Sequence[Mapping[str, float]], names: Sequence[str], phases: Sequence[str]) -> str:
+    """Plot the figures `names` over the epochs. `phases` names the phase of each row of `history`."""
+    axes = _axes(title, height=3.3)
+    epochs = range(1, len(history) + 1)
     for name in names:
-        label = "total" if name == "loss" else name
-        axes.plot(range(1, len(history) + 1), [row.get(name, np.nan) for row in history], ".-", label=label)
-    for done, (before, after) in enumerate(pairwise(history), 1):
-        if before["stage"] != after["stage"]:
-            axes.axvline(done + 0.5, color="grey", linestyle="--", linewidth=1)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.ticklabel_format(useOffset=False)
-    if names[0].startswith("val "):  # Ten points or more, so that one image's difference looks as small as it is.
-        low, high = axes.get_ylim()
-        axes.set_ylim(max(-0.005, min(low, min(high, 1) - 0.1)), min(high + 0.005, 1.005))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_xlabel("epoch, over all stages")
+        label = "total" if name == "loss" else name.removeprefix("val ")
+        axes.plot(epochs, [row.get(name, np.nan) for row in history], ".-", label=label)
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=8)
+    _shade_phases(axes, phases)
+    axes.set(xlabel="epoch, counted over all phases", xlim=(0.5, len(history) + 0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.ticklabel_format(useOffset=False)
+    if names[0].startswith("val "):
+        # The axis spans ten points or more, so that one image's difference looks as small as it is.
+        low, high = axes.get_ylim()
+        low = min(low, min(high, 1) - 0.1)
+        axes.set_ylim(max(-0.005, low), min(high + 0.005, 1.005))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _uri(axes)
+
+
+def _shade_phases(axes: Axes, phases: Sequence[str]) -> None:
+    """Tint the background behind each phase's epochs, and name the phases under the plot."""
+    bands = []
+    left = 0.5
+    for (name, epochs), tint in zip(groupby(phases), cycle(_PHASE_TINTS)):
+        right = left + len(list(epochs))
+        bands.append(axes.axvspan(left, right, color=tint, linewidth=0, zorder=0, label=name))
+        left = right
+    axes.figure.legend(handles=bands, loc="outside lower center", ncols=len(bands), frameon=False, fontsize=8)
 
 
 def scatter(title: str, points: np.ndarray, classes: np.ndarray) -> str:

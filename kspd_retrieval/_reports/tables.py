@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 
 from .._index import Result
 
-LEAD_NOTE = "A lead is over the best baseline, named after it. In brackets is its 95% interval, by a paired bootstrap."
+LEAD_NOTE = (
+    "A lead is the pool's score minus that of the best baseline pool, in percentage points. "
+    "The brackets give its 95% confidence interval, from a paired bootstrap. "
+    "If the interval includes 0, the lead may be due to chance."
+)
 SHOWN_METRICS = ("top1", "recall@1", "recall@8", "map@r")
 
 
@@ -19,7 +23,7 @@ class Lead:
     high: float
 
     def __str__(self) -> str:
-        return f"{100 * self.mean:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}] {self.over}"
+        return f"{100 * self.mean:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}] vs {self.over}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def verdict(result: Result) -> str:
         return ""
     if result.known:
         return f"{result.label}, with a probability of {_chance(result.probability)}"
-    return f"unknown; the best guess is {result.label}, at {_chance(result.probability)}"
+    return f"unknown; the best guess is {result.label}, with a probability of {_chance(result.probability)}"
 
 
 def also_possible(result: Result) -> str:
@@ -68,14 +72,14 @@ def _with_spread(row: PoolRow, name: str, scale: int, digits: int) -> str:
 def comparison_table(rows: Sequence[PoolRow]) -> list[list[str]]:
     """A line for each pool, and under it a line for its lead over the best baseline."""
     names = [name for name in SHOWN_METRICS if name in rows[0].means]
-    table = [["pool", *(f"{name}, %" for name in names), "dim", "descriptor", "seconds"]]
+    table = [["pool", *(f"{name} (%)" for name in names), "embedding size", "descriptor size", "seconds"]]
     for row in rows:
         figures = [_with_spread(row, name, 100, 1) for name in names]
         table.append(
             [row.pool, *figures, f"{row.dim:,}", f"{row.descriptor_dim:,}", _with_spread(row, "seconds", 1, 0)]
         )
         if row.leads:
-            table.append(["  its lead", *(str(row.leads.get(name, "")) for name in names), "", "", ""])
+            table.append(["  lead", *(str(row.leads.get(name, "")) for name in names), "", "", ""])
     return table
 
 

@@ -1,5 +1,6 @@
 """Recipes, losses, the loop and its checkpoints. pytorch-metric-learning is imported nowhere else."""
 
+from .checkpoints import PHASE_NAMES
 from .job import Job
 from .losses import register_loss
 from .recipe import Recipe
@@ -17,6 +18,7 @@ from .recipe_files import (
 from .setup import Caches, build_model, read_splits, without_unreadable
 
 __all__ = [
+    "PHASE_NAMES",
     "Caches",
     "Job",
     "Recipe",

@@ -16,6 +16,10 @@ from .optimizer import OptimizerState
 FORMAT_VERSION = 1
 LAST, BEST = "last.safetensors", "best.safetensors"
 
+# The history and the checkpoints store a phase's number under the name `stage`.
+FIRST_FIT, HEAD_TRAINING, FINE_TUNING, REFIT = range(4)
+PHASE_NAMES = ("first fit", "head training", "fine-tuning", "refit")
+
 
 @dataclass
 class Progress:
@@ -35,8 +39,15 @@ class Progress:
     best: float | None = None
 
     @property
+    def position(self) -> str:
+        """Where the run stands, in words, such as "step 120 of fine-tuning"."""
+        if self.stage in (FIRST_FIT, REFIT):
+            return f"the end of the {PHASE_NAMES[self.stage]}"
+        return f"step {self.step:,} of {PHASE_NAMES[self.stage]}"
+
+    @property
     def epochs_done(self) -> int:
-        """In `stage`."""
+        """The number of finished epochs in the current phase."""
         return sum(row["stage"] == self.stage for row in self.history)
 
     def add_terms(self, steps: list[dict[str, float]]) -> None:

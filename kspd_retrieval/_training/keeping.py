@@ -5,7 +5,17 @@ from pathlib import Path
 from .._console import say, warn
 from .._distributed import Processes
 from .._errors import KSPDError
-from .checkpoints import BEST, LAST, Checkpoint, Progress, load_checkpoint, save_checkpoint
+from .checkpoints import (
+    BEST,
+    FIRST_FIT,
+    LAST,
+    PHASE_NAMES,
+    REFIT,
+    Checkpoint,
+    Progress,
+    load_checkpoint,
+    save_checkpoint,
+)
 from .objective import Objective
 from .optimizer import OptimizerState
 from .restoring import load_weights, stored_weights
@@ -32,7 +42,7 @@ class Keeper:
             warn(f"{self._file(BEST)} is missing, so the run keeps the best epoch from here on, or the last.")
             state.best = None
         self._load(last, LAST)
-        say(f"Going on from step {state.step:,} of stage {state.stage}.")
+        say(f"Going on from {state.position}.")
         return last
 
     def keep_last(self, state: Progress, optimizer: OptimizerState) -> None:
@@ -48,8 +58,12 @@ class Keeper:
     def load_best(self, state: Progress) -> None:
         if state.best is not None and (best := self._read(BEST)):
             self._load(best, BEST)
-            stage, epoch = best.progress.stage, best.progress.epochs_done
-            say(f"Keeping {f'stage {stage}, epoch {epoch}' if epoch else 'the first fit'}, which validated best.")
+            name = PHASE_NAMES[best.progress.stage]
+            if best.progress.stage in (FIRST_FIT, REFIT):
+                kept = f"the {name}"
+            else:
+                kept = f"epoch {best.progress.epochs_done} of {name}"
+            say(f"Keeping {kept}, which scored best on the validation images.")
 
     def _file(self, name: str) -> Path:
         assert self.folder is not None

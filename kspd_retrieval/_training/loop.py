@@ -38,7 +38,7 @@ class Loop:
         if saved:  # What remains is the later stages, and this one if it has epochs left.
             phases[:] = [phase for phase in phases if (phase.stage, phase.epochs) > (state.stage, state.epochs_done)]
         if phases and self.keeper.folder:
-            say(f"Estimated time: about {duration(estimated_seconds(phases, state))}.")
+            say(f"Estimated training time: about {duration(estimated_seconds(phases, state))}.")
 
         while phases:
             phase, start = phases.pop(0), time.perf_counter()
@@ -77,7 +77,7 @@ class Loop:
                 self._end_epoch(phase, state, start)
             self.keeper.keep_last(state, phase.state())
         if processes.any(signalled.is_set()):
-            say(f"Stopped after step {state.step:,} of stage {state.stage}. Give the same command with --resume.")
+            say(f"Stopped at {state.position}. To continue, run the same command with --resume.")
             raise SystemExit(_SIGTERM_STATUS)
 
     def _end_epoch(self, phase: Phase, state: Progress, start: float) -> None:

@@ -4,8 +4,14 @@ import time
 from collections.abc import Sequence
 
 from .._console import duration
-from .checkpoints import Progress
+from .checkpoints import PHASE_NAMES, Progress
 from .phases import Phase
+
+_VALIDATION_LABELS = {
+    "val top1": "validation accuracy",
+    "val recall@1": "validation recall@1",
+    "val map@r": "validation map@r",
+}
 
 
 def estimated_seconds(phases: Sequence[Phase], state: Progress) -> float:
@@ -33,9 +39,23 @@ def epoch_figures(phase: Phase, state: Progress, validated: dict[str, float]) ->
 
 
 def epoch_line(phase: Phase, epoch: int, figures: dict[str, float], seconds: float) -> str:
-    forms = {name: ".1%" if name.startswith("val ") else ".4g" for name in figures if name != "val score"}
-    shown = "  ".join(f"{name} {figures[name]:{form}}" for name, form in forms.items())
+    """The progress line for an epoch (counted from 0) that took `seconds`, or for a fit.
+
+    It leaves out the separate terms of the loss, θ and α, which the run's report plots.
+    """
+    title = PHASE_NAMES[phase.stage].capitalize()
+    shown = []
+    if "loss" in figures:
+        shown.append(f"loss {figures['loss']:.4g}")
+    for name, label in _VALIDATION_LABELS.items():
+        if name in figures:
+            shown.append(f"{label} {figures[name]:.1%}")
+    summary = ", ".join(shown) or "done"
     if not phase.steps:
-        return f"Stage {phase.stage}, the head fitted{' again' if phase.stage else ''}.  {shown}".strip()
-    left = duration(seconds * (phase.epochs - epoch - 1))
-    return f"Stage {phase.stage}, epoch {epoch + 1}/{phase.epochs}:  {shown}  ({left} left in this stage)"
+        return f"{title}: {summary}"
+
+    line = f"{title}, epoch {epoch + 1}/{phase.epochs}: {summary}"
+    epochs_left = phase.epochs - epoch - 1
+    if epochs_left:
+        line += f" ({duration(seconds * epochs_left)} left in this phase)"
+    return line

@@ -15,7 +15,7 @@ from .._distributed import to_device
 from .._embedding import Runner, fit_to_classes, initialize_pools
 from .._errors import KSPDError, is_out_of_memory
 from .._models import is_batch_norm
-from .checkpoints import Checkpoint
+from .checkpoints import PHASE_NAMES, Checkpoint
 from .examples import Examples, TrainingBatch
 from .gradient import Gradient
 from .objective import Objective
@@ -187,7 +187,7 @@ class Descent(Phase):
         names = [name for name, value in terms.items() if name != "loss" and not math.isfinite(value)]
         cause = f"the weights or the activations overflow in {self.reads.encoder.precision}"
         return KSPDError(
-            f"The loss is not finite in epoch {epoch + 1} of stage {self.stage} ({', '.join(names)}): "
+            f"The loss is not finite in epoch {epoch + 1} of {PHASE_NAMES[self.stage]} ({', '.join(names)}): "
             f"{cause}, or a loss's options are too large. The last good checkpoint is kept. Start a new run "
             "with a lower train.lr and train.head_lr, or with train.precision=fp32."
         )

@@ -117,7 +117,8 @@ def augmentation_of(recipe: Recipe, transform: Transform | None) -> Augmentation
     augmentation = Augmentation(data.auto_augment, data.color_jitter, data.erasing, transform)
     if augmentation and not (data.augment == "crop" and recipe.train.epochs):
         raise KSPDError(
-            "Augmentations act on stage two's random crops. Set data.augment=crop, and train.epochs above 0."
+            "Augmentations apply only to the random crops of fine-tuning. "
+            "Set data.augment=crop, and train.epochs above 0."
         )
     if transform is not None and not callable(transform):
         raise KSPDError(f"transform takes a function from a PIL image to a PIL image, not {transform!r}.")

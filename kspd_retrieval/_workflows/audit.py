@@ -52,7 +52,10 @@ def _blind_runners(
         raise KSPDError(f"An audit takes embeddings of up to {_LONGEST:,} values. Leave out --model, or use another.")
     runner = Runner.of(model, Processes.launched(device))
     if not set(model.classes or []).isdisjoint(classes_of(listed)):
-        say("The model was trained on these labels, so its head is fitted again without them, in memory.")
+        say(
+            "The model was trained on these labels, and would agree with the wrong ones. "
+            "For this audit its head is fitted again without them. The saved model is not changed."
+        )
     elif not names_backbone(source):
         return [(runner, listed)]
     shuffled = some_of(listed, len(listed))

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._reports import Card, Row, Section, aligned, sections_page
+from .._console import some
+from .._reports import Card, Row, Section, sections_page
 from .._search.suspects import Suspect
 from .audit import Audit
 
@@ -37,19 +38,28 @@ def as_json(audit: Audit) -> dict[str, Any]:
 
 
 def as_text(audit: Audit) -> str:
+    """The number of findings of each kind, and the first few of each."""
     found = as_json(audit)
-    suspects = [[s["path"], f"{s['label']} → {s['suggested']}"] for s in found["mislabelled"]]
-    parts = {
-        "Likely wrong labels": aligned(suspects[:_IN_TEXT]).splitlines() + [""] * (len(suspects) - _IN_TEXT),
-        "Sets of duplicates": [" = ".join(paths[:3]) for paths in found["duplicates"]],
-        "Of those, across splits": [" = ".join(paths[:3]) for paths in found["across_splits"]],
-        "Outliers": found["outliers"],
-        "Groups of unlabelled images": [f"{len(paths):,} images like {paths[0]}" for paths in found["groups"]],
+    suspects = [
+        f"{suspect['path']} is labelled {suspect['label']}, but looks like {suspect['suggested']}"
+        for suspect in found["mislabelled"]
+    ]
+    groups = [f"{len(paths):,} images that look like {paths[0]}" for paths in found["groups"]]
+    findings = {
+        "Likely wrong labels": suspects,
+        "Sets of duplicates": [some(paths, 3) for paths in found["duplicates"]],
+        "Sets of duplicates that span splits": [some(paths, 3) for paths in found["across_splits"]],
+        "Outliers (images unlike the rest)": found["outliers"],
+        "Groups of similar unlabelled images": groups,
     }
     lines = []
-    for heading, items in parts.items():
-        lines += [f"{heading}: {len(items):,}", *(f"  {item}" for item in items[:_IN_TEXT])]
-    return "\n".join([*lines, "--html FILE shows the pictures, and --json lists everything."])
+    for heading, items in findings.items():
+        lines.append(f"{heading}: {len(items):,}")
+        lines += [f"  {item}" for item in items[:_IN_TEXT]]
+        if len(items) > _IN_TEXT:
+            lines.append(f"  ... and {len(items) - _IN_TEXT:,} more")
+    lines.append("Add --html FILE to see the pictures, or --json to list every finding.")
+    return "\n".join(lines)
 
 
 def _card(audit: Audit, position: int, is_query: bool = False) -> Card:

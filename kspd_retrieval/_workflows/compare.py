@@ -15,7 +15,7 @@ from .._errors import KSPDError, require_choice, require_count
 from .._files import StrPath, absolute, write_text
 from .._models import resolve_head
 from .._pooling import list_pools, pool_options
-from .._reports import LEAD_NOTE, PoolRow, comparison_page
+from .._reports import LEAD_NOTE, SHOWN_METRICS, PoolRow, comparison_page
 from .._training import (
     Caches,
     Job,
@@ -93,7 +93,9 @@ class _Comparison:
         def score(settings: dict[str, Any]) -> float:
             def validate_aloud(recipe: Recipe) -> Trial:
                 trial = validate(recipe)
-                say(f"{pool} with {settings or 'the recipe'} validates at {trial['score']:.1%}.")
+                tried = " ".join(f"{key}={value}" for key, value in settings.items())
+                tried = tried or "the recipe's own settings"
+                say(f"Tuning {pool}: it validates at {trial['score']:.1%} with {tried}.")
                 return trial
 
             return self.trials.result("search", self.recipe_of(pool, settings), validate_aloud)["score"]
@@ -117,7 +119,8 @@ class _Comparison:
         if (evaluation := final_evaluation(job.runner, self.whole, splits)) is None:
             raise KSPDError(f"{data.root} has too few images of each class to measure. Add more, or a test split.")
         metrics = {key: value for key, value in evaluation.metrics.items() if isinstance(value, float)}
-        say(f"{recipe.model.pool}, seed {recipe.train.seed}: " + "  ".join(f"{k} {v:.1%}" for k, v in metrics.items()))
+        shown = ", ".join(f"{name} {metrics[name]:.1%}" for name in SHOWN_METRICS if name in metrics)
+        say(f"Result for {recipe.model.pool}, seed {recipe.train.seed}: {shown}")
         sizes = {"dim": job.model.embedding_size, "descriptor_dim": sum(job.model.neck.sizes)}
         figures = metrics | {"seconds": time.perf_counter() - start}
         return sizes | {"figures": figures, "outcomes": outcomes_of(evaluation, self.whole.test or self.whole.train)}

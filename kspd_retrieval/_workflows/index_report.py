@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,23 +10,55 @@ from .._index import Assessment, reliability
 from .._reports import Card, Row, Section, figure, sections_page
 
 _PAIRS, _PICTURES, _CLASSES = 10, 3, 500
-_MEANINGS = {
-    "top1": "Named rightly, of the queries whose class the index has.",
-    "unknown_auroc": "How often such a query gets a higher probability than an unknown one. A coin gets 50%.",
-    "calibration_error": "How far the probabilities lie from the share that was right, on average.",
-    "answered": "The queries that were not called unknown.",
-    "precision": "Right, of those answers.",
-    "queries": "The images that were asked about.",
-    "unknown": "Those of a class that the index lacks.",
-    "skipped": "The images that could not be read.",
+
+
+class _Wording(NamedTuple):
+    """A metric's short label for the terminal, and its explanation for the page."""
+
+    label: str
+    meaning: str
+
+
+_METRICS = {
+    "top1": _Wording(
+        "top-1 accuracy on known classes",
+        "The share of right names, among the queries whose class is in the index.",
+    ),
+    "unknown_auroc": _Wording(
+        "telling known from unknown (AUROC)",
+        "How often a query of a known class gets a higher probability than a query of an "
+        "unknown class. Guessing scores 50%.",
+    ),
+    "calibration_error": _Wording(
+        "calibration error (lower is better)",
+        "The average gap between the stated probability and the share of right names.",
+    ),
+    "answered": _Wording(
+        "answered (not called unknown)",
+        "The share of the queries that were not called unknown.",
+    ),
+    "precision": _Wording("precision of those answers", "The share of those answers that were right."),
+    "queries": _Wording("queries", "The number of query images."),
+    "unknown": _Wording(
+        "queries of unknown classes",
+        "The number of queries whose class is not in the index.",
+    ),
+    "skipped": _Wording("unreadable images skipped", "The number of images that could not be read."),
 }
 
 Mistakes = dict[tuple[str, str], list[int]]
 """For a true label and the one that was given, the queries' positions, with the commonest pair first."""
 
 
+def _shown_metrics(assessment: Assessment) -> dict[str, float]:
+    """The metrics that are single numbers and apply to these queries, by their JSON keys."""
+    metrics = assessment.metrics()
+    return {key: metrics[key] for key in _METRICS if metrics[key] is not None}
+
+
 def figures_of(assessment: Assessment) -> dict[str, float]:
-    return {name: value for name, value in assessment.metrics().items() if name in _MEANINGS and value is not None}
+    """The metrics to print, each under a label in plain words."""
+    return {_METRICS[key].label: value for key, value in _shown_metrics(assessment).items()}
 
 
 def _mistakes(assessment: Assessment, counted: np.ndarray) -> Mistakes:
@@ -79,7 +112,7 @@ def _probabilities(assessment: Assessment) -> Section:
 
 
 def as_page(name: str, assessment: Assessment) -> str:
-    figures = [[key, figure(value), _MEANINGS[key]] for key, value in figures_of(assessment).items()]
+    figures = [[key, figure(value), _METRICS[key].meaning] for key, value in _shown_metrics(assessment).items()]
     confused = _mistakes(assessment, assessment.in_index)
     accepted = _mistakes(assessment, ~assessment.in_index & assessment.answered)
     frames = "In blue frames, the queries. After them, their nearest images of the class that they were taken for."

@@ -22,7 +22,7 @@ def inspect_data(data: Data) -> dict[str, Any]:
         problems.append(copies_note(copies))
     new = sorted(set(classes_of(measured)) - set(classes_of(train)))
     if train and new and not has_roles(samples):
-        problems.append(f"{len(new):,} classes are measured but not in train: {some(new)}.")
+        problems.append(f"{len(new):,} classes of the val or test split are missing from train: {some(new)}.")
     sizes = Counter(sample.label for sample in samples)
     return {
         "root": str(dataset.root),
@@ -38,14 +38,41 @@ def inspect_data(data: Data) -> dict[str, Any]:
     }
 
 
+def _describe_classes(sizes: list[int]) -> str:
+    """The number of classes and their sizes, such as "3, with 8 to 12 images each"."""
+    if not sizes:
+        return "0"
+    smallest, largest = min(sizes), max(sizes)
+    if smallest < largest:
+        images = f"{smallest:,} to {largest:,} images"
+    elif largest == 1:
+        images = "1 image"
+    else:
+        images = f"{largest:,} images"
+    if len(sizes) == 1:
+        return f"1, with {images}"
+    return f"{len(sizes):,}, with {images} each"
+
+
 def as_text(facts: dict[str, Any]) -> str:
-    counts = sorted(facts["classes"].values())
+    """The result of `inspect_data` as a table, followed by the problems."""
     rows = [["read as", facts["kind"]], ["images", f"{facts['images']:,}"]]
-    rows += [[f"  {name}", f"{count:,}"] for name, count in facts["splits"].items()]
-    rows += [[f"  {name}", f"{facts[name]:,}"] for name in ("unlabelled", "boxes") if facts[name]]
-    rows.append(["classes", f"{len(counts):,}" + (f", of {counts[0]:,} to {counts[-1]:,} images" if counts else "")])
-    rows += [[f"  {name}", f"{count:,}"] for name, count in list(facts["classes"].items())[:_CLASSES_SHOWN]]
-    rows += [["  ...", "--json lists all"]] if len(counts) > _CLASSES_SHOWN else []
-    rows += [[f"{role} column", some(names)] for role, names in facts["columns"].items()]
-    rows += [["other columns", some(facts["other_columns"], 20)]] if facts["other_columns"] else []
-    return "\n".join([aligned(rows), "", *(facts["problems"] or ["No problem was found."])])
+    for split, count in facts["splits"].items():
+        rows.append([f"  {split}", f"{count:,}"])
+    for name in ("unlabelled", "boxes"):
+        if facts[name]:
+            rows.append([f"  {name}", f"{facts[name]:,}"])
+
+    classes = facts["classes"]
+    rows.append(["classes", _describe_classes(list(classes.values()))])
+    for label, count in list(classes.items())[:_CLASSES_SHOWN]:
+        rows.append([f"  {label}", f"{count:,}"])
+    if len(classes) > _CLASSES_SHOWN:
+        rows.append(["  ...", f"{len(classes) - _CLASSES_SHOWN:,} more, which --json lists"])
+
+    for role, names in facts["columns"].items():
+        rows.append([f"{role} column", some(names)])
+    if facts["other_columns"]:
+        rows.append(["other columns", some(facts["other_columns"], 20)])
+    problems = facts["problems"] or ["No problem was found."]
+    return "\n".join([aligned(rows), "", *problems])

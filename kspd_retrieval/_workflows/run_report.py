@@ -10,6 +10,7 @@ from .._embedding import Runner, some_of
 from .._pooling import unit
 from .._reports import Card, Row, RunReport
 from .._search import Evaluation, nearest
+from .._training import PHASE_NAMES
 
 _ROWS = 5
 _PLOTTED_CLASSES, _PLOTTED_IMAGES, _PLOTTED_POSITIONS = 6, 12, 16
@@ -87,7 +88,8 @@ def _points(runner: Runner, samples: Sequence[Sample]) -> tuple[list[str], dict[
 def describe_run(
     summary: str, recipe: str, history: Sequence[Mapping[str, float]], evaluation: Evaluation | None, runner: Runner
 ) -> RunReport:
+    phases = [PHASE_NAMES[int(row["stage"])] for row in history]
     if evaluation is None:
-        return RunReport(summary, recipe, history)
+        return RunReport(summary, recipe, history, phases)
     mistakes, points = (_confusions(evaluation), _worst_misses(evaluation)), _points(runner, evaluation.queries)
-    return RunReport(summary, recipe, history, evaluation.metrics, *mistakes, *points)
+    return RunReport(summary, recipe, history, phases, evaluation.metrics, *mistakes, *points)

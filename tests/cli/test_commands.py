@@ -137,7 +137,7 @@ def test_ctrl_c_and_a_closed_pipe_leave_no_traceback_and_a_log_no_bars(photos, t
     settings = words(TINY | {"data.root": photos, "train.epochs": 999})
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would pass on "ignore".
     process = start(*KSPD, "train", "cpu", *settings, "--out", tmp_path / "run")
-    assert any("Stage 2" in line for line in process.stderr)
+    assert any("Fine-tuning" in line for line in process.stderr)
     process.send_signal(signal.SIGINT)
     err = finish(process, 130)[1]
     assert err.endswith("kspd: Interrupted.\n") and "Traceback" not in err and "%|" not in err

@@ -10,7 +10,7 @@ from tests.photographs import TINY
 
 @pytest.fixture
 def job_of(lookalikes):
-    """Makes a job that has no folder, and by default no stage three."""
+    """Makes a job that has no folder, and by default no refit."""
 
     def make(settings):
         recipe = load_recipe("cpu", TINY | {"data.root": lookalikes, "train.refit": False} | settings)

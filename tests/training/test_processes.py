@@ -45,7 +45,7 @@ def test_two_processes_train_as_one(settings, photos, tmp_path):
     settings = SGD | settings | {"data.root": photos, "model.pool_options.reduce_to": 24, "model.embed_dim": 0}
     metrics = kr.train("cpu", settings, out=tmp_path / "one")
     out, err = on_two_processes(*MODULE, "train", "cpu", *words(settings), "--out", tmp_path / "two")
-    assert (err.count("Processes: 2"), err.count("Stage 2, epoch 2/2"), out.count("recall@1")) == (1, 1, 1)
+    assert (err.count("Processes: 2"), err.count("Fine-tuning, epoch 2/2"), out.count("recall@1")) == (1, 1, 1)
     one, two = last_weights(tmp_path / "one"), last_weights(tmp_path / "two")
     torch.testing.assert_close(one, two, atol=5e-5, rtol=0)
     kr.train("cpu", settings | {"train.epochs": 0}, out=tmp_path / "half")
@@ -94,7 +94,7 @@ def test_workers_need_no_main_guard_and_outlast_a_sigterm_to_the_whole_job(photo
     script = tmp_path / "unguarded.py"
     script.write_text(f"import kspd_retrieval as kr\nprint('ran')\nkr.train('cpu', {settings}, out='run', resume=True)")
     process = start(sys.executable, script, cwd=tmp_path, start_new_session=True)
-    assert any("Stage 2, epoch 2/" in line for line in process.stderr)
+    assert any("Fine-tuning, epoch 2/" in line for line in process.stderr)
     assert len(psutil.Process(process.pid).children()) >= 2
     os.killpg(process.pid, signal.SIGTERM)
     assert finish(process, 143)[0] == "ran\n"
@@ -133,7 +133,7 @@ def test_a_run_killed_between_and_during_checkpoints_ends_bit_for_bit_the_same(p
     finish(start(*command, tmp_path / "straight"))
     killed = tmp_path / "killed"
 
-    for line_to_see, while_writing in (("Stage 1, epoch 3/", False), ("Stage 2, epoch 2/", True)):
+    for line_to_see, while_writing in (("Head training, epoch 3/", False), ("Fine-tuning, epoch 2/", True)):
         process = start(*command, killed)
         assert any(line_to_see in line for line in process.stderr)
         while while_writing and process.poll() is None:

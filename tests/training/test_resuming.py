@@ -64,7 +64,7 @@ def test_an_optimizer_that_counts_steps_in_its_groups_resumes_exactly(name, phot
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos, tmp_path, at_step):
     at_step(6, lambda terms: {name: value * torch.nan for name, value in terms.items()})
-    with pytest.raises(kr.KSPDError, match="not finite in epoch 2 of stage 1"):
+    with pytest.raises(kr.KSPDError, match="not finite in epoch 2 of head training"):
         kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path / "run")
     assert len(load_checkpoint(tmp_path / "run/checkpoints/last.safetensors").progress.history) == 1
 
@@ -151,7 +151,7 @@ def test_the_first_fit_is_saved_before_any_step(photos, tmp_path, at_step, capsy
     with pytest.raises(ZeroDivisionError):
         kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path)
     assert resume(tmp_path)["recall@1"] == 1
-    assert "Going on from step 0 of stage 0" in capsys.readouterr().err
+    assert "Going on from the end of the first fit" in capsys.readouterr().err
 
 
 def test_running_out_of_memory_names_a_remedy_that_works(photos, tmp_path, at_step):

@@ -38,5 +38,5 @@ def test_a_run_that_one_version_began_ends_the_same_under_the_other(lookalikes, 
     with pytest.raises(SystemExit, match="143"):
         kr.train("cpu", settings, out=run)
     _, err = finish(start(OTHER, "-m", "kspd_retrieval", "train", run / "recipe.toml", "--out", run, "--resume"))
-    assert "Going on from step 3 of stage 2" in err
+    assert "Going on from step 3 of fine-tuning" in err
     assert losses(run) == pytest.approx(losses(tmp_path / "straight"), rel=2e-3)

@@ -41,7 +41,7 @@ class OperatorReads(TorchDispatchMode):
 
 
 def last_phase(photos, settings):
-    """Stage two of the default recipe, on small images and with a GPU's solver."""
+    """The fine-tuning phase of the default recipe, on small images and with a GPU's solver."""
     small = {"data.root": photos, "data.image_size": 32, "model.pretrained": False, "train.batch_size": 4}
     small |= {"model.pool_options.solver": "matmul", "train.refit": False, "train.precision": "bf16"}
     recipe = load_recipe("default", small | settings)
