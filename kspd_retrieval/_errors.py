@@ -5,7 +5,14 @@ from collections.abc import Collection
 
 
 class KSPDError(Exception):
-    """An error that the user can mend. Its message names the cause and the remedy."""
+    """An error that the user can fix. Its message names the cause and the remedy.
+
+    Example:
+        >>> try:
+        ...     kr.Index.open("indexes/missing")
+        ... except kr.KSPDError as error:
+        ...     message = str(error)
+    """
 
 
 class RequestError(KSPDError):
@@ -50,7 +57,13 @@ def require_format(what: str, found: object, supported: int) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has an exception of its own only for CUDA. On the CPU and on MPS it raises a plain RuntimeError."""
+    """Only CUDA has its own exception for this. The CPU and MPS raise a plain RuntimeError."""
     text = str(error) if isinstance(error, RuntimeError) else ""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+    phrases = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "ALLOC_FAILED",
+        "ALLOCATION_FAILED",
+    )
     return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)

@@ -1,4 +1,7 @@
-"""The `kspd` command: it parses, calls a workflow and prints. A command imports its workflow when it runs."""
+"""The `kspd` command: it parses, calls a workflow and prints.
+
+A command imports its workflow only when it runs, which keeps `--help` quick.
+"""
 
 import logging
 import os
@@ -25,7 +28,8 @@ _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 def _fail(message: str, status: int = _USER_ERROR) -> NoReturn:
     if not is_main():
-        # Most errors strike every process. The launcher ends this one as soon as the main one has spoken.
+        # Most errors occur in every process. Waiting lets the main one print the message alone, since
+        # the launcher then ends the others.
         time.sleep(10)
     print(f"kspd: {message}", file=sys.stderr)
     sys.exit(status)
@@ -65,5 +69,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not is_out_of_memory(error):
             raise
         _fail("Memory ran out. Free some, or choose a smaller backbone, image size or embedding.")
-    # Not after an error: a process that failed would wait here for others that wait for it in a collective.
+    # This is skipped after an error. It waits for the other processes, which may be waiting for this one.
     leave_group()

@@ -5,6 +5,7 @@ import shutil
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cyclopts import App, Parameter
 
@@ -26,6 +27,9 @@ from .shared import (
     show_metrics,
 )
 
+if TYPE_CHECKING:
+    from .._workflows.predict import Prediction
+
 app = App(
     name="kspd",
     help="Tell near-identical things apart in photographs.\n\nExample: `kspd demo`",
@@ -36,14 +40,14 @@ app = App(
 )
 
 _YOUR_OWN = """
-Open {out}/results.html for the search, and {out}/run/report.html for the training.
-To do the same with your own photographs, in one sub-folder for each class:
+The search results are in {out}/results.html. The training report is {out}/run/report.html.
+To do the same with your own photographs, put each class in a sub-folder of photos/, and run:
 
   kspd train cpu data.root=photos --out runs/photos
   kspd index build indexes/photos photos --model runs/photos
   kspd index query indexes/photos query.jpg --html results.html
 
-To search the demo's index in your browser, and to teach it:
+To search the demo's index in your browser:
 
   {kspd} serve {index}"""
 
@@ -55,28 +59,29 @@ def _own_command() -> str:
 
 @app.command
 def demo(*, out: str | None = None, device: Device = None) -> None:
-    """Train, measure, index and search on bundled photographs, in a minute or two.
+    """Train, measure, index and search on bundled photographs. It takes a minute or two.
 
     Example: `kspd demo --out kspd-demo`
 
     Args:
-        out: A new folder. The default is kspd-demo.
+        out: A new folder for the results. The default is kspd-demo.
     """
     from .._workflows import demo
 
     folder = Path(out).expanduser() if out else demo.unused_folder("kspd-demo")
     show_metrics(demo.demo(folder, device))
-    show(_YOUR_OWN.format(out=folder, kspd=_own_command(), index=shlex.quote(str(folder / "index"))))
+    index = shlex.quote(str(folder / "index"))
+    show(_YOUR_OWN.format(out=folder, kspd=_own_command(), index=index))
 
 
 @app.command
 def recipes(name: str | None = None, /) -> None:
-    """List the recipes, or print one with all that it extends.
+    """List the built-in training recipes, or print every setting of one.
 
     Example: `kspd recipes cpu > mine.toml`
 
     Args:
-        name: A shipped recipe, or a TOML file.
+        name: The recipe to print: a built-in name, or a TOML file.
     """
     from .._files import shipped
     from .._reports import aligned
@@ -112,17 +117,16 @@ def train(
     Example: `kspd train cpu data.root=photos --out runs/photos`
 
     Args:
-        recipe: A name from `kspd recipes`, or a TOML file.
-        settings: KEY=VALUE, for any key that `kspd recipes NAME` prints.
-        out: A new folder for the run.
-        resume: Go on from the last checkpoint in that folder.
+        recipe: A name that `kspd recipes` lists, or a TOML file.
+        settings: Changes to the recipe, as KEY=VALUE. `data.root` names the images.
+        out: A new folder for the model, its checkpoints and its report.
+        resume: Continue from the last checkpoint in that folder.
     """
     from .._training import parse_overrides
     from .._workflows.train import train
 
-    show_metrics(
-        train(recipe, parse_overrides(settings) | reading.as_settings(), out=out, resume=resume, device=device)
-    )
+    overrides = parse_overrides(settings) | reading.as_settings()
+    show_metrics(train(recipe, overrides, out=out, resume=resume, device=device))
     say(f"The model is in {out}, and its report is {Path(out, 'report.html')}.")
 
 
@@ -140,20 +144,24 @@ def evaluate(
     json: Json = False,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Measure recall@k, MAP@R and top-1.
+    """Measure how well a model retrieves and classifies: recall@k, MAP@R and top-1 accuracy.
 
     Example: `kspd evaluate runs/photos photos/test --gallery photos/train`
 
     Args:
-        gallery: The DATA to search. The default is the train split, or else MODEL's images if it is an index, or
-            else DATA itself.
-        protocol: seen, or unseen for the second half of the classes. The default is the run's own.
+        gallery: The DATA that the queries search. The default is the train split. Without one, the
+            queries search the images of MODEL if that is an index, or else each other.
+        protocol: seen or unseen. With unseen, the images of the second half of the classes search each
+            other. The default is the protocol that the model was trained with.
     """
     from .._workflows.evaluate import evaluate
 
     searched = None if gallery is None else reading.of(gallery)
     metrics = evaluate(model, reading.of(data), searched, protocol=protocol, rerank=rerank, split=split, device=device)
-    (show_json if json else show_metrics)(metrics)
+    if json:
+        show_json(metrics)
+    else:
+        show_metrics(metrics)
 
 
 @app.command
@@ -168,12 +176,12 @@ def predict(
     html: Html = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Name the likeliest classes of one image or many.
+    """Classify images with a trained model, and print their likeliest classes.
 
     Example: `kspd predict runs/photos new-photos --html predictions.html`
 
     Args:
-        more: Further images or folders.
+        more: More images or folders.
     """
     from .._workflows.predict import predict, predictions_page
 
@@ -181,10 +189,16 @@ def predict(
     found = predict(model, [reading.of(part) for part in (data, *more)], split, device)
     write_page(lambda: predictions_page(found))
     if json:
-        classes = [[{"label": name, "probability": chance} for name, chance in p.classes] for p in found]
-        show_json([{"path": str(p.path), **c[0], "classes": c} for p, c in zip(found, classes, strict=True)])
+        show_json([_prediction_as_json(prediction) for prediction in found])
     else:
-        show("\n".join(f"{p.path}: " + ", ".join(f"{n} {chance:.0%}" for n, chance in p.classes[:3]) for p in found))
+        for prediction in found:
+            likeliest = [f"{label} {chance:.0%}" for label, chance in prediction.classes[:3]]
+            show(f"{prediction.path}: {', '.join(likeliest)}")
+
+
+def _prediction_as_json(prediction: "Prediction") -> dict[str, object]:
+    classes = [{"label": label, "probability": chance} for label, chance in prediction.classes]
+    return {"path": str(prediction.path), **classes[0], "classes": classes}
 
 
 @app.command
@@ -200,21 +214,26 @@ def compare(
     json: Json = False,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Train and measure several pools under one budget. The same command goes on where it stopped.
+    """Train and measure several pools under the same conditions.
+
+    Repeat the command to continue an interrupted comparison.
 
     Example: `kspd compare photos train.epochs=0 --pools avg,gem,kspd --out runs/pools`
 
     Args:
-        settings: KEY=VALUE, on top of the recipe `compare`. A key that is set here is not searched.
-        pools: Names, with commas between them. The default is avg,gem,kspd, and cls where the backbone has a token.
-        seeds: How many runs each pool's mean and spread come from.
+        settings: Changes to the recipe `compare`, as KEY=VALUE. A key that you set is not tuned.
+        pools: The pools, separated by commas. The default is avg,gem,kspd, and also cls if the backbone
+            has a class token.
+        seeds: How many times to train each pool. The table shows the mean and the standard deviation.
         out: A folder for the results and their page.
     """
     from .._reports import LEAD_NOTE, aligned, comparison_table
     from .._training import parse_overrides
     from .._workflows.compare import as_json, compare
 
-    names = None if pools is None else list(dict.fromkeys(pools.replace(",", " ").split()))
+    names = None
+    if pools is not None:
+        names = list(dict.fromkeys(pools.replace(",", " ").split()))  # Each pool once, in order.
     rows = compare(reading.of(data), split, parse_overrides(settings), names, seeds, out, device)
     if json:
         show_json(as_json(rows))
@@ -238,12 +257,14 @@ def audit(
     html: Html = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Find likely wrong labels, duplicates and outliers, and group unlabelled photographs. No file is changed.
+    """Find wrong labels, duplicates and outliers, and group unlabelled photographs.
+
+    An audit changes none of your files.
 
     Example: `kspd audit photos --html audit.html`
 
     Args:
-        model: A run, a saved model or a timm backbone's name. The default is resnet18, with no training.
+        model: A run, a saved model or a timm backbone's name. The default is a pretrained resnet18.
     """
     from .._workflows.audit import audit
     from .._workflows.audit_report import as_json, as_page, as_text
@@ -270,17 +291,18 @@ def embed(
     """
     from .._workflows.embed import embed
 
-    say(f"Wrote {embed(model, reading.of(data), out, split, device):,} embeddings to {out}.")
+    count = embed(model, reading.of(data), out, split, device)
+    say(f"Wrote {count:,} embeddings to {out}.")
 
 
 @app.command
 def export(model: Model, /, *, onnx: str) -> None:
-    """Write the model, from pixels to embedding, for serving without torch.
+    """Export a model to ONNX, to compute embeddings without torch.
 
     Example: `kspd export runs/photos --onnx photos.onnx`
 
     Args:
-        onnx: A new file. Its metadata says how to prepare the pixels.
+        onnx: A new file. Its metadata says how to resize and normalise the images.
     """
     from .._models import export_onnx, load_model
 

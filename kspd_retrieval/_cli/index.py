@@ -28,7 +28,10 @@ index = App(
 )
 
 Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
-_PRESETS = "auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string. Milvus: auto, exact or hnsw."
+_PRESETS = (
+    "The search method: auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string. "
+    "Milvus takes only auto, exact and hnsw."
+)
 
 
 @index.command
@@ -44,12 +47,14 @@ def build(
     image_size: ImageSize = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Embed DATA into a new index. The same command goes on with a build that was interrupted.
+    """Embed the images of DATA into a new index.
+
+    Repeat the command to continue an interrupted build.
 
     Example: `kspd index build indexes/photos photos --model runs/photos`
 
     Args:
-        model: A run, a saved model or a timm backbone's name. The default is resnet18, with no training.
+        model: A run, a saved model or a timm backbone's name. The default is a pretrained resnet18.
     """
     from .._index import Index
 
@@ -72,34 +77,38 @@ def add(
     model: IndexModel = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Embed what is new or changed in DATA, and update the labels of the rest.
+    """Add the images of DATA that are new or changed, and update the labels of the others.
 
     Example: `kspd index add indexes/photos photos --prune`
 
     Args:
-        prune: Also drop what DATA once held and now lacks.
+        prune: Also remove images. With a folder, it removes those whose files were deleted from that
+            folder. With a table, it removes those that were added from that table and are no longer
+            listed in it.
         label: Give every image this label.
     """
     from .._index import Index
 
-    done = Index(folder, device, model=model).add(reading.of(data), prune=prune, label=label, split=split)
+    opened = Index(folder, device, model=model)
+    done = opened.add(reading.of(data), prune=prune, label=label, split=split)
     say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
 
 
 @index.command
 def remove(folder: Folder, /, *paths: str, id: list[str] | None = None, label: list[str] | None = None) -> None:
-    """Drop images from the index. Their files stay.
+    """Remove images from an index. Your own files are not deleted.
 
     Example: `kspd index remove indexes/photos photos/old.jpg --label discontinued`
 
     Args:
-        paths: Images, or folders of them.
-        id: An image's id. It may be repeated.
-        label: Every image with this label. It may be repeated.
+        paths: Image files, or folders of them.
+        id: Remove the image with this id. Can be repeated.
+        label: Remove every image with this label. Can be repeated.
     """
     from .._index import Index
 
-    say(f"Removed {Index(folder).remove(*paths, id=id, label=label):,}.")
+    count = Index(folder).remove(*paths, id=id, label=label)
+    say(f"Removed {count:,}.")
 
 
 @index.command
@@ -112,12 +121,12 @@ def rebuild(
     device: Device = None,
     image_size: ImageSize = None,
 ) -> None:
-    """Move to another preset or model, all at once and keeping the ids.
+    """Switch an index to another search method or another model. The images keep their ids.
 
     Example: `kspd index rebuild indexes/photos --preset hnsw`
 
     Args:
-        model: Embed every image again with this model. Without it nothing is embedded.
+        model: Embed every image again with this model. Without it, nothing is embedded.
     """
     from .._index import Index
 
@@ -134,7 +143,7 @@ def copy(
     model: IndexModel = None,
     preset: Annotated[str, Parameter(help=_PRESETS)] = "auto",
 ) -> None:
-    """Copy an index to a new folder or Milvus collection, with no embedding.
+    """Copy an index to a new folder or to Milvus. Nothing is embedded again.
 
     Example: `kspd index copy indexes/photos milvus://localhost:19530/photos`
 
@@ -163,22 +172,27 @@ def calibrate(
     model: IndexModel = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Fit the probabilities that queries get, and set how sure the index must be to answer.
+    """Adjust an index's probabilities to your photographs, and set its threshold for "unknown".
 
     Example: `kspd index calibrate indexes/photos held-out --precision 0.95`
 
     Args:
-        data: Labelled images that are not in the index, unknown classes included. The default is the index's own.
-        precision: The share of the answers that should be right. The other queries are called unknown.
+        data: Labelled images that are not in the index. Include classes that the index lacks. Without
+            DATA, the index uses its own images.
+        precision: Of the queries that are not called unknown, the share that should get the right label.
     """
     from .._index import Index
 
-    found = Index(folder, device, model=model).calibrate(data and reading.of(data), precision, split=split)
+    held_out = reading.of(data) if data else data
+    found = Index(folder, device, model=model).calibrate(held_out, precision, split=split)
     if json:
         show_json(found)
+        return
+    if found["calibrated_on"] == "too few images":
+        say("Not calibrated: there are too few images.")
     else:
-        done = "Not calibrated" if found["calibrated_on"] == "too few images" else "Calibrated"
-        say(f"{done}, on {found['calibrated_on']}. The index answers from a probability of {found['threshold']:.0%}.")
+        say(f"Calibrated on {found['calibrated_on']}.")
+    say(f"A query is called unknown if its probability is below {found['threshold']:.0%}.")
 
 
 @index.command
@@ -194,7 +208,9 @@ def evaluate(
     model: IndexModel = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
+    """Query an index with labelled images, and measure how often it names them correctly.
+
+    A label that the index lacks counts as an unknown class.
 
     Example: `kspd index evaluate indexes/photos held-out --html evaluation.html`
     """
@@ -203,7 +219,8 @@ def evaluate(
     from .._workflows.index_report import as_page, figures_of
 
     write_page = page_writer(html)
-    assessment = assess(open_store(folder, device, model), Listing.of_queries(reading.of(data), split))
+    store = open_store(folder, device, model)
+    assessment = assess(store, Listing.of_queries(reading.of(data), split))
     write_page(lambda: as_page(absolute(folder).name, assessment))
     if json:
         show_json(assessment.metrics())
@@ -213,7 +230,7 @@ def evaluate(
 
 @index.command
 def info(folder: Folder, /, *, json: Json = False) -> None:
-    """Check an index, and show its size, its preset with the measured recall, and its calibration.
+    """Check an index, and show its size, its search method and its calibration.
 
     Example: `kspd index info indexes/photos`
     """
@@ -222,5 +239,7 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
     facts = Index.open(folder, device="cpu").info()
     if json:
         show_json(facts)
-    else:
-        show("\n".join(f"{name:16}{round(v, 3) if isinstance(v, float) else v}" for name, v in facts.items()))
+        return
+    for name, value in facts.items():
+        shown = round(value, 3) if isinstance(value, float) else value
+        show(f"{name:16}{shown}")

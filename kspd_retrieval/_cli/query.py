@@ -14,28 +14,48 @@ if TYPE_CHECKING:
     from .._index import Box, Result
 
 
-_IF_ANY = ("rerank_score", "box")
-
-
 def _as_json(image: Path, box: "Box | None", result: "Result") -> dict[str, Any]:
+    document: dict[str, Any] = {"query": str(image)}
+    if box:
+        document["box"] = box
     fields = asdict(result)
-    matches = [{k: v for k, v in m.items() if k not in _IF_ANY or v is not None} for m in fields.pop("matches")]
-    return {"query": str(image), **({"box": box} if box else {}), **fields, "matches": matches}
+    matches = fields.pop("matches")
+    for match in matches:
+        for optional in ("rerank_score", "box"):
+            if match[optional] is None:
+                del match[optional]
+    return document | fields | {"matches": matches}
 
 
 def _at(image: Path | str, box: "Box | None") -> str:
-    return f"{image} at {','.join(f'{side:g}' for side in box)}" if box else str(image)
+    """Name an image, or a box in it."""
+    if not box:
+        return str(image)
+    return f"{image} at {','.join(f'{side:g}' for side in box)}"
 
 
 def _as_text(image: Path, box: "Box | None", result: "Result") -> str:
     from .._reports import aligned, also_possible, verdict
 
-    name = _at(image, box)
+    heading = ": ".join(filter(None, [_at(image, box), verdict(result)]))
     table = [
         [f"  {match.score:6.3f}", match.id, match.label or "", _at(match.path, match.box)] for match in result.matches
     ]
-    lines = [": ".join(filter(None, [name, verdict(result)])), also_possible(result), aligned(table) or "  No match."]
+    lines = [heading, also_possible(result), aligned(table) or "  No match."]
     return "\n".join(filter(None, lines))
+
+
+def _files_in(images: Sequence[str]) -> list[Path]:
+    """Replace each folder by the images in it."""
+    from .._data import read_data
+
+    files = []
+    for image in map(Path, images):
+        if image.is_dir():
+            files += [sample.path for sample in read_data(image).samples]
+        else:
+            files.append(image)
+    return files
 
 
 def query(
@@ -54,33 +74,35 @@ def query(
     exclude_self: bool = False,
     model: IndexModel = None,
 ) -> None:
-    """Name each image's class, or call it unknown, and list its nearest matches.
+    """Find each image's nearest matches, and name its class or call it unknown.
 
     Example: `kspd index query indexes/photos query.jpg -k 5 --html results.html`
 
     Args:
-        images: Images, or folders of them.
-        k: How many matches.
-        box: Search for this part alone: LEFT,TOP,RIGHT,BOTTOM in pixels. Repeat it for several answers.
-        label: Search only among this label. It may be repeated.
-        one_per_label: Keep only each label's best match.
-        where: COLUMN=VALUE: search only the images that have it. Repeat it for more values, or more columns.
+        images: Image files, or folders of them.
+        k: How many matches to list.
+        box: Search for this part of the image alone: LEFT,TOP,RIGHT,BOTTOM in pixels. Repeat it to get
+            an answer for each box.
+        label: Search only the images with this label. Can be repeated.
+        one_per_label: Keep only the best match of each label.
+        where: Search only the images with this value in a column, as in store=north. Can be repeated.
         exclude_self: If an image is in the index, answer as if it were not.
     """
-    from .._data import read_data
     from .._index import Index, crops, open_store, parse_box, parse_where
 
     write_page = page_writer(html)
     if not images:
         raise KSPDError(f"Name an image to search for, as in: kspd index query {folder} query.jpg")
-    files = [
-        file
-        for image in map(Path, images)
-        for file in ([sample.path for sample in read_data(image).samples] if image.is_dir() else [image])
-    ]
+    files = _files_in(images)
     boxes = [parse_box(text, "--box") for text in box or []]
-    options: dict[str, Any] = {"label": label, "where": parse_where(where or [], "--where")}
-    options |= {"one_per_label": one_per_label, "k": k, "rerank": rerank, "exclude_self": exclude_self}
+    options: dict[str, Any] = {
+        "k": k,
+        "label": label,
+        "where": parse_where(where or [], "--where"),
+        "one_per_label": one_per_label,
+        "rerank": rerank,
+        "exclude_self": exclude_self,
+    }
     with Index.open(folder, device=device, model=model) as index:
         if boxes:
             results = [result for file in files for result in index.query_boxes(file, boxes, **options)]

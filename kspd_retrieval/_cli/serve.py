@@ -18,23 +18,27 @@ def serve(
     max_megapixels: float = 64,
     max_queue: int = 64,
 ) -> None:
-    """Answer over HTTP, and offer a page to search and teach with. Writing needs the token in KSPD_TOKEN.
+    """Serve an index over HTTP, with a search page and a JSON API.
+
+    Changing the index needs a token. Set one in KSPD_TOKEN, or use the link that the server prints.
 
     Example: `kspd serve indexes/photos`
 
     Args:
-        host: The address to listen on. On any but this machine's own, reading needs the token too.
-        port: With 0, the system chooses one.
-        public_read: Let anyone who can reach that address search and see the images, with no token.
-        allow_host: A name by which readers with no token reach the server. It may be repeated.
-        max_megabytes: The largest upload.
-        max_megapixels: The largest image.
-        max_queue: How many requests may be in progress. Any more are told to come back.
+        host: The address to listen on. If other machines can reach it, searching needs the token too.
+        port: The port to listen on. With 0, the system chooses one.
+        public_read: Let anyone who can reach the server search and see the images, with no token.
+        allow_host: Another host name that the server answers to, such as a proxy's. Can be repeated.
+        max_megabytes: The size of the largest upload.
+        max_megapixels: The size of the largest image.
+        max_queue: How many requests may be in progress at once. Further ones get the status 503.
     """
     try:
         from .. import _server
     except ModuleNotFoundError as error:
-        raise KSPDError(f"The server needs {error.name}. Install it with: pip install '.[serve]'") from error
+        raise KSPDError(
+            f"The server needs {error.name}. Install it with: pip install 'kspd-retrieval[serve]'"
+        ) from error
     from .._index import open_store
 
     limits = _server.Limits(max_megabytes, max_megapixels, max_queue)

@@ -15,22 +15,21 @@ from .._files import absolute, require_writable, write_text
 if TYPE_CHECKING:
     from .. import _data
 
-Model = Annotated[
-    str, Parameter(help="The folder of a run, a saved model or an index; hf-hub:ORG/NAME; or a timm backbone's name.")
-]
-Data = Annotated[
-    str, Parameter(help="A folder of images (sub-folders are labels), a CSV table, a benchmark's layout, or one image.")
-]
+_MODEL = "The folder of a run, a saved model or an index. It may also be hf-hub:ORG/NAME, or a timm backbone's name."
+_DATA = "A folder with a sub-folder for each class, a CSV table, a benchmark's official layout, or one image."
+_RERANK = "Reorder the first matches with a re-ranker: reciprocal, qe, patches, keypoints, sum, mmd or emd."
+_IMAGE_SIZE = "When --model is a timm backbone: the side of its input in pixels. The default is the backbone's own."
+
+Model = Annotated[str, Parameter(help=_MODEL)]
+Data = Annotated[str, Parameter(help=_DATA)]
 Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder, or milvus://HOST:PORT/NAME.")]
-IndexModel = Annotated[str | None, Parameter(help="For an index in Milvus: the model that it was built with.")]
+IndexModel = Annotated[str | None, Parameter(help="Only for an index in Milvus: the model that it was built with.")]
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val, test, query or gallery.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
-ImageSize = Annotated[int | None, Parameter(help="The side in pixels at which a backbone sees the images.")]
-Json = Annotated[bool, Parameter(help="Print one JSON document.")]
-Html = Annotated[str | None, Parameter(help="Also write the results as one page with pictures.")]
-Rerank = Annotated[
-    str | None, Parameter(help="Order the first results again: reciprocal, qe, patches, keypoints, sum, mmd or emd.")
-]
+ImageSize = Annotated[int | None, Parameter(help=_IMAGE_SIZE)]
+Json = Annotated[bool, Parameter(help="Print the results as JSON.")]
+Html = Annotated[str | None, Parameter(help="Also write the results, with pictures, to this HTML file.")]
+Rerank = Annotated[str | None, Parameter(help=_RERANK)]
 
 
 @Parameter(name="*")
@@ -39,9 +38,9 @@ class Reading:
     """How to read DATA.
 
     Args:
-        column: ROLE=NAME: a table's column for the path, label, split or id. It may be repeated.
-        depth: How many folders on the way to an image make its label, or all. The default is the first.
-        drop_copies: Leave out of the figures the images that are identical to training or gallery images.
+        column: Choose a table's column for the path, label, split or id, as in label=breed. Can be repeated.
+        depth: How many levels of folders make up a label, or all. The default is 1.
+        drop_copies: Do not measure images that are exact copies of training or gallery images.
     """
 
     column: list[str] | None = None
@@ -51,16 +50,20 @@ class Reading:
     def of(self, root: str) -> "_data.Data":
         from .._data import Data
 
-        if wrong := [choice for choice in self.column or [] if "=" not in choice]:
-            raise KSPDError(f"--column takes ROLE=NAME, such as label=breed, not {wrong[0]!r}.")
-        columns = {role.strip().lower(): name.strip() for role, name in (c.split("=", 1) for c in self.column or [])}
+        columns = {}
+        for choice in self.column or []:
+            if "=" not in choice:
+                raise KSPDError(f"--column takes ROLE=NAME, such as label=breed, not {choice!r}.")
+            role, name = choice.split("=", 1)
+            columns[role.strip().lower()] = name.strip()
         return Data(root, columns, self.depth, self.drop_copies)
 
     def as_settings(self) -> dict[str, Any]:
         """The same choices as a recipe's keys."""
         from .._training import with_data
 
-        return {key: value for key, value in with_data({}, self.of(".")).items() if key != "data.root"}
+        settings = with_data({}, self.of("."))
+        return {key: value for key, value in settings.items() if key != "data.root"}
 
 
 AS_USUAL = Reading()
@@ -83,7 +86,10 @@ def show_metrics(metrics: Mapping[str, float]) -> None:
 
 
 def page_writer(html: str | None) -> Callable[[Callable[[], str]], None]:
-    """Checks the page's place before the work. An earlier page gives way, and no other kind of file."""
+    """Check the path of --html now, and return a function that writes the page after the work.
+
+    The name must end in .html, so that an earlier page may be overwritten but no other file.
+    """
     if html is not None:
         if Path(html).suffix.lower() not in (".html", ".htm") or Path(html).is_dir():
             raise KSPDError(f"--html takes the name of a page, such as results.html, not {html}.")

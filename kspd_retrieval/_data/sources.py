@@ -23,15 +23,21 @@ _KINDS = "DATA is a folder of images, or a .csv table with the columns path and 
 
 @dataclass(frozen=True)
 class Data:
-    """A folder or a table, with a choice of how to read it. It can be given wherever DATA can.
+    """A folder or a table, with options for reading it. Use it wherever DATA is taken.
 
     Args:
-        columns: A table's columns for "path", "label", "split" or "id". An empty name means that it has none.
-        depth: How many folders on the way to an image make its label, or "all". The default is the first alone.
-        drop_copies: Leave out of the figures the val and test images whose bytes a training image has.
+        root: The folder or the table.
+        columns: Which of a table's columns is the "path", "label", "split" or "id", such as
+            `{"label": "breed"}`. An empty name says that the table has no such column.
+        depth: How many levels of folders make up a label, or "all". With 2, the image
+            `fruit/kiwi/1.jpg` has the label `fruit/kiwi`. The default is 1.
+        drop_copies: Do not measure images that are exact copies of training or gallery images.
+
+    Raises:
+        KSPDError: If `columns` or `depth` is invalid.
 
     Example:
-        >>> kr.evaluate("runs/dogs", kr.Data("dogs.csv", columns={"path": "photo", "label": "kind"}))
+        >>> metrics = kr.evaluate("runs/photos", kr.Data("photos", drop_copies=True))
     """
 
     root: StrPath
@@ -55,14 +61,14 @@ class Data:
 
 
 def as_data(data: DataSource) -> Data:
-    """A dataset in Python becomes a table on disk."""
+    """Return `data` as a `Data`. A dataset in Python is first written to disk as a table."""
     if isinstance(data, Data):
         return data
     return Data(data if isinstance(data, str | os.PathLike) else as_table(data))
 
 
 def list_data(source: DataSource) -> Dataset:
-    """`read_data`, with nothing said."""
+    """List the images of DATA as `read_data` does, but print nothing."""
     data = as_data(source)
     root = absolute(data)
     if root.is_dir():
@@ -81,32 +87,42 @@ def list_data(source: DataSource) -> Dataset:
 
 
 def part_of(sample: Sample) -> str | None:
-    """Its split, or more exactly its role."""
-    return {"both": "query and gallery"}.get(sample.role or "", sample.role) or sample.split
+    """Return the sample's role in a search ("query", "gallery" or both), or else its split."""
+    if sample.role == "both":
+        return "query and gallery"
+    return sample.role or sample.split
 
 
 def summary(dataset: Dataset) -> str:
-    """How DATA was read, in one line."""
-    columns = ", ".join(_columns_of(dataset))
-    kind = f"{dataset.kind} ({columns})" if columns else dataset.kind
-    parts = Counter(filter(None, map(part_of, dataset.samples)))
-    unlabelled = sum(sample.label is None for sample in dataset.samples)
-    count, classes = len(dataset.samples), len(classes_of(dataset.samples))
+    """Say in one line how DATA was read."""
+    kind = dataset.kind
+    if columns := _renamed_columns(dataset):
+        kind += f" ({', '.join(columns)})"
+
+    count = len(dataset.samples)
     facts = [f"{count:,} {'image' if count == 1 else 'images'}"]
-    facts += [f"{classes:,} {'class' if classes == 1 else 'classes'}"] if classes else []
-    facts += [f"{unlabelled:,} with no label"] if unlabelled else []
-    facts += [f"{count:,} in {part}" for part, count in parts.items()]
+    if classes := len(classes_of(dataset.samples)):
+        facts.append(f"{classes:,} {'class' if classes == 1 else 'classes'}")
+    if unlabelled := sum(sample.label is None for sample in dataset.samples):
+        facts.append(f"{unlabelled:,} with no label")
+    parts = Counter(map(part_of, dataset.samples))
+    facts += [f"{size:,} in {part}" for part, size in parts.items() if part]
     return f"Read {dataset.root} as {kind}: {', '.join(facts)}."
 
 
-def _columns_of(dataset: Dataset) -> list[str]:
-    """Those that are not named after their roles."""
-    renamed = {role: names for role, names in dataset.roles.items() if names != [role]}
-    return [f"{role} from {repr(n[0]) if len(n) == 1 else f'{len(n)} columns'}" for role, n in renamed.items()]
+def _renamed_columns(dataset: Dataset) -> list[str]:
+    """Describe each role whose column has another name, as in "label from 'breed'"."""
+    described = []
+    for role, names in dataset.roles.items():
+        if len(names) != 1:
+            described.append(f"{role} from {len(names)} columns")
+        elif names != [role]:
+            described.append(f"{role} from {names[0]!r}")
+    return described
 
 
 def only_split(dataset: Dataset, split: str | None) -> Dataset:
-    """`split` may also be "query" or "gallery". With None, all of the dataset."""
+    """Keep one split, which may also be "query" or "gallery". None keeps everything."""
     if split is None:
         return dataset
     if not isinstance(split, str):
@@ -116,7 +132,8 @@ def only_split(dataset: Dataset, split: str | None) -> Dataset:
     else:
         samples = dataset.split(SPLITS.get(split.lower(), split))
     if not samples:
-        if present := {name for s in dataset.samples for name in (s.split, s.role) if name and name != "both"}:
+        names = {name for sample in dataset.samples for name in (sample.split, sample.role)}
+        if present := {name for name in names if name and name != "both"}:
             raise unknown(f"split of {dataset.root}:", split, present)
         raise KSPDError(f"{dataset.root} has no splits, so it has no {split!r}. Leave the split out.")
     kept = set(classes_of(samples))
@@ -124,7 +141,7 @@ def only_split(dataset: Dataset, split: str | None) -> Dataset:
 
 
 def read_data(data: DataSource, split: str | None = None) -> Dataset:
-    """List a folder, a table, a benchmark's layout or a single image, and say how. No image is opened."""
+    """List the images of DATA, and print how it was read. No image is opened."""
     dataset = list_data(data)
     if dataset.kind != "an image":
         say(summary(dataset))

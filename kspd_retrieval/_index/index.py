@@ -1,4 +1,4 @@
-"""The index as users hold it."""
+"""`Index`, the public face of both stores. Its docstrings are the manual's reference."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,12 +33,24 @@ from .stores import open_store
 
 
 class Index:
-    """Embedded images that can be searched. Get one from `build` or `open`.
+    """A searchable collection of embedded images. Create one with `build`, or `open` one.
 
-    It is a folder with its own copy of the model, or a Milvus collection, `milvus://HOST:PORT/NAME`. Many threads
-    may use it at once, and each call sees what any process has committed before it. In a folder each change is whole
-    or absent, whenever the process dies. Under `accelerate launch` every process must call `build`, `add` and
-    `rebuild`, which share the images out.
+    An index is a folder that contains its own copy of the model. It can also be a Milvus
+    collection, named as `milvus://HOST:PORT/NAME`.
+
+    Many threads may use one index at once. Each call sees every change that any process has
+    finished. In a folder, a change is all or nothing, even if the process is killed. Under
+    `accelerate launch`, every process must call `build`, `add` and `rebuild`.
+
+    Args:
+        path: The index's folder, or its Milvus address. Nothing is checked until the first call.
+        device: As for `open`.
+        model: As for `open`.
+
+    Example:
+        >>> with kr.Index.open("indexes/photos") as index:
+        ...     len(index), index.query("query.jpg").label
+        (60, 'Pink-Lady')
     """
 
     def __init__(self, path: StrPath, device: str | None = None, *, model: ModelSource | None = None) -> None:
@@ -58,13 +70,30 @@ class Index:
         device: str | None = None,
         image_size: int | None = None,
     ) -> Self:
-        """Embed DATA into a new index. The same call goes on with a build that was interrupted.
+        """Embed images into a new index. Repeat the call to continue an interrupted build.
 
         Args:
-            data: A folder, a table, a dataset as `train` takes it, or the `.npz` that `model` wrote.
-            model: See `load_model`. A backbone's name gets a compression fitted on these images.
-            preset: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a FAISS factory string.
-            image_size: The side in pixels at which a backbone sees the images. The default is the backbone's own.
+            path: A new folder, or a Milvus address.
+            data: The images: DATA, or a `.npz` file that `kspd embed` wrote with `model`.
+            model: MODEL, by default ResNet-18. For a plain backbone, the head is fitted to these
+                images, without using their labels.
+            preset: The search method: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a
+                FAISS factory string.
+            split: Index only this split of `data`, such as "train".
+            device: As for `open`.
+            image_size: For a plain backbone, the side of its input in pixels. The default is the
+                backbone's own.
+
+        Returns:
+            The open index.
+
+        Raises:
+            KSPDError: If `path` is in use, or `data` or `model` cannot be read.
+
+        Example:
+            >>> index = kr.Index.build("indexes/new", "photos", "runs/photos", split="train")
+            >>> len(index)
+            60
         """
         index = cls(path, device)
         index._store.build(Listing.read(data, split), model, preset, image_size, Processes.launched(device))
@@ -72,10 +101,21 @@ class Index:
 
     @classmethod
     def open(cls, path: StrPath, *, device: str | None = None, model: ModelSource | None = None) -> Self:
-        """Check an index, and get ready to search it. Its own model is loaded when an image first needs it.
+        """Open an index for searching. Its model is loaded when the first image needs it.
 
         Args:
-            model: The model that the images were embedded with. Milvus keeps none, so it needs this to embed.
+            path: The index's folder, or its Milvus address.
+            device: "cpu", "cuda", "cuda:N" or "mps". The default is a GPU if there is one.
+            model: The MODEL that embedded the images. Only an index in Milvus needs it.
+
+        Returns:
+            The open index.
+
+        Raises:
+            KSPDError: If the index is missing, damaged or unfinished, or `model` is another model.
+
+        Example:
+            >>> index = kr.Index.open("indexes/photos", device="cpu")
         """
         index = cls(path, device, model=model)
         store = index._store
@@ -85,6 +125,11 @@ class Index:
         return index
 
     def close(self) -> None:
+        """Release the index's resources. A `with` block does this when it ends.
+
+        Example:
+            >>> index.close()
+        """
         if self._open is not None:
             self._open.close()
         self._open = None
@@ -105,31 +150,56 @@ class Index:
         return store
 
     def info(self) -> dict[str, Any]:
-        """Check the model, and describe the index.
+        """Check the index's model, and describe the index.
 
         Returns:
-            `count`, `labels`, `dim`, `preset`, its measured `recall`, `fingerprint` and `format_version`. An index
-            with labels also has what it was `calibrated_on`, its `precision`, and the `threshold` for `known`.
+            A dictionary with the keys of `kspd index info --json`. Among them are the `count` of
+            images, the number of `labels`, and the embedding's size `dim`.
+
+        Raises:
+            KSPDError: If the index or its model is damaged.
+
+        Example:
+            >>> info = index.info()
+            >>> info["count"], info["labels"], info["preset"]
+            (60, 5, 'exact')
         """
         return describe(self._store)
 
     def add(
         self, data: DataSource, *, prune: bool = False, label: str | None = None, split: str | None = None
     ) -> Changes:
-        """Embed what is new or changed in DATA, and update the labels of the rest.
+        """Embed the images that are new or changed, and update the labels of the others.
+
+        The index refers to these files by their paths, and does not copy them.
 
         Args:
-            prune: Also drop what DATA once held and now lacks.
+            data: The images, as for `build`.
+            prune: Also remove images. With a folder, it removes those whose files were deleted
+                from that folder. With a table, it removes those that were added from that table
+                and are no longer listed in it.
             label: Give every image this label.
+            split: Add only this split of `data`.
 
         Returns:
-            The counts `added`, `updated` and `removed`, and in `skipped` why any image could not be read.
+            An object with the counts `added`, `updated` and `removed`. Its list `skipped` has a
+            message for each image that could not be read.
+
+        Raises:
+            KSPDError: If `data` cannot be read, or one of its ids belongs to another image.
+
+        Example:
+            >>> index.add("more")
+            Changes(added=6, updated=0, removed=0, skipped=[])
         """
-        store, processes = self._store, Processes.launched(self._device)
+        store = self._store
+        processes = Processes.launched(self._device)
 
         def runner_of(name: str) -> Runner:
             runner = store.read(lambda _: store.runner(name))
-            return runner if processes.count == 1 else Runner.of(store.load_model(name), processes)
+            if processes.count == 1:
+                return runner
+            return Runner.of(store.load_model(name), processes)
 
         listing = Listing.read(data, split, label)
         return adding.add(lambda: store.writing(bulk=True), listing, prune, processes, runner_of)
@@ -137,21 +207,50 @@ class Index:
     def add_image(
         self, image: ImageSource, label: str | None = None, id: str | None = None, meta: Mapping[str, str] | None = None
     ) -> str:
-        """Add one image, of which the index keeps a copy, and return its id.
+        """Add one image. The index keeps its own copy of it.
 
         Args:
             image: A path, a file's bytes, an open file or a PIL image.
-            id: An image that was added under this id before is replaced whole. With no id, a file whose bytes the index
-                already has is not added again: it takes the label and the columns, where they are given.
-            meta: Its columns, for `where`.
+            label: The image's class, new or existing.
+            id: The image's id. An earlier image with this id is replaced. Without an id, a file
+                that the index already contains is not added twice: only its label and `meta` are
+                updated.
+            meta: Columns that come back in `Match.meta`, and that `where` can filter on.
+
+        Returns:
+            The image's id.
+
+        Raises:
+            KSPDError: If the image cannot be read.
+
+        Example:
+            >>> index.add_image("query.jpg", "Pink-Lady", id="shelf-7", meta={"store": "north"})
+            'shelf-7'
         """
-        store, copy = self._store, Copy.of(image, label, id, meta)
+        store = self._store
+        copy = Copy.of(image, label, id, meta)
         with store.writing() as catalogue:
             runner = store.read(lambda _: store.runner(catalogue.settings.model))
             return copy.add_to(catalogue, lambda: copy.embedding(runner))
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
-        """Drop images by path or folder, by id and by label, and return how many. Your files stay."""
+        """Remove images from the index. Your own files are not deleted.
+
+        Args:
+            paths: Image files, or folders of them.
+            id: One id, or several.
+            label: One label, or several. Every image with such a label is removed.
+
+        Returns:
+            The number of images that were removed.
+
+        Raises:
+            KSPDError: If a path, an id or a label matches no image. Nothing is removed then.
+
+        Example:
+            >>> index.remove(label="Royal-Gala")
+            12
+        """
         with self._store.writing() as catalogue:
             rows = rows_to_remove(catalogue, paths, as_names(id), as_names(label))
             catalogue.delete(rows)
@@ -160,33 +259,75 @@ class Index:
     def rebuild(
         self, model: ModelSource | None = None, *, preset: str | None = None, image_size: int | None = None
     ) -> None:
-        """Move to another preset, which embeds nothing, or to another model. The ids stay."""
+        """Switch to another preset or another model. The images keep their ids.
+
+        Args:
+            model: Embed every image again with this MODEL. Without it, nothing is embedded.
+            preset: The new search method, as for `build`.
+            image_size: As for `build`.
+
+        Raises:
+            KSPDError: If the index is in Milvus, or the model or the preset cannot be used.
+
+        Example:
+            >>> index.rebuild(preset="hnsw")
+            >>> index.info()["preset"]
+            'hnsw'
+        """
         self._store.rebuild(model, preset, image_size, Processes.launched(self._device))
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
-        """Copy the index to a new folder or collection, with no embedding, and return the copy."""
-        store, copied = self._store, type(self)(path, self._device)
+        """Copy the index, with its ids and its calibration. Nothing is embedded again.
+
+        Args:
+            path: A new folder, or a Milvus address.
+            preset: The copy's search method, as for `build`.
+
+        Returns:
+            The copy, open.
+
+        Raises:
+            KSPDError: If `path` is in use.
+
+        Example:
+            >>> len(index.copy("indexes/backup"))
+            60
+        """
+        store = self._store
+        copied = type(self)(path, self._device)
         copy_index(store, copied._store, preset)
-        if not isinstance(copied._store, FolderStore):
-            copied._store.given_model = store.folder if isinstance(store, FolderStore) else store.given_model
+        if not isinstance(copied._store, FolderStore):  # Milvus keeps no model, so the copy borrows ours.
+            if isinstance(store, FolderStore):
+                copied._store.given_model = store.folder
+            else:
+                copied._store.given_model = store.given_model
         return copied
 
     def calibrate(
         self, data: DataSource = None, precision: float = PRECISION, *, split: str | None = None
     ) -> dict[str, Any]:
-        """Fit the results' `probability`, and set how sure the index must be to answer.
+        """Adjust `Result.probability` to your photographs, and set the threshold for `known`.
 
         Args:
-            data: Labelled images that are not in the index, like the queries to come, unknown classes included.
-                Without it the index uses its own images.
-            precision: The share of the results with `known` that should be right.
-            split: Of DATA. The default is its val split, or else its test split, or else all of it.
+            data: Labelled images that are not in the index, and that resemble your real queries.
+                Include classes that the index lacks. Without it, the index uses its own images.
+            precision: Of the results with `known`, the share that should have the right label.
+            split: Use only this split of `data`. The default is val, or else test, or else all.
 
         Returns:
-            `calibrated_on`, `precision` and `threshold`, as `info` has them.
+            A dictionary of `calibrated_on`, `precision`, and the `threshold` that a probability
+            must reach for `known`.
+
+        Raises:
+            KSPDError: If the index has no labels, or `data` has none of its classes.
+
+        Example:
+            >>> index.calibrate("photos/test", precision=0.95)["calibrated_on"]
+            'held-out images'
         """
         require_between("precision", precision, 0.01, 0.9999)
-        store, images = self._store, None
+        store = self._store
+        images = None
         if data is not None or split is not None:
             listing = Listing.of_queries(data, split, ("val", "test"))
             images = store.read(lambda catalogue: Labelled.embed(catalogue, listing, store.runner))
@@ -201,14 +342,23 @@ class Index:
         return calibration.summary()
 
     def evaluate(self, data: DataSource, *, split: str | None = None) -> dict[str, Any]:
-        """Name labelled queries, and measure the answers. A label that the index lacks counts as unknown.
+        """Query the index with labelled images, and measure how often it names them correctly.
 
         Args:
-            split: Of DATA. The default is its test split, or else its val split, or else all of it.
+            data: The labelled images. A label that the index lacks counts as an unknown class.
+            split: Use only this split of `data`. The default is test, or else val, or else all.
 
         Returns:
-            `top1` and `per_class`, over the classes that the index has; `unknown_auroc`, or None with no unknown query;
-            `calibration_error`; the share `answered`, and its `precision`; the counts `queries`, `unknown`, `skipped`.
+            A dictionary with the keys of `kspd index evaluate --json`. Among them are the accuracy
+            `top1`, the share of the queries that was `answered`, and the answers' `precision`.
+
+        Raises:
+            KSPDError: If `data` cannot be read, or has no labels.
+
+        Example:
+            >>> figures = index.evaluate("photos/test")
+            >>> figures["queries"], 0 <= figures["top1"] <= 1
+            (40, True)
         """
         return assess(self._store, Listing.of_queries(data, split)).metrics()
 
@@ -224,20 +374,35 @@ class Index:
         where: Where | None = None,
         exclude_self: bool = False,
     ) -> Result:
-        """The `k` nearest images, or all if there are fewer, and the class that the image shows.
+        """Find an image's nearest matches, and name its class.
 
         Args:
-            image: A path, a file's bytes, an open file, a PIL image or an embedding.
-            box: Search for this part alone: left, top, right and bottom, in pixels.
-            label: Search only among these labels.
-            one_per_label: Keep only each label's best match.
-            rerank: Order the first results again: by their vectors, with "reciprocal" or "qe", or by their images,
-                with "patches", "keypoints", "sum", "mmd" or "emd".
-            where: Search only the images whose columns have these values, such as `{"store": ["north", "east"]}`.
+            image: A path, a file's bytes, an open file, a PIL image, or an embedding.
+            k: The most matches to return.
+            box: Search for this part of the image alone: (left, top, right, bottom) in pixels.
+            label: Search only the images with this label, or with one of these labels.
+            one_per_label: Keep only the best match of each label.
+            rerank: Reorder the first matches. "reciprocal" and "qe" use the stored embeddings.
+                "patches", "keypoints", "sum", "mmd" and "emd" read the matches' files again.
+            where: Search only the images whose columns have these values, such as
+                `{"store": ["north", "east"]}`.
             exclude_self: If the image is in the index, answer as if it were not.
+
+        Returns:
+            A `Result`, with the matches, the best class and its probability.
+
+        Raises:
+            KSPDError: If the image cannot be read, or an option is invalid.
+
+        Example:
+            >>> result = index.query("query.jpg", k=3)
+            >>> result.label, len(result.matches)
+            ('Pink-Lady', 3)
         """
-        request, source = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), rereadable(image)
-        return self._answer([source] if box is None else queries.crops(source, [box]), request, [source])[0]
+        request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
+        source = rereadable(image)
+        asked = [source] if box is None else queries.crops(source, [box])
+        return self._answer(asked, request, [source])[0]
 
     def query_many(
         self,
@@ -250,7 +415,21 @@ class Index:
         where: Where | None = None,
         exclude_self: bool = False,
     ) -> list[Result]:
-        """`query` for each image, in batches."""
+        """Query with many images, in batches. The other arguments are those of `query`.
+
+        Args:
+            images: Each is anything that `query` takes.
+
+        Returns:
+            A `Result` for each image, in order.
+
+        Raises:
+            KSPDError: As `query` does.
+
+        Example:
+            >>> len(index.query_many(Path("more/Kaiser").glob("*.jpg")))
+            2
+        """
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             raise KSPDError("query_many takes a list of images. For one, use query.")
         request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
@@ -269,8 +448,23 @@ class Index:
         where: Where | None = None,
         exclude_self: bool = False,
     ) -> list[Result]:
-        """`query` for each box of one image, which is read once."""
-        request, source = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self), rereadable(image)
+        """Query with several parts of one image. The other arguments are those of `query`.
+
+        Args:
+            image: A path, a file's bytes, an open file or a PIL image.
+            boxes: Each is (left, top, right, bottom) in pixels.
+
+        Returns:
+            A `Result` for each box, in order.
+
+        Raises:
+            KSPDError: As `query` does, or if a box lies outside the image.
+
+        Example:
+            >>> left, right = index.query_boxes("query.jpg", [(0, 0, 40, 70), (40, 0, 80, 70)])
+        """
+        request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
+        source = rereadable(image)
         crops = queries.crops(source, boxes)
         return self._answer(crops, request, [source] * len(crops))
 
@@ -284,11 +478,27 @@ class Index:
         where: Where | None = None,
         exclude_self: bool = False,
     ) -> list[Result]:
-        """`query` for each row of (n, dim). The rows need not have unit length."""
-        store, request = self._store, Request(k, Filter.of(label, where), one_per_label, None, exclude_self)
+        """Query with embeddings that you already have. The other arguments are those of `query`.
+
+        Args:
+            vectors: An array or a tensor of the shape (n, dim). Its rows need not have unit length.
+
+        Returns:
+            A `Result` for each row, in order.
+
+        Raises:
+            KSPDError: If the rows have the wrong size, or are not finite.
+
+        Example:
+            >>> len(index.search(torch.randn(4, index.info()["dim"]), k=5))
+            4
+        """
+        store = self._store
+        request = Request(k, Filter.of(label, where), one_per_label, None, exclude_self)
 
         def work(catalogue: Catalogue) -> list[Result]:
-            return Answering(store, catalogue, request).to_vectors(queries.as_vectors(vectors, catalogue.settings.dim))
+            answering = Answering(store, catalogue, request)
+            return answering.to_vectors(queries.as_vectors(vectors, catalogue.settings.dim))
 
         return store.read(work)
 

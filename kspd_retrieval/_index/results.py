@@ -16,14 +16,21 @@ _TEMPERATURE = 0.1
 
 @dataclass(frozen=True)
 class Match:
-    """One stored image.
+    """One image of an index, as a query finds it.
 
     Attributes:
-        id: From the table's `id` column, or made by the index. It stays while the image is in the index.
-        score: The cosine between the two embeddings.
-        meta: The table's other columns.
-        rerank_score: What a re-ranker ordered the matches by.
-        box: The part of the file that was embedded, if a table gave one: left, top, right and bottom.
+        id: The image's id. It comes from a table's `id` column, or else the index makes it up.
+        path: The image's file.
+        score: The cosine similarity between the query's embedding and this image's.
+        label: The image's class, or None.
+        meta: The image's other columns, from its table or from `Index.add_image`.
+        rerank_score: The score by which a re-ranker ordered the matches, or None.
+        box: The part of the file that was embedded, as (left, top, right, bottom), or None.
+
+    Example:
+        >>> best = index.query("photos/train/Pink-Lady/1.jpg").matches[0]
+        >>> best.label, round(best.score, 3)
+        ('Pink-Lady', 1.0)
     """
 
     id: str
@@ -42,7 +49,16 @@ class Match:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A class that the query may show, and the probability that it does."""
+    """A class that a query may show.
+
+    Attributes:
+        label: The class.
+        probability: The probability that the query shows it.
+
+    Example:
+        >>> index.query("query.jpg").candidates[0].label
+        'Pink-Lady'
+    """
 
     label: str
     probability: float
@@ -50,14 +66,19 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Result:
-    """The nearest images, best first, and the class that the query shows.
+    """The answer to one query: its nearest images, and the class that it shows.
 
     Attributes:
-        label: The best class, whatever `k` is. It is None if no image that was searched has a label.
-        confidence: That class's share among the index's classes, from 0 to 1. It takes for granted that one is right.
-        probability: How often such an answer is right, counting the queries that show none of the classes.
-        known: False means "none of my classes, or too unsure to say". `Index.calibrate` sets how sure it must be.
-        candidates: Up to five classes, the best first.
+        matches: The nearest images, best first.
+        label: The best class. It does not depend on `k`. It is None if no searched image has a label.
+        confidence: The probability of `label`, if the query is sure to show one of the index's classes.
+        probability: The probability of `label`, given that the query may show something else altogether.
+        known: Whether `probability` is high enough to trust `label`. `Index.calibrate` sets the threshold.
+        candidates: Up to five classes, best first.
+
+    Example:
+        >>> result = index.query("query.jpg")
+        >>> answer = result.label if result.known else "not one of ours"
     """
 
     matches: list[Match]
@@ -69,7 +90,18 @@ class Result:
 
     @classmethod
     def of(cls, matches: list[Match]) -> Self:
-        """A result for matches of your own, named by a vote of the first ones. It has no `probability`."""
+        """Make a result from your own list of matches. The first ten vote for its label.
+
+        Args:
+            matches: The matches, best first.
+
+        Returns:
+            A result with a `label` and a `confidence`. Its `probability` is 0, and `known` is False.
+
+        Example:
+            >>> kr.Result.of(index.query("query.jpg", label="Royal-Gala").matches).label
+            'Royal-Gala'
+        """
         votes: dict[str, float] = defaultdict(float)
         for match in matches[:_VOTERS]:
             if match.label is not None:

@@ -16,18 +16,28 @@ SOLVERS = ("auto", "eigh", "matmul", "fused")
 
 
 def matrix_power(K: Tensor, alpha: float | Tensor, eps: float = 1e-3, solver: str = "auto") -> Tensor:
-    """`(K + eps · mean(diag(K)) · I)^alpha`, with exact gradients on tied and zero eigenvalues.
+    """Raise symmetric matrices to a power: `(K + eps · mean(diag(K)) · I)^alpha`.
+
+    The gradients are finite and correct even where eigenvalues are equal or zero.
 
     Args:
-        K: (..., d, d), symmetric positive semi-definite. A matrix that is not finite gives NaN.
-        alpha: A float, or a tensor of one element, which gets a gradient.
-        eps: The shift, relative to the mean eigenvalue.
-        solver: "eigh" decomposes. "matmul" uses products alone and needs alpha in (0, 1]; a tensor outside
-            that range gives NaN. "fused" is "matmul" as Triton kernels, for NVIDIA GPUs. "auto" takes "fused" where
-            it passes a check, "matmul" on other GPUs and when compiling or exporting, and otherwise "eigh".
+        K: Symmetric positive semi-definite matrices, (..., d, d). A matrix that is not finite
+            gives NaN.
+        alpha: The power: a float, or a tensor of one element, which then gets a gradient.
+        eps: What is added to the diagonal, relative to the mean eigenvalue.
+        solver: "eigh" uses an eigendecomposition. "matmul" uses only matrix products, and needs
+            `alpha` in (0, 1]; a tensor outside that range gives NaN. "fused" is "matmul" as
+            Triton kernels, for NVIDIA GPUs. "auto" chooses for the device.
 
     Returns:
-        (..., d, d). Half-precision input is computed and returned in fp32.
+        The matrices, (..., d, d). Half-precision input is computed and returned in fp32.
+
+    Raises:
+        KSPDError: If `K` is not square, or the chosen solver cannot handle the arguments.
+
+    Example:
+        >>> kr.matrix_power(torch.diag(torch.tensor([4.0, 9.0])), 0.5, eps=0).diagonal()
+        tensor([2., 3.])
     """
     if isinstance(alpha, Tensor) and alpha.numel() != 1:
         raise KSPDError(f"alpha must be one number, but has the shape {tuple(alpha.shape)}.")
@@ -35,12 +45,28 @@ def matrix_power(K: Tensor, alpha: float | Tensor, eps: float = 1e-3, solver: st
 
 
 def matrix_log(K: Tensor, eps: float = 1e-3, solver: str = "auto") -> Tensor:
-    """`log(K + eps · mean(diag(K)) · I)`. The arguments are those of `matrix_power`."""
+    """Take the logarithm of symmetric matrices: `log(K + eps · mean(diag(K)) · I)`.
+
+    Args:
+        K: Symmetric positive semi-definite matrices, (..., d, d).
+        eps: As for `matrix_power`.
+        solver: As for `matrix_power`.
+
+    Returns:
+        The matrices, (..., d, d).
+
+    Raises:
+        KSPDError: As `matrix_power` does.
+
+    Example:
+        >>> kr.matrix_log(torch.diag(torch.tensor([1.0, 2.0])), eps=0).diagonal()
+        tensor([0.0000, 0.6931])
+    """
     return _matrix_function(K, None, eps, solver)
 
 
 def _best_solver(K: Tensor) -> str:
-    if K.dtype == torch.float64:  # Someone who pays for fp64 wants more digits than the fit of "matmul" has.
+    if K.dtype == torch.float64:  # "matmul" is an approximation, with fewer digits than fp64 has.
         return "matmul" if is_captured() else "eigh"
     if K.is_cuda and not is_exported() and is_trusted(K.device, guard_scalar(int(K.shape[-1]))):
         return "fused"
@@ -49,7 +75,9 @@ def _best_solver(K: Tensor) -> str:
 
 @torch.compiler.assume_constant_result
 def _why_not_fused(device: torch.device, dtype: torch.dtype) -> str | None:
-    return "it does not compute in fp64" if dtype == torch.float64 else why_unsupported(device)
+    if dtype == torch.float64:
+        return "it does not compute in fp64"
+    return why_unsupported(device)
 
 
 def _matrix_function(K: Tensor, alpha: float | Tensor | None, eps: float, solver: str) -> Tensor:
@@ -59,7 +87,9 @@ def _matrix_function(K: Tensor, alpha: float | Tensor | None, eps: float, solver
     if not 0 <= eps < math.inf:
         raise KSPDError(f"eps must be finite and at least 0, not {eps}.")
 
-    in_range = eps >= MIN_EPS and (alpha is None or isinstance(alpha, Tensor) or 0 < alpha <= 1)
+    # A tensor's value is not checked here, since reading it would wait for the GPU.
+    alpha_in_range = alpha is None or isinstance(alpha, Tensor) or 0 < alpha <= 1
+    in_range = eps >= MIN_EPS and alpha_in_range
     if solver == "auto":
         solver = _best_solver(K) if in_range else "eigh"
     elif solver != "eigh" and not in_range:

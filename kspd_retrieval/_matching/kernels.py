@@ -15,7 +15,9 @@ def _mean_kernel(x: Tensor, y: Tensor, kernel: str, gamma: float, codebook: Tens
     if kernel == "quantized":
         if codebook is None:
             raise KSPDError('The "quantized" kernel needs a codebook: a tensor (codewords, C).')
-        cells_x, cells_y = ((points @ unit(codebook.to(points)).T).argmax(-1) for points in (x, y))
+        codewords = unit(codebook.to(x))
+        cells_x = (x @ codewords.T).argmax(-1)
+        cells_y = (y @ codewords.T).argmax(-1)
         values = values * (cells_x[..., :, None] == cells_y[..., None, :])
     return values.mean((-2, -1))
 
@@ -23,21 +25,47 @@ def _mean_kernel(x: Tensor, y: Tensor, kernel: str, gamma: float, codebook: Tens
 def match_kernel(
     a: Tensor, b: Tensor, kernel: str = "gaussian", gamma: float = 2.0, codebook: Tensor | None = None
 ) -> Tensor:
-    """The sum of `k(x, y)` over all pairs of unit local descriptors, divided by the number of pairs.
+    """Measure the similarity of two feature maps, over all pairs of their local descriptors.
 
     Args:
-        a, b: Feature maps (..., C, H, W). The result has their leading axes, broadcast.
-        kernel: "linear", "gaussian" for `exp(-γ‖x - y‖²)`, or "quantized", which is the Gaussian for
-            pairs with the same nearest row of `codebook`, and 0 for the others.
+        a: Feature maps, (..., C, H, W). Each local descriptor is scaled to unit length.
+        b: Feature maps with the same C. Their H and W may differ from those of `a`.
+        kernel: "linear" is `⟨x, y⟩`, and "gaussian" is `exp(-γ‖x - y‖²)`. "quantized" is the
+            Gaussian where x and y have the same nearest row of `codebook`, and 0 elsewhere.
+        gamma: The Gaussian's γ.
+        codebook: For "quantized", a tensor (codewords, C).
+
+    Returns:
+        The kernel's mean over all pairs. Its shape is that of the maps' leading axes, broadcast.
+
+    Raises:
+        KSPDError: If the maps' channels differ, or "quantized" has no codebook.
+
+    Example:
+        >>> kr.match_kernel(torch.rand(64, 7, 7), torch.rand(5, 64, 7, 7)).shape
+        torch.Size([5])
     """
     return _mean_kernel(*as_sets(a, b), kernel, gamma, codebook)
 
 
 def mmd(a: Tensor, b: Tensor, kernel: str = "gaussian", gamma: float = 2.0, codebook: Tensor | None = None) -> Tensor:
-    """The maximum mean discrepancy: the distance between two sets' kernel means. It is differentiable.
+    """Measure the distance between two feature maps, as their maximum mean discrepancy.
 
     The arguments are those of `match_kernel`.
+
+    Returns:
+        The distance between the two maps' kernel means. It is differentiable.
+
+    Raises:
+        KSPDError: As `match_kernel` does.
+
+    Example:
+        >>> a = torch.rand(64, 7, 7)
+        >>> round(kr.mmd(a, a).item(), 3)
+        0.0
     """
     x, y = as_sets(a, b)
-    xx, yy, xy = (_mean_kernel(p, q, kernel, gamma, codebook) for p, q in ((x, x), (y, y), (x, y)))
+    xx = _mean_kernel(x, x, kernel, gamma, codebook)
+    yy = _mean_kernel(y, y, kernel, gamma, codebook)
+    xy = _mean_kernel(x, y, kernel, gamma, codebook)
     return (xx + yy - 2 * xy).clamp_min(1e-12).sqrt()

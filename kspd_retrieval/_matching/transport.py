@@ -33,14 +33,28 @@ def _sinkhorn_plan(cost: Tensor, blur: float) -> Tensor:
 
 
 def emd(a: Tensor, b: Tensor, blur: float = 0.0) -> Tensor:
-    """The least mean cosine distance over which a's local descriptors can be moved onto b's.
+    """Measure the earth mover's distance between two feature maps.
 
     Args:
-        a, b: Feature maps (..., C, H, W). The result has their leading axes, broadcast.
-        blur: 0 solves the transport exactly, on the CPU. From 0.03 up it is the entropic weight of
-            Sinkhorn's iteration, which runs on the maps' device. Both are differentiable.
+        a: Feature maps, (..., C, H, W).
+        b: Feature maps with the same C.
+        blur: 0 solves the transport exactly, on the CPU. A value of 0.03 or more is the entropic
+            weight of Sinkhorn's approximation, which runs on the maps' device.
+
+    Returns:
+        The least mean cosine distance over which the local descriptors of `a` can be moved onto
+        those of `b`. It is differentiable. Its shape is that of the leading axes, broadcast.
+
+    Raises:
+        KSPDError: If the maps' channels differ, or `blur` is neither 0 nor at least 0.03.
+
+    Example:
+        >>> a = torch.rand(64, 7, 7)
+        >>> bool(kr.emd(a, a.flip(2)) < 1e-5)  # Where a descriptor lies does not matter.
+        True
     """
     if blur:
         require_between("blur, if not 0,", blur, 0.03, math.inf)
     cost = 1 - cosines(*as_sets(a, b))
-    return ((_sinkhorn_plan(cost, blur) if blur else _exact_plan(cost)) * cost).sum((-2, -1))
+    plan = _sinkhorn_plan(cost, blur) if blur else _exact_plan(cost)
+    return (plan * cost).sum((-2, -1))

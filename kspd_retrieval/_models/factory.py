@@ -19,6 +19,7 @@ from .sources import create_backbone
 
 WEIGHTS = "model.safetensors"
 _DATA_KEYS = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "fixed_input_size")
+_PREPROCESSING_KEYS = ("input_size", "crop_pct", "crop_mode")
 _LARGEST_SIDE = 4096
 _PAPER_SIZE = {"input_size": (3, 448, 448)}
 
@@ -28,32 +29,44 @@ default_cfgs = generate_default_cfgs(
 
 
 def _suited(head: Head, backbone: Backbone) -> Head:
-    """The head, less what this backbone cannot give. Its layers are spelled out unless they are version 1's."""
-    attends = "attention" in backbone.outputs
+    """Turn off the parts of `head` that this backbone cannot provide."""
+    has_token = backbone.token_size > 0
+    has_attention = "attention" in backbone.outputs
+    joins_token = head.join and has_token
+    has_several_parts = len(backbone.channels) > 1 or joins_token
     return replace(
         head,
-        focus=head.focus if attends else bool(head.focus),
-        layers=backbone.indices if head.layers or backbone.token_size else None,
-        join=head.join and backbone.token_size > 0,
-        weighed=head.weighed and (len(backbone.channels) > 1 or (head.join and backbone.token_size > 0)),
+        focus=head.focus if has_attention else bool(head.focus),
+        # Default layers stay unnamed, so that the model can be saved in version 1 of the format.
+        layers=backbone.indices if head.layers or has_token else None,
+        join=joins_token,
+        weighed=head.weighed and has_several_parts,
     )
 
 
 def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int, drop_rate: float) -> PooledNet:
+    """Put the head that `settings` describes on the timm model `net`."""
     head = resolve_head(settings)
-    backbone = Backbone(net, head.stages, head.layers, token=head.pools_token or head.focus == "attention")
-    if backbone.outputs[-1] == "token" and not head.pools_token:  # It was wanted for an attention that it lacks.
+    wants_token = head.pools_token or head.focus == "attention"
+    backbone = Backbone(net, head.stages, head.layers, token=wants_token)
+    if backbone.outputs[-1] == "token" and not head.pools_token:
+        # Only the token's attention was wanted, and this backbone has none.
         backbone.drop_token(keep_layers=head.layers is not None)
     model = PooledNet(backbone, _suited(head, backbone), num_classes, drop_rate)
     config = {key: net.pretrained_cfg[key] for key in _DATA_KEYS if key in net.pretrained_cfg}
-    config |= {"architecture": variant, "input_size": backbone.input_size, "num_classes": num_classes}
-    model.pretrained_cfg = model.default_cfg = config | {"classifier": "classifier"}
-    model._model_args = model.arguments()  # type: ignore[assignment]  # What timm's own saving writes.
+    config |= {"architecture": variant, "input_size": backbone.input_size}
+    config |= {"num_classes": num_classes, "classifier": "classifier"}
+    model.pretrained_cfg = model.default_cfg = config
+    model._model_args = model.arguments()  # type: ignore[assignment]  # timm's own saving writes these.
     return model
 
 
 def _load_weights(model: PooledNet, saved: dict[str, Any], cache_dir: Any) -> None:
-    """timm's loader would fall back on a pickle, and let missing weights pass beside a new classifier."""
+    """Load a saved model's weights.
+
+    timm's own loader would fall back on a pickle. With a new classifier, it would also accept a
+    file that lacks other weights.
+    """
     source = saved.get("hf_hub_id") or saved["file"]
     try:
         if saved["source"] == "hf-hub":
@@ -103,10 +116,13 @@ def _create(
         num_classes = saved.get("num_classes", 1000)
 
     # VGG has no stochastic depth, and takes no rate for it, not even 0.
-    args = (backbone_args or {}) | {key: value for key, value in others.items() if key != "drop_path_rate" or value}
+    if not others.get("drop_path_rate"):
+        others.pop("drop_path_rate", None)
+    args = (backbone_args or {}) | others
     img_size = img_size or args.pop("img_size", None)
     args.pop("img_size", None)
-    for side in [img_size] if isinstance(img_size, int) else img_size or []:
+    sides = (img_size, img_size) if isinstance(img_size, int) else img_size
+    for side in sides or ():
         require_count("The image size", side, 32)
     net = create_backbone(backbone, pretrained and not saved, img_size, **args)
     model = _assemble(net, variant, settings, num_classes, drop_rate)
@@ -115,8 +131,8 @@ def _create(
     if variant.startswith("kspd_vgg"):
         config["input_size"] = (model.in_chans, *_PAPER_SIZE["input_size"][1:])
     config |= {key: saved[key] for key in (*_DATA_KEYS, "input_size") if key in saved}
-    if img_size is not None:
-        config["input_size"] = (model.in_chans, *((img_size, img_size) if isinstance(img_size, int) else img_size))
+    if sides is not None:
+        config["input_size"] = (model.in_chans, *sides)
     config |= pretrained_cfg_overlay or {}
     if saved and pretrained:
         _load_weights(model, saved, others.get("cache_dir"))
@@ -128,7 +144,7 @@ def _create(
 
 @register_model
 def kspd_net(pretrained: bool = False, backbone: str = "vgg16", **kwargs: Any) -> PooledNet:
-    """Any timm `backbone` under any `pool`. `pretrained` means a pretrained backbone under a new head."""
+    """Any timm `backbone` with any `pool`. `pretrained` applies to the backbone alone."""
     return _create("kspd_net", pretrained, backbone=backbone, **kwargs)
 
 
@@ -154,29 +170,48 @@ def kspd_resnet50(pretrained: bool = False, backbone: str = "resnet50", **kwargs
 
 
 def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet:
-    """A copy of a timm model, with its weights, under a new pool, neck and classifier. `fit_head` starts those well.
+    """Copy a timm model, and give the copy a new head: a pool, a neck and a classifier.
+
+    The backbone keeps its weights. Call `fit_head` next, to fit the new head to your images.
 
     Args:
-        model: It is left as it is.
+        model: A timm model, or a kspd model. It is not changed.
         pool: A name from `list_pools`.
-        options: The pool's own, `num_classes`, and the recipe's keys `embed_dim`, `head`, `stages`, `layers`,
-            `focus`, `norm` and `sketch_dim`.
+        options: `num_classes`, which defaults to that of `model`; the pool's own options; and the
+            recipe's `model.` keys `embed_dim`, `head`, `stages`, `layers`, `focus`, `norm` and
+            `sketch_dim`.
+
+    Returns:
+        The new model. Calling it returns logits. With `return_embedding=True` it returns the
+        logits and the embedding. With no classes, it returns the embedding in place of logits.
+
+    Raises:
+        KSPDError: If the pool or an option is unknown, or the backbone has no feature map to pool.
+
+    Example:
+        >>> model = kr.swap_pool(timm.create_model("resnet18"), "kspd", num_classes=5)
+        >>> logits, embedding = model(torch.rand(2, 3, 224, 224), return_embedding=True)
+        >>> logits.shape, embedding.shape
+        (torch.Size([2, 5]), torch.Size([2, 512]))
     """
     num_classes = options.pop("num_classes", getattr(model, "num_classes", 0))
     settings: dict[str, Any] = {"head": "joined", "pool": pool}
     settings |= {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
     settings["pool_options"] = settings.get("pool_options", {}) | options
-    if isinstance(model, PooledNet) and pool != "cls" and model.head.pool != "cls" and "stages" not in settings:
-        settings.setdefault("layers", model.head.layers)  # The layers after them may be gone.
-    net = model.backbone.net if isinstance(model, PooledNet) else model
-    swapped = _assemble(copy.deepcopy(net), "kspd_net", settings, num_classes, 0.0)
+    net = model
+    preprocessing = {}
     if isinstance(model, PooledNet):
-        swapped.pretrained_cfg |= {key: model.pretrained_cfg[key] for key in ("input_size", "crop_pct", "crop_mode")}
+        net = model.backbone.net
+        preprocessing = {key: model.pretrained_cfg[key] for key in _PREPROCESSING_KEYS}
+        if "cls" not in (pool, model.head.pool) and "stages" not in settings:
+            settings.setdefault("layers", model.head.layers)  # The layers after these may have been cut off.
+    swapped = _assemble(copy.deepcopy(net), "kspd_net", settings, num_classes, 0.0)
+    swapped.pretrained_cfg |= preprocessing
     return swapped.train(model.training)
 
 
 def untrained(backbone: str, head: str, image_size: int | None = None) -> PooledNet:
-    """A pretrained backbone under this head, with the same seeded projection in every call."""
+    """Put a new head on a pretrained backbone. The head is seeded, so every call agrees."""
     if image_size is not None:
         require_count("The image size", image_size, 32)
         require_between("The image size", image_size, 32, _LARGEST_SIDE)

@@ -38,7 +38,7 @@ def _unwrapped(model: nn.Module) -> PooledNet:
 
 
 def _config(model: PooledNet, names: Sequence[str] | None) -> dict[str, Any]:
-    """What timm reads to build the model. Its own writer would add arguments that name other folders."""
+    """Return what timm needs to build the model. Its own writer would also record local paths."""
     inputs = resolve_model_data_config(model) | {"num_classes": model.num_classes, "classifier": "classifier"}
     inputs["fixed_input_size"] = model.pretrained_cfg.get("fixed_input_size", False)
     config = {
@@ -55,12 +55,27 @@ def _config(model: PooledNet, names: Sequence[str] | None) -> dict[str, Any]:
 
 
 def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None = None) -> None:
-    """Write `config.json` and `model.safetensors` into a new folder, which timm opens as `local-dir:FOLDER`.
+    """Save a model as a folder with `config.json` and `model.safetensors`.
+
+    Every command takes that folder as MODEL. timm opens it as `local-dir:FOLDER`.
 
     Args:
-        classes: The names of the classifier's outputs, in order.
+        model: A kspd model. It may be wrapped in DDP, `torch.compile` or timm's EMA.
+        folder: A new or empty folder.
+        classes: The names of the classifier's outputs, in order. The default is `model.classes`.
+
+    Raises:
+        KSPDError: If `folder` is in use, `model` is not a kspd model, or `classes` has the wrong
+            length.
+
+    Example:
+        >>> model = kr.swap_pool(timm.create_model("resnet18"), num_classes=2)
+        >>> kr.save_model(model, "my-model", classes=["apple", "pear"])
+        >>> kr.load_model("my-model").classes
+        ['apple', 'pear']
     """
-    model, target = _unwrapped(model), absolute(folder)
+    model = _unwrapped(model)
+    target = absolute(folder)
     names = model.classes if classes is None else [str(name) for name in classes]
     if names and model.num_classes and len(names) != model.num_classes:
         raise KSPDError(f"The model has {model.num_classes} classes, but {len(names)} names were given.")
@@ -72,10 +87,10 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
     with atomically(target) as partial:
         partial.mkdir()
         (partial / CONFIG).write_text(json.dumps(_config(model, names), indent=2))
-        # safetensors refuses channels-last or shared tensors, and its own writer makes a file private to its owner.
-        state = {
+        state = {  # safetensors refuses channels-last or shared tensors.
             key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in model.state_dict().items()
         }
+        # Its `save_file` would make a file that only the owner can read.
         (partial / WEIGHTS).write_bytes(save(state))
 
 
@@ -100,7 +115,7 @@ def _saved_in(folder: Path) -> Path:
         if (candidate / CONFIG).is_file():
             return candidate
     if (folder / "checkpoints").is_dir():
-        raise KSPDError(f"The run in {folder} has not finished. Give its `kspd train` command again with --resume.")
+        raise KSPDError(f"The run in {folder} has not finished. Repeat its `kspd train` command with --resume.")
     raise KSPDError(f"{folder} holds no model. Give the folder of a run, of a saved model or of an index.")
 
 
@@ -126,7 +141,7 @@ def _from_timm(name: str) -> PooledNet:
 
 
 def names_backbone(model: ModelSource | None) -> bool:
-    """Whether MODEL names a plain timm model, and so has no fitted neck. A folder of that name comes first."""
+    """Whether MODEL is a plain timm model, with no head of ours. A folder of that name wins."""
     if not isinstance(model, str):
         return model is None
     in_folder = model.startswith("local-dir:") and Path(model.removeprefix("local-dir:"), CONFIG).is_file()
@@ -136,37 +151,55 @@ def names_backbone(model: ModelSource | None) -> bool:
 
 
 def load_model(model: ModelSource | None = None) -> PooledNet:
-    """The model that `model` means. One that is loaded here is on the CPU, in evaluation mode.
+    """Load a model onto the CPU, in evaluation mode.
 
     Args:
-        model: The folder of a run, a saved model or an index; `hf-hub:ORG/NAME`; a model, which is returned as it is;
-            or a timm backbone, for its pretrained weights under the head "tuned", untrained. A backbone is given by
-            its name, as `hf-hub:ORG/NAME` or as `local-dir:FOLDER`.
+        model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and the
+            head `tuned`, which is not yet fitted. A kspd model is returned as it is.
+
+    Returns:
+        A model like that of `swap_pool`. Its `embed` method turns normalised images into embeddings
+        of unit length. Its `classes` names the classifier's outputs.
+
+    Raises:
+        KSPDError: If the model is missing or damaged, or a newer release saved it.
+
+    Example:
+        >>> model = kr.load_model("runs/photos")
+        >>> config = timm.data.resolve_model_data_config(model)
+        >>> pixels = timm.data.create_transform(**config)(Image.open("query.jpg"))
+        >>> model.embed(pixels[None]).shape
+        torch.Size([1, 512])
     """
     if isinstance(model, nn.Module):
         return _unwrapped(model)
     if model is None or names_backbone(model):
-        return untrained(str(model or DEFAULT_BACKBONE), "tuned")  # Users have stored the vectors of this head.
+        # Not the head `joined`, since that would change the vectors that users have stored.
+        return untrained(str(model or DEFAULT_BACKBONE), "tuned")
     name = str(model).removeprefix("local-dir:")
     if name.startswith("hf-hub:"):
         return _from_timm(name).eval()
     if absolute(name).is_dir():
-        _require_its_pool(folder := _saved_in(absolute(name)))
+        folder = _saved_in(absolute(name))
+        _require_its_pool(folder)
         return _from_timm(f"local-dir:{folder}").eval()
     kinds = "MODEL is the folder of a run, a saved model or an index, or the name of a timm backbone."
     if Path(name).name != name or Path(name).exists():
         raise KSPDError(f"{name} is not a folder. {kinds}")
-    raise KSPDError(f"{unknown('model', name, list(filter(is_backbone, timm.list_models())))} {kinds}")
+    backbones = list(filter(is_backbone, timm.list_models()))
+    raise KSPDError(f"{unknown('model', name, backbones)} {kinds}")
 
 
 def own_model(model: ModelSource | None) -> PooledNet:
-    """`load_model`, in evaluation mode, that may be moved and changed: a user's own model is copied."""
+    """Load a model that the caller may move and change. A model object is copied first."""
     loaded = load_model(model)
-    return (copy.deepcopy(loaded) if isinstance(model, nn.Module) else loaded).float().eval()
+    if isinstance(model, nn.Module):
+        loaded = copy.deepcopy(loaded)
+    return loaded.float().eval()
 
 
 def best_model(model: ModelSource | None, image_size: int | None = None) -> PooledNet:
-    """`own_model`, but a backbone gets the joined head, and takes images of `image_size`."""
+    """Like `own_model`, but a plain backbone gets the head `joined` and this image size."""
     if names_backbone(model):
         return untrained(str(model or DEFAULT_BACKBONE), "joined", image_size)
     loaded = own_model(model)

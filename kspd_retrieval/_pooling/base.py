@@ -15,11 +15,31 @@ _ROWS_IN_A_BLOCK = 4096
 
 
 class Pool(nn.Module):
-    """A subclass names itself in `pool_type`, calls `set_size` before it allocates, and defines `aggregate`.
+    """The base class of every pool: a module from feature maps to descriptors.
+
+    A subclass sets `pool_type` to its name, calls `set_size` in its constructor, and defines
+    `aggregate`. The constructor's keyword-only arguments are the pool's options.
 
     Args:
-        in_channels: The feature map's channels.
-        reduce_to: A wider map first goes through a learned 1x1 convolution to this many. 0 keeps them all.
+        in_channels: The number of channels in the feature map.
+        reduce_to: A map with more channels than this first goes through a learned 1x1 convolution.
+            0 keeps all channels. `self.channels` is the number that remains.
+
+    Raises:
+        KSPDError: If an argument is not a whole number.
+
+    Example:
+        >>> class MinPool(kr.Pool):
+        ...     pool_type = "min"
+        ...
+        ...     def __init__(self, in_channels):
+        ...         super().__init__(in_channels)
+        ...         self.set_size(self.channels)
+        ...
+        ...     def aggregate(self, x):
+        ...         return x.amin((2, 3))
+        >>> MinPool(64)(torch.rand(2, 64, 7, 7)).shape
+        torch.Size([2, 64])
     """
 
     pool_type: ClassVar[str]
@@ -38,6 +58,15 @@ class Pool(nn.Module):
             self.reduction = nn.Parameter(groups / groups.sum(1, keepdim=True).sqrt())
 
     def set_size(self, out_features: int, weights: int = 0) -> None:
+        """Declare the descriptor's size. Call this before you allocate large weights.
+
+        Args:
+            out_features: The number of values that `aggregate` returns for an image.
+            weights: The number of weights that the pool is about to allocate.
+
+        Raises:
+            KSPDError: If either is beyond its limit.
+        """
         if out_features > MAX_OUT_FEATURES or weights > MAX_WEIGHTS:
             raise KSPDError(
                 f"On {self.channels} channels the {self.pool_type} pool would give {out_features:,} values an "
@@ -47,15 +76,33 @@ class Pool(nn.Module):
         self.out_features = out_features
 
     def aggregate(self, x: Tensor) -> Tensor:
-        """The pool's formula: (B, channels, H, W) to (B, out_features)."""
+        """Compute the pool's formula. Every subclass defines this.
+
+        Args:
+            x: The reduced feature maps, (B, channels, H, W), in at least fp32.
+
+        Returns:
+            The descriptors, (B, out_features).
+        """
         raise NotImplementedError
 
     def normalize(self, pooled: Tensor) -> Tensor:
-        """What the pool's authors apply after its formula."""
+        """Post-process the descriptors. By default this does nothing.
+
+        Args:
+            pooled: What `aggregate` returned.
+
+        Returns:
+            A tensor of the same shape.
+        """
         return pooled
 
     def fit(self, descriptors: Tensor) -> None:
-        """Start codebooks or mixtures from real local descriptors, (n, channels)."""
+        """Set a codebook or other weights from data. By default this does nothing.
+
+        Args:
+            descriptors: Reduced local descriptors of training images, (n, channels).
+        """
 
     @property
     def needs_data(self) -> bool:
@@ -63,15 +110,20 @@ class Pool(nn.Module):
 
     @torch.no_grad()
     def initialize(self, maps: Tensor) -> None:
-        """Start from the feature maps of training images whatever the pool takes from data."""
+        """Fit the channel reduction, and then call `fit`. `fit_head` and training call this for you.
+
+        Args:
+            maps: Feature maps of training images, (B, in_channels, H, W).
+        """
         descriptors = local_descriptors(maps.float()).flatten(0, 1).contiguous()
         if self.reduction is not None:
-            # The directions in which whole images differ matter most. Those within an image fill up the rest.
-            # In fp32, the rounding of the strongest would turn the weakest.
+            # The directions in which whole images differ matter most. Those in which positions differ
+            # fill the remaining channels. In fp32, rounding would corrupt the weakest directions.
             means = descriptors.unflatten(0, (len(maps), -1)).mean(1).cpu().double()
             blocks = (block.cpu().double() for block in descriptors.split(_ROWS_IN_A_BLOCK))
             within = sum(block.T @ block for block in blocks) / len(descriptors)
-            directions = torch.linalg.eigh(means.T @ means / len(means) + _WITHIN_IMAGES * within).eigenvectors
+            between = means.T @ means / len(means)
+            directions = torch.linalg.eigh(between + _WITHIN_IMAGES * within).eigenvectors
             self.reduction.copy_(directions.flip(1)[:, : self.channels].T)
             descriptors = descriptors @ self.reduction.T
         self.fit(descriptors)
@@ -93,6 +145,8 @@ class Pool(nn.Module):
             pooled = self.normalize(self.aggregate(reduced))
         # A model cast to half precision as a whole needs its own dtype back.
         return pooled if torch.is_autocast_enabled(x.device.type) else pooled.to(x.dtype)
+
+    # timm asks these two of every global pool.
 
     def feat_mult(self) -> float:
         return self.out_features / self.in_channels

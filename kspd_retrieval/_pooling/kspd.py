@@ -12,23 +12,35 @@ from .spd import SPDPool
 
 
 class KSPDPool(SPDPool):
-    """(B, C, H, W) to (B, d(d+1)/2). With no options, the paper's block up to its batch norm.
+    """KSPD pooling: a kernel matrix between the channels, under a learned matrix power.
 
     Each of the d channels is a vector `x_i` over the H·W positions, scaled to unit length. Then
 
-        K_ij = exp(-θ‖x_i - x_j‖²)        H = K^α        output = upper triangle of H / ‖H‖
+        K_ij = exp(-θ‖x_i - x_j‖²)        P = K^α        output = upper triangle of P / ‖P‖
+
+    So maps of the shape (B, C, H, W) become descriptors of the shape (B, d(d+1)/2). With no
+    options, this is the block of the DeepKSPD paper up to its batch norm.
 
     Args:
-        in_channels: C.
-        reduce_to: A wider map first goes through a learned 1x1 convolution to d channels. 0 keeps all C.
-        softness: From 0, where each channel is scaled by its own length, to 1, where all are scaled by
-            their root mean square length and a weak channel stays weak.
+        in_channels: The number of channels C.
+        reduce_to: A map with more channels than this first goes through a learned 1x1 convolution.
+            0 keeps all channels, so that d = C.
+        softness: With 0, each channel is divided by its own length. With 1, all are divided by their
+            root mean square length, so that a weak channel stays weak.
         kernel: "gaussian", "polynomial" for `(1 + θ⟨x_i, x_j⟩)^degree`, or "linear" for `⟨x_i, x_j⟩`.
-        theta: Where the learned θ starts. It stays within [0.001, 20].
-        degree: Of the polynomial kernel.
-        function: "power" or "log".
-        alpha: Where the learned α starts. It stays within [0.01, 1].
-        eps, solver: See `matrix_power`.
+        theta: The first value of the learned θ, which stays within [0.001, 20].
+        degree: The degree of the polynomial kernel.
+        function: "power", or "log" for the matrix logarithm.
+        alpha: The first value of the learned α, which stays within [0.01, 1].
+        eps: As for `matrix_power`.
+        solver: As for `matrix_power`.
+
+    Raises:
+        KSPDError: If an option is out of its range, or the descriptor would be too large.
+
+    Example:
+        >>> kr.KSPDPool(512, reduce_to=128)(torch.rand(2, 512, 7, 7)).shape
+        torch.Size([2, 8256])
     """
 
     pool_type = "kspd"
@@ -58,8 +70,10 @@ class KSPDPool(SPDPool):
     @property
     def theta(self) -> Tensor | None:
         """The learned θ; None under the linear kernel."""
+        if self.log_theta is None:
+            return None
         low, high = self.THETA_RANGE
-        return None if self.log_theta is None else bounded(self.log_theta, math.log(low), math.log(high)).exp()
+        return bounded(self.log_theta, math.log(low), math.log(high)).exp()
 
     def matrix(self, rows: Tensor) -> Tensor:
         theta = self.theta

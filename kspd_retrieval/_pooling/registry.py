@@ -47,7 +47,10 @@ _BUILT_IN = {
     )
 }
 BASELINES = ("avg", "cls", "gem", "max")
-"""What people use without this library. Nothing is joined to them, and `compare` measures leads over them."""
+"""The pools that people use without this library.
+
+The class token is never appended to them, and `compare` measures the other pools against them.
+"""
 
 
 def _check_pool(name: str, value: Any) -> None:
@@ -62,19 +65,41 @@ package_of_pool = _POOLS.package_of
 
 
 def register_pool(pool: type[P]) -> type[P]:
-    """Let recipes, `create_pool` and stored models name a pool of your own, by its `pool_type`. Also a decorator.
+    """Register a pool of your own under its `pool_type`. This also works as a decorator.
 
-    This holds for the running program. For the `kspd` command, a package declares the class as an entry point.
+    Recipes, `create_pool` and saved models can then name the pool, for as long as this program
+    runs. To use it with the `kspd` command, declare it as an entry point of your package instead.
+
+    Args:
+        pool: A subclass of `Pool`.
+
+    Returns:
+        The same class.
 
     Raises:
-        KSPDError: If it is no `Pool`, has no `pool_type`, or has that of a built-in pool.
+        KSPDError: If the class is not a `Pool`, has no `pool_type`, or has a built-in pool's name.
+
+    Example:
+        >>> @kr.register_pool
+        ... class MyPool(kr.KSPDPool):
+        ...     pool_type = "mine"
+        >>> type(kr.create_pool("mine", 64)).__name__
+        'MyPool'
     """
     _POOLS.add(getattr(pool, "pool_type", ""), pool)
     return pool
 
 
 def list_pools() -> list[str]:
-    """The names that `create_pool` and a recipe's `model.pool` take."""
+    """List the pools that `create_pool` and a recipe's `model.pool` accept.
+
+    Returns:
+        Their names, sorted.
+
+    Example:
+        >>> kr.list_pools()[:3]
+        ['avg', 'bilinear', 'bow']
+    """
     return sorted(_POOLS)
 
 
@@ -92,6 +117,22 @@ def require_options(owner: str, options: Mapping[str, Any], known: Mapping[str, 
 
 
 def create_pool(name: str, in_channels: int, **options: Any) -> Pool:
-    """The pool `name` for maps of `in_channels` channels. Its output has `pool.out_features` values."""
+    """Create a pool by its name.
+
+    Args:
+        name: A name from `list_pools`.
+        in_channels: The number of channels in the feature map.
+        options: The pool's own options.
+
+    Returns:
+        A module from maps (B, in_channels, H, W) to descriptors (B, pool.out_features).
+
+    Raises:
+        KSPDError: If the name or an option is unknown, or a value is out of its range.
+
+    Example:
+        >>> kr.create_pool("gem", 64, p=4.0)(torch.rand(2, 64, 7, 7)).shape
+        torch.Size([2, 64])
+    """
     require_options(f"the {name} pool", options, pool_options(name))
     return _POOLS[name](in_channels, **options)

@@ -37,14 +37,26 @@ _LOSSES = Registry("loss", "kspd_retrieval.losses", _classes(losses), _check_los
 
 
 def register_loss(loss: type[M]) -> type[M]:
-    """Let recipes name a loss of your own, as `loss.metric.NAME`, where NAME is the class's. Also a decorator.
+    """Register a loss of your own under its class name. This also works as a decorator.
+
+    A recipe can then use it as `loss.metric.NAME`.
 
     Args:
-        loss: A module that takes embeddings of unit length and their classes' numbers, and returns one value.
-            It is made with the recipe's `options`, and with `num_classes` and `embedding_size` if it asks for them.
+        loss: A module class. Its `forward` takes embeddings of unit length and their class numbers,
+            and returns one value. Its constructor gets the recipe's `options`. It also gets
+            `num_classes` and `embedding_size`, if it has arguments with those names.
+
+    Returns:
+        The same class.
 
     Raises:
-        KSPDError: If it is no module, or pytorch-metric-learning has that name.
+        KSPDError: If the class is not a module, or pytorch-metric-learning has a loss of that name.
+
+    Example:
+        >>> @kr.register_loss
+        ... class SpreadLoss(torch.nn.Module):
+        ...     def forward(self, embeddings, labels):
+        ...         return embeddings.mean(0).square().sum()
     """
     _LOSSES.add(getattr(loss, "__name__", ""), loss)
     return loss
@@ -54,20 +66,38 @@ def require_loss(name: str) -> None:
     _LOSSES[name]
 
 
-def _create(kind: str, module: ModuleType, name: str, options: dict[str, Any], **offered: Any) -> Any:
-    """`offered` arguments go to the classes that ask for them."""
-    classes = {name: _LOSSES[name]} if module is losses else _classes(module)
-    require_choice(kind, name, classes)
-    asked = {key for base in classes[name].__mro__ for key in inspect.signature(base).parameters}
+def _create(kind: str, cls: type, options: dict[str, Any], **offered: Any) -> Any:
+    """Call `cls` with `options`, and with those `offered` arguments that it asks for."""
+    asked = {key for base in cls.__mro__ for key in inspect.signature(base).parameters}
+    accepted = {key: value for key, value in offered.items() if key in asked}
     try:
-        return classes[name](**{key: value for key, value in offered.items() if key in asked} | options)
+        return cls(**accepted | options)
     except (TypeError, ValueError, AssertionError) as error:
-        own = [key for key in inspect.signature(classes[name]).parameters if key not in ("args", "kwargs")]
-        raise KSPDError(f"Cannot make the {kind} {name}: {error}. Its options are: {', '.join(own)}.") from error
+        own = [key for key in inspect.signature(cls).parameters if key not in ("args", "kwargs")]
+        raise KSPDError(
+            f"Cannot make the {kind} {cls.__name__}: {error}. Its options are: {', '.join(own)}."
+        ) from error
+
+
+def _create_distance(name: str, channels: int) -> nn.Module:
+    between_vectors = _classes(distances)
+    require_choice("distance", name, [*_SET_DISTANCES, *between_vectors])
+    if name in _SET_DISTANCES:
+        return _SetDistance(name, channels)
+    return _create("distance", between_vectors[name], {})
+
+
+def _create_miner(name: str, options: dict[str, Any]) -> nn.Module:
+    known = _classes(miners)
+    require_choice("miner", name, known)
+    return _create("miner", known[name], options)
 
 
 def _with_margin_in_degrees(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 of the library takes ArcFace's margin in degrees, and version 3 in radians. Above π it is degrees."""
+    """Convert ArcFace's margin to radians for version 3 of the library. Version 2 takes degrees.
+
+    A margin up to π is taken to be in radians already.
+    """
     margin = options.get("margin")
     wants_radians = name.endswith("ArcFaceLoss") and not version("pytorch-metric-learning").startswith("2.")
     if wants_radians and isinstance(margin, int | float) and margin > math.pi:
@@ -93,16 +123,21 @@ class _SetDistance(distances.BaseDistance):
 
 
 def multi_similarity(x: Tensor, targets: Tensor, alpha: float, beta: float, base: float) -> Tensor:
-    """The library's `MultiSimilarityLoss` over all pairs. Its own lists the pairs first, which waits for a GPU."""
+    """Compute the library's `MultiSimilarityLoss` over all pairs.
+
+    The library's own code lists the pairs first, which makes the host wait for the GPU.
+    """
     rows = nn.functional.normalize(x)
-    margins, same = rows @ rows.T - base, targets[:, None] == targets
+    margins = rows @ rows.T - base
+    same = targets[:, None] == targets
     itself = torch.eye(len(x), dtype=torch.bool, device=x.device)
 
     def soft_maximum(exponents: Tensor, left_out: Tensor) -> Tensor:
         """`log(1 + Σ exp)` of each row."""
         return nn.functional.pad(exponents.masked_fill(left_out, -torch.inf), (0, 1)).logsumexp(1)
 
-    pulls, pushes = soft_maximum(-alpha * margins, ~same | itself), soft_maximum(beta * margins, same)
+    pulls = soft_maximum(-alpha * margins, ~same | itself)
+    pushes = soft_maximum(beta * margins, same)
     return (pulls / alpha + pushes / beta).mean()
 
 
@@ -113,27 +148,26 @@ class Metric(nn.Module):
 
     def __init__(self, name: str, settings: MetricLoss, classes: int, size: int, channels: int) -> None:
         super().__init__()
-        self.weight, self.on_maps = settings.weight, settings.distance in _SET_DISTANCES
-        shared = {}
+        self.weight = settings.weight
+        self.on_maps = settings.distance in _SET_DISTANCES
+        shared = {}  # The loss and its miner measure with the same distance.
         if settings.distance is not None:
-            require_choice("distance", settings.distance, [*_SET_DISTANCES, *_classes(distances)])
-            if self.on_maps:
-                shared["distance"] = _SetDistance(settings.distance, channels)
-            else:
-                shared["distance"] = _create("distance", distances, settings.distance, {})
-        sizes = {"num_classes": classes, "embedding_size": size}
-        self.loss = _create("loss", losses, name, _with_margin_in_degrees(name, settings.options) | shared, **sizes)
-        self.miner = settings.miner and _create("miner", miners, settings.miner, settings.miner_options | shared)
-        self.needs_pairs = not any(p.ndim > 1 for p in self.loss.parameters())  # Proxies stand in for pairs.
+            shared["distance"] = _create_distance(settings.distance, channels)
+        options = _with_margin_in_degrees(name, settings.options) | shared
+        self.loss = _create("loss", _LOSSES[name], options, num_classes=classes, embedding_size=size)
+        self.miner = None
+        if settings.miner:
+            self.miner = _create_miner(settings.miner, settings.miner_options | shared)
+        has_proxies = any(weight.ndim > 1 for weight in self.loss.parameters())
+        self.needs_pairs = not has_proxies
         if self.on_maps and (settings.memory or not self.needs_pairs):
             raise KSPDError(f"The distance {settings.distance} needs a pair loss with no memory, as ContrastiveLoss.")
         if settings.memory:
             self.loss, self.miner = self._with_memory(name, size, settings.memory), None
         # Version 2 of the library keeps its queue's position outside `state_dict`, where a resume would lose it.
         self.register_buffer("position", torch.zeros(2, dtype=torch.long))
-        is_plain = not (settings.miner or settings.memory or shared) and {"alpha", "beta", "base"} >= {
-            *settings.options
-        }
+        has_extras = settings.miner or settings.memory or shared
+        is_plain = not has_extras and settings.options.keys() <= {"alpha", "beta", "base"}
         self._over_all_pairs = name == "MultiSimilarityLoss" and is_plain
         self._try_out(name, channels if self.on_maps else size)
 
@@ -162,8 +196,11 @@ class Metric(nn.Module):
         if self._over_all_pairs:
             return multi_similarity(x, targets, self.loss.alpha, self.loss.beta, self.loss.base)
         if not isinstance(self.loss, losses.CrossBatchMemory):
-            return self.loss(x, targets, self.miner(x, targets)) if self.miner else self.loss(x, targets)
-        if not x.isfinite().all():  # A batch that overflowed in fp16 would spoil every step until it left the memory.
+            if self.miner:
+                return self.loss(x, targets, self.miner(x, targets))
+            return self.loss(x, targets)
+        if not x.isfinite().all():
+            # A batch that overflowed in fp16 must not enter the memory, or it would spoil later steps.
             return x.sum()
         self.loss.queue_idx, self.loss.has_been_filled = self.position.tolist()
         value = self.loss(x, targets)

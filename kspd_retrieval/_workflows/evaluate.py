@@ -41,7 +41,8 @@ def _protocol_of(model: ModelSource) -> str:
     """The protocol of the run that `model` names, or that it lies in."""
     if not isinstance(model, nn.Module):
         folder = absolute(str(model).removeprefix("local-dir:"))
-        file = (folder.parent if folder.name == "model" else folder) / RECIPE
+        run = folder.parent if folder.name == "model" else folder
+        file = run / RECIPE
         if file.is_file():
             try:
                 return tomllib.loads(file.read_text(encoding="utf-8-sig"))["data"]["protocol"]
@@ -51,36 +52,50 @@ def _protocol_of(model: ModelSource) -> str:
 
 
 def _labelled(dataset: Dataset, samples: Sequence[Sample]) -> list[Sample]:
-    if not (kept := labelled(samples)):
-        part = f"The {samples[0].split} split of " if samples[0].split else ""
-        raise KSPDError(
-            f"{part}{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
-        )
-    return kept
+    """Return the samples that have a label. There must be some."""
+    if kept := labelled(samples):
+        return kept
+    part = f"The {samples[0].split} split of " if samples[0].split else ""
+    raise KSPDError(
+        f"{part}{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
+    )
 
 
-def _against(whole: Dataset, split: str | None, held: Dataset) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """The queries of one DATA, and the gallery of another."""
-    require_real_classes(held)
-    queries = only_split(whole, split or ("query" if has_roles(whole.samples) else None)).samples
-    if split is None and not has_roles(queries):
-        queries = whole.split("test") or queries
-    others = only_split(held, "gallery").samples if has_roles(held.samples) else held.split("train") or held.samples
-    # A query must know its own file, also where the gallery reaches it through a link.
-    own = {sample.path.resolve(): sample.path for sample in queries}
-    searched = [replace(s, path=own.get(s.path.resolve(), s.path)) for s in _labelled(held, others)]
-    return without_copies(_labelled(whole, queries), searched, whole.drop_copies), searched
+def _from_two(data: Dataset, split: str | None, other: Dataset) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    """Return the queries from `data`, and the gallery from `other`."""
+    require_real_classes(other)
+    if split is None and has_roles(data.samples):
+        split = "query"
+    queries = only_split(data, split).samples
+    if split is None:
+        queries = data.split("test") or queries
+
+    if has_roles(other.samples):
+        gallery = only_split(other, "gallery").samples
+    else:
+        gallery = other.split("train") or other.samples
+    # A query must not find its own file, even if the gallery reaches that through a link.
+    query_paths = {sample.path.resolve(): sample.path for sample in queries}
+    gallery = [
+        replace(sample, path=query_paths.get(sample.path.resolve(), sample.path))
+        for sample in _labelled(other, gallery)
+    ]
+    return without_copies(_labelled(data, queries), gallery, data.drop_copies), gallery
 
 
-def _within(whole: Dataset, split: str | None, protocol: str) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    chosen = only_split(whole, split)
+def _from_one(data: Dataset, split: str | None, protocol: str) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    """Return the queries and the gallery from `data`. They are one object if they search each other."""
+    chosen = only_split(data, split)
     if protocol == "unseen" and not has_roles(chosen.samples):
         queries = split_by_protocol(chosen, protocol).test
         return queries, queries
-    measured = _labelled(whole, chosen.samples if split else whole.split("test") or whole.split("val") or whole.samples)
-    if has_roles(measured):  # Whichever role was named, its split has the other.
-        measured = _labelled(whole, whole.split(measured[0].split))
-    train = labelled(whole.split("train"))
+    if split:
+        measured = _labelled(data, chosen.samples)
+    else:
+        measured = _labelled(data, data.split("test") or data.split("val") or data.samples)
+    if has_roles(measured):  # If only the queries or only the gallery was named, take both.
+        measured = _labelled(data, data.split(measured[0].split))
+    train = labelled(data.split("train"))
     warn_if_disjoint(measured, train)
     return queries_and_gallery_of(measured, train)
 
@@ -88,7 +103,7 @@ def _within(whole: Dataset, split: str | None, protocol: str) -> tuple[Sequence[
 def _images_of_index(
     model: ModelSource, queries: Sequence[Sample]
 ) -> tuple[list[Sample], dict[Path, np.ndarray]] | None:
-    """Its labelled images and their vectors, if MODEL is an index that has some of the queries' classes."""
+    """If MODEL is an index with some of the queries' classes, return its images and vectors."""
     if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
         return None
     samples, vectors = FolderStore(absolute(model), "cpu").read(stored_images)
@@ -109,35 +124,56 @@ def evaluate(
     split: str | None = None,
     device: str | None = None,
 ) -> dict[str, float]:
-    """`recall@1`, `recall@2`, `recall@4`, `recall@8` and `map@r`, and `top1` where the model knows the classes.
-
-    They are fractions. `queries` counts the images that were ranked, and `skipped` those that could not be read.
+    """Measure how well a model retrieves and classifies labelled images.
 
     Args:
-        model: See `load_model`.
-        data: A folder, a table, a `Data`, or a dataset as `train` takes it.
-        gallery: What DATA's images search. Without it the protocol decides.
-        protocol: "seen" reads the test split against the train split, and DATA with no splits against itself,
-            or against the images of `model` if that is an index.
-            "unseen" ranks the second half of the classes against each other. The default is the run's own.
-        rerank: See `Index.query`.
-        split: The queries' split, in place of the test split.
+        model: MODEL.
+        data: DATA, with labels. If it has splits, the test images are the queries.
+        gallery: The DATA that the queries search. The default is the train split of `data`. Without
+            one, the queries search the images of `model` if that is an index, or else each other.
+        protocol: "seen" is as described above. With "unseen", the images of the second half of the
+            classes search each other. The default is the protocol that the model was trained with.
+        rerank: A re-ranker, as for `Index.query`.
+        split: Take the queries from this split, in place of the test split.
+        device: "cpu", "cuda", "cuda:N" or "mps". The default is a GPU if there is one.
+
+    Returns:
+        A dictionary of `recall@1`, `recall@2`, `recall@4`, `recall@8` and `map@r`, as fractions. It
+        has `top1` too if the model's classifier knows these classes. `queries` counts the measured
+        images, and `skipped` counts those that could not be read.
+
+    Raises:
+        KSPDError: If `model` or `data` cannot be read, or `data` has no labels.
+
+    Example:
+        >>> metrics = kr.evaluate("runs/photos", "photos")
+        >>> metrics["queries"], 0 <= metrics["recall@1"] <= 1
+        (40, True)
     """
     require_reranker(rerank)
     if protocol == "unseen" and gallery is not None:
-        raise KSPDError("Under the protocol unseen the images search each other. Leave out it or the gallery.")
+        raise KSPDError(
+            "Under the protocol unseen the images search each other. Leave out either the protocol or the gallery."
+        )
     protocol = protocol or _protocol_of(model)
     require_choice("protocol", protocol, PROTOCOLS)
-    whole = searched = read_data(data)
+    dataset = read_data(data)
     if gallery is None:
-        queries, held = _within(fit_to_measure(whole), split, protocol)
+        gallery_dataset = dataset
+        queries, searched = _from_one(fit_to_measure(dataset), split, protocol)
     else:
-        require_real_classes(whole)
-        queries, held = _against(whole, split, searched := read_data(gallery))
-    stored = None
-    if held is queries and protocol == "seen":
-        held, stored = _images_of_index(model, queries) or (held, None)
+        require_real_classes(dataset)
+        gallery_dataset = read_data(gallery)
+        queries, searched = _from_two(dataset, split, gallery_dataset)
+
+    stored_vectors = None
+    if searched is queries and protocol == "seen":
+        indexed = _images_of_index(model, queries)
+        if indexed is not None:
+            searched, stored_vectors = indexed
+
     net = best_model(model)
     if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
-        require_several_classes(searched, held)
-    return measure(Runner.of(net, Processes.launched(device)), queries, held, rerank, stored).metrics
+        require_several_classes(gallery_dataset, searched)
+    runner = Runner.of(net, Processes.launched(device))
+    return measure(runner, queries, searched, rerank, stored_vectors).metrics

@@ -23,13 +23,17 @@ def _training_images(data: DataSource, processes: Processes) -> list[Sample]:
         require_real_classes(dataset)
     samples = [*dataset.split("train"), *dataset.split(None)]
     damaged = unreadable(samples, processes)
-    if not (readable := [sample for sample in samples if sample.path not in damaged]):
+    readable = [sample for sample in samples if sample.path not in damaged]
+    if not readable:
         raise KSPDError(f"{dataset.root} has no readable training image. Give a folder of images, or one with train/.")
     return readable
 
 
 def _name_classes(model: PooledNet, classes: list[str]) -> list[str]:
-    """The classifier's classes in order: those that it has names for, or else these."""
+    """Return the classes in the order of the classifier's outputs.
+
+    A classifier that already has these classes keeps its order. Any other is resized and renamed.
+    """
     if not model.num_classes:
         return classes
     if model.classes and set(model.classes) == set(classes):
@@ -42,7 +46,8 @@ def _name_classes(model: PooledNet, classes: list[str]) -> list[str]:
 
 
 def _fit_to_labels(runner: Runner, samples: list[Sample]) -> None:
-    defaults, classes = Recipe(), _name_classes(runner.model, classes_of(samples))
+    defaults = Recipe()
+    classes = _name_classes(runner.model, classes_of(samples))
     numbers = {name: number for number, name in enumerate(classes)}
     views = [View(sample.path, flip) for flip in defaults.data.flips for sample in samples]
     targets = np.tile([numbers[sample.label or ""] for sample in samples], len(defaults.data.flips))
@@ -52,24 +57,27 @@ def _fit_to_labels(runner: Runner, samples: list[Sample]) -> None:
 
 
 def fit_head(model: M, data: DataSource) -> M:
-    """Fit everything after the backbone to your images, in closed form and in place. `kspd train` starts so too.
+    """Fit a model's head to your images, in place and without gradient steps.
 
-    It runs on the model's device, takes no gradient, and leaves the backbone, the dtype and the training mode alone.
+    This is how `kspd train` starts, too. It runs on the model's device. The backbone, the dtype
+    and the training mode stay as they are.
 
     Args:
-        model: From `swap_pool`, `load_model` or `timm.create_model("kspd_...")`.
-        data: A folder, a table, or a dataset as `train` takes it. Of splits, only `train` is read. With two
-            classes or more, any classifier is fitted too, and `model.classes` names its outputs: the labels in
-            sorted order. A classifier of another size is replaced, so create your optimizer afterwards.
+        model: A model from `swap_pool`, `load_model` or `timm.create_model("kspd_...")`.
+        data: DATA. If it has splits, only `train` is used. With two classes or more, the classifier
+            is fitted too, and `model.classes` names its outputs. A classifier of the wrong size is
+            replaced, so create your optimizer after this call.
 
     Returns:
-        `model`.
+        The same model.
 
     Raises:
         KSPDError: If `model` is not a kspd model, or `data` has no readable training image.
 
     Example:
-        >>> model = kr.fit_head(kr.swap_pool(timm.create_model("resnet18", pretrained=True)), "photos")
+        >>> model = kr.swap_pool(timm.create_model("resnet18", pretrained=True), num_classes=5)
+        >>> kr.fit_head(model, "photos").classes[:2]
+        ['Golden-Delicious', 'Granny-Smith']
     """
     if not isinstance(model, nn.Module):
         raise KSPDError(f"fit_head changes a model in place, and {model!r} is none. Give it load_model({model!r}).")

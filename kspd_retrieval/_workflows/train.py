@@ -25,9 +25,15 @@ _METRICS, _REPORT = "metrics.json", "report.html"
 
 
 def queries_and_gallery(whole: Splits, held_out: Splits) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """The test split as `evaluate` reads it, or with none the validation split."""
-    queries, train = (whole.test, whole.train) if whole.test else (held_out.val, held_out.train)
-    return queries_and_gallery_of(queries, train)
+    """Choose what a finished run is measured on: the test split, or else the validation split.
+
+    Args:
+        whole: The splits as the data has them.
+        held_out: The same, after validation images were taken from the training ones.
+    """
+    if whole.test:
+        return queries_and_gallery_of(whole.test, whole.train)
+    return queries_and_gallery_of(held_out.val, held_out.train)
 
 
 def final_evaluation(runner: Runner, whole: Splits, held_out: Splits) -> Evaluation | None:
@@ -41,9 +47,10 @@ def _job_on(images: Splits, recipe: Recipe, processes: Processes, transform: Tra
 
 
 def _summary(job: Job) -> str:
-    model, splits = job.recipe.model, job.splits
+    model = job.recipe.model
+    splits = job.splits
     return (
-        f"{model.backbone} under {model.pool}, on {len(splits.train):,} images of "
+        f"{model.backbone} with the pool {model.pool}, on {len(splits.train):,} images of "
         f"{len(classes_of(splits.train)):,} classes, with {len(splits.val):,} for validation and "
         f"{len(splits.test):,} for the test."
     )
@@ -52,7 +59,8 @@ def _summary(job: Job) -> str:
 def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
     """Train and store the model, unless that is done. Returns the run's history."""
     processes = job.runner.processes
-    if (weights := processes.from_main(lambda: run_folder.finished_model(folder))) is not None:
+    weights = processes.from_main(lambda: run_folder.finished_model(folder))
+    if weights is not None:
         say(f"The run in {folder} has finished. Measuring its model again.")
         job.model.load_state_dict(weights)
         return processes.from_main(lambda: run_folder.finished_history(folder))
@@ -65,9 +73,12 @@ def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
 
 
 def _measure(job: Job, history: list[dict[str, float]], images: Splits, skipped: int, folder: Path) -> dict[str, float]:
-    """Write the metrics and the report. The model runs as it will for whoever loads it, not in training's precision."""
-    runner, processes, summary = job.runner, job.runner.processes, _summary(job)
-    if runner.encoder.precision != "fp32":  # Otherwise the job's own runner serves, with whatever it has cached.
+    """Measure the model, and write the metrics and the report."""
+    runner = job.runner
+    processes = runner.processes
+    summary = _summary(job)
+    if runner.encoder.precision != "fp32":
+        # Measure what a user of the saved model will get, and not training's lower precision.
         runner = Runner.of(job.model, processes, workers=job.recipe.data.workers)
     evaluation = final_evaluation(runner, images, job.splits)
     metrics = evaluation.metrics if evaluation else {}
@@ -95,22 +106,38 @@ def train(
     data: DataSource = None,
     transform: Transform | None = None,
 ) -> dict[str, float]:
-    """Train a model into the folder `out`, and return its metrics on the test split, as `evaluate` does.
+    """Train a model from a recipe, and measure it. This is `kspd train`.
 
     Args:
-        recipe: A TOML file, or a name from `kspd recipes`.
-        overrides: Recipe keys with their values, such as `{"data.root": "photos"}`.
-        resume: Go on from the last checkpoint in `out`, if there is one.
-        data: In place of `data.root`: a folder, a table, a `Data`, a dataset that gives (image, label), or a
-            dictionary of such datasets by split.
-        transform: Takes each random crop of stage two as a PIL image, and returns one.
+        recipe: A name that `kspd recipes` lists, or a TOML file.
+        overrides: Recipe keys with new values, such as `{"train.epochs": 5}`.
+        out: A new folder for the run. It gets the model, the checkpoints and `report.html`.
+        resume: Continue from the last checkpoint in `out`, if there is one.
+        device: "cpu", "cuda", "cuda:N" or "mps". The default is a GPU if there is one.
+        data: DATA, in place of the recipe's `data.root`.
+        transform: An extra augmentation, from a PIL image to a PIL image. It gets each random crop
+            during fine-tuning, so it needs `data.augment="crop"`.
+
+    Returns:
+        The metrics that `evaluate` returns, on the test split. Without a test split, they are measured
+        on the validation images.
+
+    Raises:
+        KSPDError: If the recipe or the data has a mistake, or `out` is in use.
+
+    Example:
+        >>> metrics = kr.train("cpu", {"train.epochs": 0}, data="photos", out="runs/frozen")
+        >>> sorted(metrics)[:3]
+        ['map@r', 'queries', 'recall@1']
     """
-    settings, folder = load_recipe(recipe, overrides), absolute(out)
+    settings = load_recipe(recipe, overrides)  # A mistake is refused before a dataset is written out.
+    folder = absolute(out)
     if data is not None:
-        settings = load_recipe(recipe, overrides := with_data(overrides, as_data(data)))
+        overrides = with_data(overrides, as_data(data))
+        settings = load_recipe(recipe, overrides)
     if settings.data.root:
-        data = settings.data.model_copy(update={"root": str(absolute(settings.data.root))})
-        settings = settings.model_copy(update={"data": data})
+        section = settings.data.model_copy(update={"root": str(absolute(settings.data.root))})
+        settings = settings.model_copy(update={"data": section})
     processes = Processes.launched(device)
 
     def usable_recipe() -> Recipe:
@@ -125,8 +152,9 @@ def train(
         if readable != listed:
             job = _job_on(readable, settings, processes, transform)
         with claimed(folder, processes):
-            if processes.from_main(usable_recipe) != settings:  # Another run has come and gone since the first look.
-                raise KSPDError(f"Another command has just trained into {folder}. Give this one again.")
+            # Another run may have used the folder between the first check and the claim.
+            if processes.from_main(usable_recipe) != settings:
+                raise KSPDError(f"Another command has just trained into {folder}. Run this one again.")
             images = processes.from_main(
                 lambda: run_folder.begin(folder, settings, listed, readable, has_transform=transform is not None)
             )
