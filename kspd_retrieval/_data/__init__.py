@@ -1,4 +1,8 @@
-"""From files on disk to batches of pixels."""
+"""Reads labelled images from disk, and turns them into batches of pixels.
+
+DATA is the argument by which a command is given images: a folder, a table, a benchmark in its
+official layout, or a dataset in Python. Every kind is read into a `Dataset` of `Sample`s.
+"""
 
 from .augmentation import Augmentation, Transform
 from .batches import Batch, BatchSource, PixelSource, View

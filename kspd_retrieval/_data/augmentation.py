@@ -1,4 +1,4 @@
-"""What is done to a training image after its random crop: timm's augmentations, and the user's own transform."""
+"""Augments a training image after its random crop, with timm's and the user's transforms."""
 
 import pickle
 import random
@@ -15,27 +15,40 @@ from PIL import Image
 from .._errors import KSPDError
 
 Transform = Callable[[Image.Image], Any]
-_GREY, _SPREAD = 124, 58  # Roughly ImageNet's mean and deviation, of 255.
+# Roughly ImageNet's mean and standard deviation, on the scale from 0 to 255.
+_MEAN = 124
+_STD = 58
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Transforms draw from the three global generators. They are put back afterwards."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Seed the three global generators that transforms draw from, and restore them afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The result follows from the seed, provided that no other thread of the process draws random numbers."""
+    """The random changes to a training image. It is false if it changes nothing.
+
+    The result depends only on the seed, provided that no other thread draws random numbers.
+
+    Attributes:
+        auto_augment: timm's description of a RandAugment policy, such as "rand-m9-mstd0.5".
+        color_jitter: How far the brightness, the contrast and the saturation may change.
+        erasing: The probability that a random rectangle is replaced by noise.
+        transform: The user's own function from a PIL image to a PIL image.
+    """
 
     auto_augment: str | None = None
     color_jitter: float = 0.0
@@ -43,11 +56,15 @@ class Augmentation:
     transform: Transform | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.auto_augment or self.color_jitter or self.erasing or self.transform is not None)
+        uses_built_in = bool(self.auto_augment or self.color_jitter or self.erasing)
+        return uses_built_in or self.transform is not None
 
     @cached_property
     def can_go_to_workers(self) -> bool:
-        """A worker does not have the user's script, or a lambda."""
+        """Whether a worker process can unpickle the transform.
+
+        It cannot if the transform is a lambda, or is defined in the user's main script.
+        """
         try:
             return b"__main__" not in pickle.dumps(self.transform)
         except Exception:
@@ -60,22 +77,28 @@ class Augmentation:
         steps: list[Transform] = []
         if self.auto_augment:
             try:
-                steps.append(rand_augment_transform(self.auto_augment, {"img_mean": (_GREY,) * 3}))
+                steps.append(rand_augment_transform(self.auto_augment, {"img_mean": (_MEAN,) * 3}))
             except (AssertionError, ValueError) as error:
-                raise KSPDError("data.auto_augment takes timm's RandAugment, such as rand-m9-mstd0.5.") from error
+                raise KSPDError(
+                    "data.auto_augment takes one of timm's RandAugment policies, such as rand-m9-mstd0.5."
+                ) from error
         if self.color_jitter:
-            steps.append(ColorJitter(*[self.color_jitter] * 3))
-        return steps + ([] if self.transform is None else [self.transform])
+            amount = self.color_jitter
+            steps.append(ColorJitter(brightness=amount, contrast=amount, saturation=amount))
+        if self.transform is not None:
+            steps.append(self.transform)
+        return steps
 
     def _erased(self, pixels: np.ndarray) -> np.ndarray:
         from timm.data.random_erasing import RandomErasing
 
-        normalised = (torch.tensor(pixels).permute(2, 0, 1).float() - _GREY) / _SPREAD
+        # timm fills the rectangle with standard normal noise, so it needs normalised pixels.
+        normalised = (torch.tensor(pixels).permute(2, 0, 1).float() - _MEAN) / _STD
         erased = RandomErasing(self.erasing, mode="pixel", device="cpu")(normalised)
-        return (erased * _SPREAD + _GREY).round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
+        return (erased * _STD + _MEAN).round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
 
     def __call__(self, pixels: np.ndarray, seed: int) -> np.ndarray:
-        """(H, W, 3) bytes to the same."""
+        """Augment uint8 pixels of shape (H, W, 3). The result has the same shape and type."""
         image = Image.fromarray(pixels)
         size = image.size
         with _seeded(seed):
@@ -83,8 +106,8 @@ class Augmentation:
                 image = step(image)
             if not isinstance(image, Image.Image):
                 raise KSPDError(
-                    f"The transform must give a PIL image, not a {type(image).__name__}. "
-                    "Leave out ToTensor and Normalize: the model does those."
+                    f"The transform must return a PIL image, not a {type(image).__name__}. "
+                    "Leave out ToTensor and Normalize: the model does both itself."
                 )
             pixels = np.asarray(image.convert("RGB").resize(size))
             return self._erased(pixels) if self.erasing else pixels

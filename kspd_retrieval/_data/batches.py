@@ -1,10 +1,11 @@
-"""Batch sources: from views of images to this process's tensors. A source knows no model."""
+"""Loads views of images as batches of tensors."""
 
 import multiprocessing
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -20,14 +21,20 @@ from .preprocessing import Preprocessing
 from .threads import in_background, worker_count
 from .workers import RESULTS_AHEAD, Workers
 
-# Workers take seconds to start, and need cores of their own.
-_VIEWS_FOR_WORKERS, _CORES_FOR_WORKERS = 4096, 4
+# Worker processes take seconds to start, and need cores of their own.
+_MIN_VIEWS_FOR_WORKERS = 4096
+_MIN_CORES_FOR_WORKERS = 4
 _SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """One look at an image: its centre, or with a `seed` a random crop."""
+    """An image, together with the crop and the flip in which the model sees it.
+
+    Attributes:
+        flip: Whether it is mirrored left to right.
+        seed: The seed of a random crop and its augmentation. With None, it is the central crop.
+    """
 
     source: ImageSource
     flip: bool = False
@@ -35,25 +42,34 @@ class View:
 
 
 class Batch(NamedTuple):
-    """Tensors by name, with a row for each view. A view that could not be read has a problem, and a row to ignore."""
+    """The tensors of several views.
+
+    Attributes:
+        tensors: Named tensors, each with one row for each view.
+        problems: For each view, None or the reason why it could not be read. The row of a view
+            that could not be read must be ignored.
+    """
 
     tensors: dict[Any, Tensor]
     problems: list[str | None]
 
 
 class BatchSource(Protocol):
-    """Every process must call these methods with the same views."""
+    """A batch source turns views into tensors, by decoding files or by reading a cache.
+
+    In a distributed job, every process must call these methods with the same views.
+    """
 
     def prepare(self, views: Sequence[View]) -> None:
-        """Do once whatever `load` need not repeat for these views."""
+        """Do the work for these views that is needed only once, such as filling a cache."""
 
     def load(self, batches: Sequence[Sequence[View]]) -> Iterator[Batch]:
-        """This process's share of each batch of prepared views, on its device."""
+        """Yield this process's share of each batch of prepared views, on its device."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Views to "pixels", (B, H, W, 3) bytes. It can be pickled into a worker."""
+    """Decodes views to "pixels", uint8 of shape (B, H, W, 3). It can be sent to a worker."""
 
     preprocessing: Preprocessing
     pin_memory: bool = False
@@ -68,7 +84,8 @@ class Decoder:
             try:
                 rows[row] = self._decode(view)
             except KSPDError as error:
-                rows[row], problems[row] = 0, str(error)
+                rows[row] = 0
+                problems[row] = str(error)
         return Batch({"pixels": pixels}, problems)
 
     def _decode(self, view: View) -> np.ndarray:
@@ -79,12 +96,13 @@ class Decoder:
 
 
 class PixelSource:
-    """Decodes images ahead of the model, in threads or in worker processes.
+    """The batch source that decodes image files ahead of the model, in threads or in processes.
 
     Args:
-        workers: How many processes; 0 for threads. With None, a long stream of files for a GPU gets processes.
-            On the CPU the model is the slow part, and they would gain nothing.
-        augmentation: Follows each random crop.
+        workers: The number of worker processes, or 0 to use threads. With None, processes are
+            used only to feed many files to a GPU. On the CPU the model is the slow part, so they
+            would gain nothing.
+        augmentation: What is applied after each random crop.
     """
 
     def __init__(
@@ -95,7 +113,9 @@ class PixelSource:
         augmentation: Augmentation | None = None,
     ) -> None:
         self._augmentation = augmentation
-        self._preprocessing, self._processes, self._asked = preprocessing, processes, workers
+        self._preprocessing = preprocessing
+        self._processes = processes
+        self._requested_workers = workers
         self._pinned = processes.device.type == "cuda"
         self._workers: Workers[Sequence[View], Batch] | None = None
         self._workers_in_use = threading.Lock()
@@ -104,56 +124,67 @@ class PixelSource:
         pass
 
     def load(self, batches: Sequence[Sequence[View]]) -> Iterator[Batch]:
-        for batch in self._decoded([self._processes.share_of(views) for views in batches]):
+        shares = [self._processes.share_of(views) for views in batches]
+        for batch in self._decoded(shares):
             yield Batch({"pixels": self._on_device(batch.tensors["pixels"])}, list(batch.problems))
 
     def _decoded(self, shares: Sequence[Sequence[View]]) -> Iterator[Batch]:
-        count, augmentation = self.workers_for(shares), self._augmentation
+        count = self.workers_for(shares)
+        # The workers serve one stream of batches at a time, so a second stream gets threads.
         if not count or not self._workers_in_use.acquire(blocking=False):
-            decoder = Decoder(self._preprocessing, self._pinned, augmentation)
-            # Threads would share the generators that an augmentation draws from.
-            draws = augmentation and any(view.seed is not None for views in shares for view in views)
-            yield from map(decoder, shares) if draws else in_background(decoder, shares)
+            yield from self._decoded_in_this_process(shares)
             return
         try:
-            self._workers = self._workers or Workers(
-                Decoder(self._preprocessing, False, augmentation), count, self._pinned
-            )
+            if self._workers is None:
+                decoder = Decoder(self._preprocessing, augmentation=self._augmentation)
+                self._workers = Workers(decoder, count, self._pinned)
             yield from self._workers.map(shares)
-        except BaseException:  # After Ctrl-C, for one, they are gone.
+        except BaseException:  # The workers may have died, as they do on Ctrl-C.
             self._workers = None
             raise
         finally:
             self._workers_in_use.release()
 
+    def _decoded_in_this_process(self, shares: Sequence[Sequence[View]]) -> Iterator[Batch]:
+        decoder = Decoder(self._preprocessing, self._pinned, self._augmentation)
+        views = chain.from_iterable(shares)
+        if self._augmentation and any(view.seed is not None for view in views):
+            # Threads would share the global generators that an augmentation draws from.
+            return map(decoder, shares)
+        return in_background(decoder, shares)
+
     def workers_for(self, shares: Sequence[Sequence[View]]) -> int:
-        """How many processes decode these batches. With 0, threads do."""
-        sources = (view.source for views in shares for view in views)
-        if not shares or not all(isinstance(source, Path) and source.is_absolute() for source in sources):
+        """Return how many worker processes should decode these batches, or 0 for threads."""
+        sources = (view.source for view in chain.from_iterable(shares))
+        are_files = all(isinstance(source, Path) and source.is_absolute() for source in sources)
+        if not shares or not are_files:
             return 0
-        if multiprocessing.current_process().daemon:  # It may have no children.
+        if multiprocessing.current_process().daemon:  # A daemon may not start processes.
             return 0
         if self._augmentation and not self._augmentation.can_go_to_workers:
             return 0
-        if self._asked is not None:
-            return self._asked
-        if self._processes.device.type == "cpu" or worker_count() < _CORES_FOR_WORKERS:
+        if self._requested_workers is not None:
+            return self._requested_workers
+        if self._processes.device.type == "cpu" or worker_count() < _MIN_CORES_FOR_WORKERS:
             return 0
-        if sum(map(len, shares)) < _VIEWS_FOR_WORKERS:
+        if sum(map(len, shares)) < _MIN_VIEWS_FOR_WORKERS:
             return 0
         count = worker_count() - 1
         # Batches come back through shared memory, of which a container often has only 64 MB.
         batch_bytes = len(shares[0]) * self._preprocessing.height * self._preprocessing.width * 3
         needed = batch_bytes * (RESULTS_AHEAD + 1) * count * local_processes()
-        return 0 if _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free < needed else count
+        if _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free < needed:
+            return 0
+        return count
 
     def _on_device(self, pixels: Tensor) -> Tensor:
         device = self._processes.device
         if device.type != "cuda":
             return pixels.to(device)
         # On a stream of its own, the copy runs beside the previous batch's kernels.
-        with torch.cuda.stream(copier := torch.cuda.Stream(device)):
+        copy_stream = torch.cuda.Stream(device)
+        with torch.cuda.stream(copy_stream):
             pixels = pixels.to(device, non_blocking=True)
-        torch.cuda.current_stream(device).wait_stream(copier)
+        torch.cuda.current_stream(device).wait_stream(copy_stream)
         pixels.record_stream(torch.cuda.current_stream(device))
         return pixels

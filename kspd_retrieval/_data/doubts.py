@@ -1,4 +1,8 @@
-"""Signs that DATA was misread, or that a figure measured on it would mislead."""
+"""Detects signs that DATA was misread, or that a metric measured on it would mislead.
+
+There are two kinds of sign: sub-folders that were taken for classes and are not, and images for
+evaluation that are exact copies of training or gallery images.
+"""
 
 import functools
 import re
@@ -13,57 +17,78 @@ from .._files import box_of, digest_of, file_of
 from .sample import Dataset, Sample, classes_of, part_in
 
 FOLDER = "a folder of classes"
-_KIND = "images?|imgs?|photos|pics|pictures|jpe?g|png|jpegimages|data|dataset|raw|annotations|labels|masks|thumbnails"
-_NO_CLASS = re.compile(rf"{_KIND}|(.*[_ -])?({_KIND}|shard|batch|fold)[_ -]?(part)?[_ -]?\d+|part[_ -]?\d+", re.I)
+"""The `Dataset.kind` of a folder that was read with no `depth`. Only its classes are doubted."""
+
+_CONTAINER = (
+    "images?|imgs?|photos|pics|pictures|jpe?g|png|jpegimages|data|dataset|raw|annotations|labels|masks|thumbnails"
+)
+_NUMBERED_CONTAINER = rf"(.*[_ -])?({_CONTAINER}|shard|batch|fold)[_ -]?(part)?[_ -]?\d+"
+# Folder names that are not classes, such as `images`, `images_001` and `part2`.
+_NOT_A_CLASS = re.compile(rf"{_CONTAINER}|{_NUMBERED_CONTAINER}|part[_ -]?\d+", re.IGNORECASE)
 
 
-def _other_kinds(dataset: Dataset) -> list[str]:
-    """The labels, if most are plainly folders of another kind. `freight_train` is a class until a `test` joins it."""
+def _has_false_classes(dataset: Dataset) -> bool:
+    """Return whether most of a folder's labels are plainly the names of containers or splits."""
     if dataset.kind != FOLDER:
-        return []
-    parts = {name: part for name in dataset.classes if (part := part_in(name))}
-    splits = parts if len(set(parts.values())) > 1 else {}
-    names = [name for name in dataset.classes if name in splits or _NO_CLASS.fullmatch(name)]
-    return names if 2 * len(names) > len(dataset.classes) else []
+        return False
+    parts = {name: part_in(name) for name in dataset.classes}
+    # One name like a split proves nothing: `freight_train` is a class until a `test` joins it.
+    has_several_splits = len(set(parts.values()) - {None}) > 1
+
+    def is_false(name: str) -> bool:
+        is_split = has_several_splits and parts[name] is not None
+        return is_split or bool(_NOT_A_CLASS.fullmatch(name))
+
+    return 2 * sum(map(is_false, dataset.classes)) > len(dataset.classes)
 
 
 def has_real_classes(dataset: Dataset) -> bool:
-    return len(dataset.classes) > 1 and not _other_kinds(dataset)
+    return len(dataset.classes) > 1 and not _has_false_classes(dataset)
 
 
 def why_no_classes(dataset: Dataset) -> str | None:
-    """Why a folder's labels cannot be trained on or measured, with the likely cause."""
+    """Return a message on why a folder's labels cannot be trained on or measured, if that is so."""
     if dataset.kind != FOLDER or not dataset.classes or has_real_classes(dataset):
         return None
     problem = f"{dataset.root} was read as having the classes {some(dataset.classes, 4)}"
     if dataset.classes == ["Images"]:
-        return f"{problem}. For MIT Indoor, put TrainImages.txt and TestImages.txt, a download of their own, beside it."
-    paths = [sample.path.relative_to(dataset.root) for sample in dataset.samples if sample.label]
-    if below := sorted({path.parent.name for path in paths} - set(dataset.classes)):
         return (
-            f"{problem}, but the folders {some(below, 3)} lie deeper. "
-            "Give the folder that holds the classes, name the splits train, val and test, or use --depth."
+            f"{problem}. If this is MIT Indoor, download TrainImages.txt and TestImages.txt "
+            "separately, and put them beside the Images folder."
         )
-    remedy = "Put each of two classes or more in a sub-folder, or give the table that has the labels."
-    return f"{problem}. {remedy}" + (
-        " If these are your classes, say so with --depth 1." if dataset.classes[1:] else ""
+    paths = [sample.path.relative_to(dataset.root) for sample in dataset.samples if sample.label]
+    if deeper := sorted({path.parent.name for path in paths} - set(dataset.classes)):
+        return (
+            f"{problem}, but the folders {some(deeper, 3)} lie deeper. "
+            "Give the folder that contains the classes, name the splits train, val and test, "
+            "or use --depth."
+        )
+    message = (
+        f"{problem}. Put at least two classes in sub-folders of their own, or give the table that contains the labels."
     )
+    if len(dataset.classes) > 1:
+        message += " If these are your classes, say so with --depth 1."
+    return message
 
 
 def require_real_classes(dataset: Dataset) -> None:
-    """One class may still be measured against others, so that is left to whoever ranks."""
-    if _other_kinds(dataset):
+    """Raise if the labels are plainly not classes.
+
+    A single class passes, because its images may be queries for a gallery with other classes.
+    """
+    if _has_false_classes(dataset):
         raise KSPDError(why_no_classes(dataset))
 
 
 def require_several_classes(dataset: Dataset, samples: Sequence[Sample]) -> None:
-    """`samples` are those that would be searched."""
-    if len(classes := classes_of(samples)) == 1:
-        cause = why_no_classes(dataset) or f"Give {dataset.root} images of other classes too."
+    """Raise if `samples`, the images of `dataset` that form the gallery, are all of one class."""
+    classes = classes_of(samples)
+    if len(classes) == 1:
+        cause = why_no_classes(dataset) or f"Add images of other classes to {dataset.root}."
         raise KSPDError(f"Every match would be right, since the only class is {classes[0]!r}. {cause}")
 
 
-def _size(path: Path) -> int | None:
+def _file_size(path: Path) -> int | None:
     try:
         return file_of(path).stat().st_size
     except OSError:
@@ -71,35 +96,51 @@ def _size(path: Path) -> int | None:
 
 
 def copies_among(measured: Sequence[Sample], others: Sequence[Sample]) -> dict[Path, Path]:
-    """For each measured image whose bytes another file of `others` has, that file. Only files of one size are read."""
+    """Map each image of `measured` that is an exact copy of an image of `others` to that image."""
     if not (measured and others):
         return {}
-    sizes = {sample.path: (_size(sample.path), box_of(sample.path)) for sample in (*measured, *others)}
-    of_measured = {sizes[sample.path] for sample in measured}
-    candidates = [sample.path for sample in others if sizes[sample.path] in of_measured]
-    digest, by_digest = functools.cache(digest_of), defaultdict(list)
+    # Copies have the same file size and box, so only files that share both need to be read.
+    paths = [sample.path for sample in (*measured, *others)]
+    sizes = {path: (_file_size(path), box_of(path)) for path in paths}
+    measured_sizes = {sizes[sample.path] for sample in measured}
+    candidates = [sample.path for sample in others if sizes[sample.path] in measured_sizes]
+    candidate_sizes = {sizes[path] for path in candidates}
+
+    digest = functools.cache(digest_of)
+    by_digest = defaultdict(list)
     for path in candidates:
         by_digest[digest(path)].append(path)
-    by_digest.pop(None, None)  # These could not be read.
+    by_digest.pop(None, None)  # These files could not be read.
 
-    copies, of_candidates = {}, {sizes[path] for path in candidates}
-    for path in (sample.path for sample in measured if sizes[sample.path] in of_candidates):
-        if original := next((other for other in by_digest.get(digest(path), ()) if other != path), None):
-            copies[path] = original
+    copies = {}
+    for sample in measured:
+        if sizes[sample.path] not in candidate_sizes:
+            continue
+        for original in by_digest.get(digest(sample.path), ()):
+            if original != sample.path:
+                copies[sample.path] = original
+                break
     return copies
 
 
 def copies_note(copies: dict[Path, Path]) -> str:
+    """Return the warning for a result of `copies_among` that is not empty."""
     copy, original = next(iter(copies.items()))
     return (
-        f"{len(copies):,} measured images are identical to training or gallery images, as {copy} is to {original}. "
-        "That makes the figures too high. Leave them out with --drop-copies."
+        f"{len(copies):,} measured images are identical to training or gallery images. "
+        f"For example, {copy} is a copy of {original}. "
+        "Copies inflate the metrics. Leave them out with --drop-copies."
     )
 
 
-def without_copies(measured: Sequence[Sample], others: Sequence[Sample], drop: bool) -> list[Sample]:
-    """Unless `drop` is set, it only warns."""
-    if not (copies := copies_among(measured, others)):
+def without_copies(
+    measured: Sequence[Sample],
+    others: Sequence[Sample],
+    drop: bool,
+) -> list[Sample]:
+    """Return `measured`, and warn of any copies of `others`. With `drop`, they are left out."""
+    copies = copies_among(measured, others)
+    if not copies:
         return list(measured)
     if not drop:
         warn(copies_note(copies))
@@ -111,8 +152,17 @@ def without_copies(measured: Sequence[Sample], others: Sequence[Sample], drop: b
 
 
 def fit_to_measure(dataset: Dataset) -> Dataset:
-    """Refuse classes that are none, and look for training images among the others."""
+    """Check that metrics on `dataset` can be trusted, and return the dataset to use.
+
+    It raises if the labels are not classes. It warns of val and test images that are copies of
+    training images, and leaves them out if `dataset.drop_copies` is set.
+    """
     require_real_classes(dataset)
     measured = [*dataset.split("val"), *dataset.split("test")]
-    kept = {sample.path for sample in without_copies(measured, dataset.split("train"), dataset.drop_copies)}
-    return replace(dataset, samples=[s for s in dataset.samples if s.split in (None, "train") or s.path in kept])
+    measured = without_copies(measured, dataset.split("train"), dataset.drop_copies)
+    measured_paths = {sample.path for sample in measured}
+
+    def is_kept(sample: Sample) -> bool:
+        return sample.split in (None, "train") or sample.path in measured_paths
+
+    return replace(dataset, samples=list(filter(is_kept, dataset.samples)))

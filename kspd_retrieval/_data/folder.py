@@ -1,59 +1,101 @@
-"""DATA as a folder: sub-folders are labels, and `train/`, `val/`, `test/`, `query/` and `gallery/` are splits."""
+"""Reads DATA that is a folder, whose sub-folders are the labels.
+
+Folders named `train/`, `val/`, `test/`, `query/` and `gallery/` are splits, which contain the
+labels' folders in turn.
+"""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from .._console import some
 from .doubts import FOLDER
-from .sample import ROLES_IN_SEARCH, SPLITS, Dataset, Sample, as_label, classes_of
+from .sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, classes_of
 from .walking import listing, walk
 
+Depth = int | Literal["all"] | None
 
-def _ways(folder: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """Each image, with the folders on the way to it."""
-    start = len(folder.parts)
-    return ((path, path.parts[start:-1]) for path in walk(folder, frozenset()))
+_PERSON_AND_CAMERA = re.compile(r"-?\d+_c\d")  # How Market-1501's file names begin.
 
 
-def _parts_among(folders: list[Path]) -> list[Path]:
-    """Those that are splits. Beside `car/` and `bus/`, a `train/` that holds no folders is a class."""
-    has_both_roles = {ROLES_IN_SEARCH.get(folder.name.lower()) for folder in folders} >= {"query", "gallery"}
-    names = {*SPLITS, *(ROLES_IN_SEARCH if has_both_roles else ())}
-    parts = [folder for folder in folders if folder.name.lower() in names]
-    return parts if parts == folders or any(listing(folder)[1] for folder in parts) else []
+def _split_folders_among(folders: list[Path]) -> list[Path]:
+    """Return the folders that are splits."""
+    split_names = set(SPLITS)
+    roles = {ROLES_IN_SEARCH.get(folder.name.lower()) for folder in folders}
+    if "query" in roles and "gallery" in roles:
+        split_names.update(ROLES_IN_SEARCH)
+    splits = [folder for folder in folders if folder.name.lower() in split_names]
+    # Beside `car/` and `bus/`, a `train/` that has no sub-folders is a class.
+    if splits == folders or any(listing(folder).folders for folder in splits):
+        return splits
+    return []
 
 
-def read_folder(root: Path, depth: int | Literal["all"] | None = None) -> Dataset:
-    """An image's label is the first `depth` folders on the way to it. Deeper folders only hold it.
+def _split_and_role(split_folder: Path) -> tuple[str, Role | None]:
+    name = split_folder.name.lower()
+    if name in ROLES_IN_SEARCH:
+        return "test", ROLES_IN_SEARCH[name]
+    return SPLITS[name], None
 
-    With no `depth` it is the first folder, and the user is told of any doubt about that.
+
+def _label_from(folder_names: tuple[str, ...], depth: Depth) -> str | None:
+    if depth != "all":
+        folder_names = folder_names[: depth or 1]
+    return as_label("/".join(name.strip() for name in folder_names))
+
+
+def _looks_like_reidentification(root: Path, samples: list[Sample]) -> bool:
+    if any(sample.role and _PERSON_AND_CAMERA.match(sample.path.name) for sample in samples):
+        return True
+    return (root / "list_query.txt").exists()
+
+
+def _kind(classes: list[str], depth: Depth) -> str:
+    if not classes:
+        return "a folder"
+    if depth:
+        return f"{FOLDER} at the depth {depth}"
+    return FOLDER
+
+
+def read_folder(root: Path, depth: Depth = None) -> Dataset:
+    """List the images under `root`, with their labels and splits.
+
+    Args:
+        depth: How many of the folders on an image's path make its label, or "all". With None the
+            label is the first folder, and the dataset's notes say if that looks wrong.
     """
-    images, folders = listing(root)
-    parts, samples, notes = _parts_among(folders), [], []
-    deeper: dict[str | None, set[str]] = {}
-    for part in parts or [root]:
-        role = ROLES_IN_SEARCH.get(part.name.lower()) if parts else None
-        split = ("test" if role else SPLITS[part.name.lower()]) if parts else None
-        for path, way in _ways(part):
-            label = as_label("/".join(name.strip() for name in (way if depth == "all" else way[: depth or 1])))
+    loose_images, folders = listing(root)
+    split_folders = _split_folders_among(folders)
+    samples = []
+    folders_by_label: dict[str | None, set[str]] = {}
+    for top in split_folders or [root]:
+        split, role = _split_and_role(top) if split_folders else (None, None)
+        top_length = len(top.parts)
+        for path in walk(top):
+            folder_names = path.parts[top_length:-1]
+            label = _label_from(folder_names, depth)
             samples.append(Sample(path, label, split, role=role))
-            deeper.setdefault(label, set()).add("/".join(way))
-    others = [folder for folder in folders if folder not in parts]
-    if parts and (outside := images + [folder for folder in others if any(walk(folder, frozenset()))]):
-        notes.append(f"Passed over {some([path.name for path in outside])}: {root} has splits, and these are in none.")
-    if not depth and (nested := [sorted(ways) for ways in deeper.values() if len(ways) > 1]):
+            folders_by_label.setdefault(label, set()).add("/".join(folder_names))
+
+    notes = []
+    if split_folders:
+        other_folders = [folder for folder in folders if folder not in split_folders]
+        outside = loose_images + [folder for folder in other_folders if any(walk(folder))]
+        if outside:
+            names = some([path.name for path in outside])
+            notes.append(f"Skipped {names}: {root} has splits, and these are outside all of them.")
+    merged = [sorted(names) for names in folders_by_label.values() if len(names) > 1]
+    if merged and not depth:
         notes.append(
-            f"The images of {some(nested[0], 3)} count as one class. "
-            "If those deeper folders are the classes, give --depth all, or in a recipe data.depth=all."
+            f"The images of {some(merged[0], 3)} count as one class. If those deeper folders "
+            "are the classes, give --depth all, or data.depth=all in a recipe."
         )
-    has_cameras = any(sample.role and re.match(r"-?\d+_c\d", sample.path.name) for sample in samples)
-    if has_cameras or (root / "list_query.txt").exists():
+    if _looks_like_reidentification(root, samples):
         notes.append(
-            f"{root} looks like a re-identification set, and as a folder it is not measured by its official protocol. "
-            "For that, give Market-1501's own layout, or a table with the columns path, label, split and camera."
+            f"{root} looks like a re-identification set, but a plain folder is not measured by "
+            "the official protocol. For that protocol, give Market-1501's own layout, or a table "
+            "with the columns path, label, split and camera."
         )
     classes = classes_of(samples)
-    kind = "a folder" if not classes else f"{FOLDER} at the depth {depth}" if depth else FOLDER
-    return Dataset(root, samples, classes, kind=kind, notes=notes)
+    return Dataset(root, samples, classes, kind=_kind(classes, depth), notes=notes)

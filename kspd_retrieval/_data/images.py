@@ -1,4 +1,4 @@
-"""The one way to read an image: as the picture that a person sees."""
+"""Reads an image as a viewer would show it. Every image in the library is read here."""
 
 import functools
 import io
@@ -17,7 +17,7 @@ from .salvage import mended
 ImageSource = StrPath | bytes | BinaryIO | Image.Image
 
 MAX_PIXELS = 250_000_000
-_MOST_BYTES_SALVAGED = 2**28
+_MAX_SALVAGED_BYTES = 2**28
 EXTENSIONS = frozenset(
     (
         ".jpg",
@@ -36,6 +36,7 @@ EXTENSIONS = frozenset(
     )
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
+# For each value of the EXIF orientation tag, the operation that makes the picture upright.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -47,10 +48,11 @@ _TURNS = {
 }
 
 pi_heif.register_heif_opener()
-# Pillow's limit is global, and below what phones take. Ours is checked before any pixel is decoded.
+# Pillow's own limit is global, and lower than the size of some phones' photographs.
+# `_decoded` checks our limit before any pixel is decoded.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-# An editor's history in a PNG can pass Pillow's 1 MB.
+# The editing history that some programs store in a PNG can exceed Pillow's limit of 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)
 
 
@@ -58,51 +60,65 @@ def _decoded(stream: BinaryIO, min_side: int | None) -> Image.Image:
     with Image.open(stream, formats=_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if min_side is not None and image.format in ("JPEG", "MPO"):  # Of a HEIC file, it would take the thumbnail.
+        # Only JPEG is drafted. The draft of a HEIC file would be its thumbnail.
+        if min_side is not None and image.format in ("JPEG", "MPO"):
             image.draft(None, (min_side, min_side))
         return _as_seen(_upright(image))
 
 
 def _decoded_or_salvaged(stream: BinaryIO, min_side: int | None) -> Image.Image:
-    stream = stream if stream.seekable() else io.BytesIO(stream.read())
+    if not stream.seekable():
+        stream = io.BytesIO(stream.read())
     try:
         return _decoded(stream, min_side)
     except (Image.DecompressionBombError, MemoryError):
         raise
     except Exception:
         stream.seek(0)
-        for content in mended(stream.read(_MOST_BYTES_SALVAGED), MAX_PIXELS):
+        for content in mended(stream.read(_MAX_SALVAGED_BYTES), MAX_PIXELS):
             with suppress(Exception):
                 return _decoded(io.BytesIO(content), min_side)
         raise
 
 
-def _inside(image: Image.Image, box: PixelBox) -> Image.Image:
-    left, top, right, bottom = box[0], box[1], min(box[2], image.width), min(box[3], image.height)
+def _cropped(image: Image.Image, box: PixelBox) -> Image.Image:
+    left, top, right, bottom = box
+    right = min(right, image.width)
+    bottom = min(bottom, image.height)
     if left >= right or top >= bottom:
-        raise KSPDError(f"its box lies outside the {image.width} x {image.height} picture. Give the box in pixels.")
+        size = f"{image.width} x {image.height}"
+        raise KSPDError(f"its box lies outside the {size} picture. Give the box in pixels.")
     return image.crop((left, top, right, bottom))
 
 
 def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
-    """Upright 8-bit sRGB, with white behind whatever is transparent. A path with a box gives that part.
+    """Return an image upright, in 8-bit sRGB, and with white behind whatever is transparent.
 
-    With `min_side`, a large JPEG is decoded at 1/2, 1/4 or 1/8 size if its sides stay at least that long.
+    Args:
+        source: A path, bytes, an open file or a PIL image. A path that ends in a box (see
+            `with_box`) is cropped to that box.
+        min_side: If given, a large JPEG is decoded faster, at 1/2, 1/4 or 1/8 of its size, as
+            long as both of its sides keep at least this many pixels.
+
+    Raises:
+        KSPDError: If the image cannot be read. The message names the file and the cause.
     """
     if isinstance(source, bytes | bytearray | memoryview):
         source = io.BytesIO(source)
     if not isinstance(source, str | os.PathLike | Image.Image) and not hasattr(source, "read"):
-        raise KSPDError(f"An image is a path, bytes, an open file or a PIL image, not {type(source).__name__}.")
+        kind = type(source).__name__
+        raise KSPDError(f"An image must be a path, bytes, an open file or a PIL image, not {kind}.")
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
     try:
         if isinstance(source, Image.Image):
             return _as_seen(_upright(source)).copy()
         if not isinstance(source, str | os.PathLike):
             return _decoded_or_salvaged(source, min_side)
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
+        # We open the file ourselves. Given a path, Pillow maps an uncompressed TIFF into memory,
+        # and then scrambles the pixels if its orientation tag rotates it.
         with file_of(source).open("rb") as stream:
             if box := box_of(source):
-                return _inside(_decoded_or_salvaged(stream, None), box)
+                return _cropped(_decoded_or_salvaged(stream, None), box)
             return _decoded_or_salvaged(stream, min_side)
     except KSPDError as error:
         cause = str(error)
@@ -115,12 +131,16 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
     except UnidentifiedImageError:
         cause = "it is not a JPEG, PNG, WebP, TIFF, BMP, GIF, AVIF or HEIC image. Convert or replace it."
     except Exception as error:  # Each decoder has exceptions of its own for a damaged file.
-        cause = f"{str(error).strip().rstrip('.') or type(error).__name__}. Replace it with a sound copy."
+        reason = str(error).strip().rstrip(".") or type(error).__name__
+        cause = f"{reason}. Replace it with an undamaged copy."
     raise KSPDError(f"Cannot read {name}: {cause}")
 
 
 def has_more_pixels(content: bytes, limit: float) -> bool:
-    """From the file's header alone. It is false for what is no image: `read_image` gives the cause of that."""
+    """Return whether a file has over `limit` pixels, judging by its header alone.
+
+    The result is False for a file that is not an image, which `read_image` then reports.
+    """
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             return image.width * image.height > limit
@@ -129,7 +149,10 @@ def has_more_pixels(content: bytes, limit: float) -> bool:
 
 
 def why_unreadable(source: ImageSource) -> str | None:
-    """The message that reading would fail with, found at the smallest size that decodes every byte."""
+    """Return the message with which `read_image` would fail, or None if the image can be read.
+
+    For speed, a JPEG is decoded at its smallest size. That still reads every byte.
+    """
     try:
         read_image(source, min_side=1)
     except KSPDError as error:
@@ -145,6 +168,7 @@ def thumbnail(source: ImageSource, side: int) -> Image.Image:
 
 @functools.lru_cache(32)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return the conversion from an ICC profile to sRGB, or None if there is nothing to apply."""
     try:
         parsed = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "srgb" in ImageCms.getProfileDescription(parsed).lower():
@@ -156,7 +180,11 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` writes the other tags back, and fails on a camera's malformed one."""
+    """Apply the EXIF orientation.
+
+    `ImageOps.exif_transpose` is not used: it writes the other tags back, and so fails if a camera
+    wrote a malformed one.
+    """
     image.load()
     turn = None
     with suppress(Exception):  # A viewer shows a picture with damaged EXIF as it is stored.
@@ -164,23 +192,38 @@ def _upright(image: Image.Image) -> Image.Image:
     if turn is None:
         return image
     turned = image.transpose(turn)
-    turned.info = {key: value for key, value in image.info.items() if key in ("icc_profile", "transparency")}
+    kept = ("icc_profile", "transparency")
+    turned.info = {key: value for key, value in image.info.items() if key in kept}
     return turned
 
 
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale a greyscale image of wide integers or floats. `convert` would clip it to white."""
+    values = np.asarray(image, dtype=np.float32)
+    peak = values.max()
+    # A camera may store 10 or 12 bits in a 16-bit file without saying so, and the picture would
+    # come out black. So white is the lowest of the usual levels that the brightest pixel fits in.
+    levels: tuple[float, ...] = (255, 1023, 4095)
+    if not image.mode.startswith("I;16"):
+        levels = (1.99, *levels)  # Values from 0 to 1 may overshoot. `int` makes this level 1.
+    white = int(min((level for level in levels if peak <= level), default=65535))
+    tiff_tags = getattr(image, "tag_v2", {})
+    zero_is_white = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    if zero_is_white:
+        values = white - values
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
 def _as_seen(image: Image.Image) -> Image.Image:
+    """Convert to 8-bit sRGB on a white background."""
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these to white.
-        values = np.asarray(image, dtype=np.float32)
-        peak = values.max()
-        # A camera puts its 10 or 12 bits into 16 without a word, and they would come out black.
-        levels = (255, 1023, 4095) if image.mode.startswith("I;16") else (1.99, 255, 1023, 4095)
-        white = int(next((level for level in levels if peak <= level), 65535))
-        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
-            values = white - values
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK") and (transform := _to_srgb(profile, image.mode)):
-        return transform.apply(image)
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
+    if profile and image.mode in ("RGB", "CMYK"):
+        transform = _to_srgb(profile, image.mode)
+        if transform is not None:
+            return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,7 +1,7 @@
-"""The official layouts of the fine-grained benchmarks.
+"""Recognises and reads the fine-grained benchmarks in their official layouts.
 
-torchvision reads two of them, but only from folders with the names that its downloads have. These readers
-take any name, and the tests hold them to torchvision's.
+torchvision reads two of them, but only from folders with the names that its downloads have. The
+readers here accept any name, and the tests check that they agree with torchvision's.
 """
 
 from collections.abc import Callable
@@ -15,39 +15,55 @@ from .walking import listing
 
 
 def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    return [line.strip() for line in lines if line.strip()]
 
 
 def _pairs(path: Path) -> dict[str, str]:
+    """Map the first word of each line to the rest of that line."""
     return dict(line.split(maxsplit=1) for line in _lines(path))
 
 
 def _cub(root: Path) -> Dataset:
-    names, numbers = _pairs(root / "classes.txt"), _pairs(root / "image_class_labels.txt")
+    class_names = _pairs(root / "classes.txt")
+    class_numbers = _pairs(root / "image_class_labels.txt")
     is_train = _pairs(root / "train_test_split.txt")
-    samples = [
-        Sample(root / "images" / path, names[numbers[image]], "train" if is_train[image] == "1" else "test")
-        for image, path in _pairs(root / "images.txt").items()
-    ]
-    return Dataset(root, samples, list(names.values()))
+    samples = []
+    for image, path in _pairs(root / "images.txt").items():
+        label = class_names[class_numbers[image]]
+        split = "train" if is_train[image] == "1" else "test"
+        samples.append(Sample(root / "images" / path, label, split))
+    return Dataset(root, samples, list(class_names.values()))
 
 
 def _cars_in_two_folders(root: Path) -> Dataset:
-    """Today's copies nest each folder in one of its own name, and some lack the test images' labels."""
+    """Read Stanford Cars from cars_train/ and cars_test/.
+
+    Many copies nest each folder in another of the same name, and some lack the test labels.
+    """
     from scipy.io import loadmat
 
     def find(name: str) -> Path | None:
-        return next((file for place in ("", "*/", "*/*/") for file in root.glob(place + name)), None)
+        for folders in ("", "*/", "*/*/"):
+            if file := next(root.glob(folders + name), None):
+                return file
+        return None
 
-    names = list(loadmat(str(find("cars_meta.mat") or "cars_meta.mat"), simplify_cells=True)["class_names"])
+    meta = find("cars_meta.mat") or "cars_meta.mat"  # If it is missing, loadmat's error names it.
+    names = list(loadmat(str(meta), simplify_cells=True)["class_names"])
     lists = {"train": find("cars_train_annos.mat"), "test": find("cars_test_annos_withlabels.mat")}
     samples = []
     for split, file in lists.items():
+        if file is None:
+            continue
         folder = root / f"cars_{split}"
-        folder = folder / folder.name if (folder / folder.name).is_dir() else folder
-        rows = loadmat(str(file), simplify_cells=True)["annotations"] if file else []
+        if (folder / folder.name).is_dir():
+            folder = folder / folder.name
+        rows = loadmat(str(file), simplify_cells=True)["annotations"]
         samples += [Sample(folder / row["fname"], names[row["class"] - 1], split) for row in rows]
-    notes = [] if lists["test"] else [f"{root} lacks cars_test_annos_withlabels.mat, so it has no test split."]
+    notes = []
+    if lists["test"] is None:
+        notes.append(f"{root} lacks cars_test_annos_withlabels.mat, so it has no test split.")
     return Dataset(root, samples, names, notes=notes)
 
 
@@ -56,47 +72,48 @@ def _cars_in_one_folder(root: Path) -> Dataset:
 
     if not (root / "car_ims").is_dir() and (root / "cars_train").is_dir():
         raise KSPDError(
-            f"{root / 'cars_annos.mat'} lists car_ims/, whose images are numbered otherwise than those in cars_train/. "
-            "Put the devkit folder and cars_test_annos_withlabels.mat beside it. Each is a download of its own."
+            f"{root / 'cars_annos.mat'} describes car_ims/, whose images are numbered differently "
+            "from those in cars_train/. Download the devkit folder and "
+            "cars_test_annos_withlabels.mat separately, and put them beside it."
         )
     content = loadmat(root / "cars_annos.mat", simplify_cells=True)
     names = list(content["class_names"])
-    samples = [
-        Sample(root / row["relative_im_path"], names[row["class"] - 1], "test" if row["test"] else "train")
-        for row in content["annotations"]
-    ]
+    samples = []
+    for row in content["annotations"]:
+        path = root / row["relative_im_path"]
+        label = names[row["class"] - 1]
+        samples.append(Sample(path, label, "test" if row["test"] else "train"))
     return Dataset(root, samples, names)
 
 
 def _aircraft(root: Path) -> Dataset:
-    samples = [
-        Sample(root / "images" / f"{image}.jpg", variant, split)
-        for split, name in (("train", "trainval"), ("test", "test"))
-        for image, variant in _pairs(root / f"images_variant_{name}.txt").items()
-    ]
+    samples = []
+    for split, official_name in (("train", "trainval"), ("test", "test")):
+        for image, variant in _pairs(root / f"images_variant_{official_name}.txt").items():
+            samples.append(Sample(root / "images" / f"{image}.jpg", variant, split))
     variants = root / "variants.txt"
     return Dataset(root, samples, _lines(variants) if variants.exists() else classes_of(samples))
 
 
 def _indoor(root: Path) -> Dataset:
-    samples = [
-        Sample(root / "Images" / path, path.split("/")[0], split)
-        for split in ("train", "test")
-        for path in _lines(root / f"{split.title()}Images.txt")
-    ]
+    samples = []
+    for split in ("train", "test"):
+        for path in _lines(root / f"{split.title()}Images.txt"):
+            label = path.split("/")[0]
+            samples.append(Sample(root / "Images" / path, label, split))
     return Dataset(root, samples, classes_of(samples))
 
 
 def _online_products(root: Path) -> Dataset:
-    samples = [
-        Sample(root / path, product, split)
-        for split in ("train", "test")
-        for _, product, _, path in (line.split(maxsplit=3) for line in _lines(root / f"Ebay_{split}.txt")[1:])
-    ]
+    samples = []
+    for split in ("train", "test"):
+        for line in _lines(root / f"Ebay_{split}.txt")[1:]:  # The first line is a header.
+            _image, product, _category, path = line.split(maxsplit=3)
+            samples.append(Sample(root / path, product, split))
     return Dataset(root, samples, sorted(classes_of(samples), key=int))
 
 
-# The file that gives a layout away, its name, and its reader.
+# For each layout: the file or folder that marks it, the benchmark's name, and its reader.
 _LAYOUTS: list[tuple[str, str, Callable[[Path], Dataset]]] = [
     ("image_class_labels.txt", "CUB-200-2011", _cub),
     ("devkit/cars_train_annos.mat", "Stanford Cars", _cars_in_two_folders),
@@ -110,7 +127,7 @@ _LAYOUTS: list[tuple[str, str, Callable[[Path], Dataset]]] = [
     ("bounding_box_train", "Market-1501", market),
 ]
 # The folders that the official archives unpack into.
-_INSIDE = (
+_ARCHIVE_FOLDERS = (
     "",
     "data",
     "CUB_200_2011",
@@ -123,23 +140,26 @@ _INSIDE = (
 
 def _is_marker(path: Path) -> bool:
     if path.is_dir():
-        return bool(listing(path)[0])
-    if path.name == "list_eval_partition.txt" and path.is_file():  # CelebA has a list of that name too.
+        return bool(listing(path).images)
+    # CelebA has a list with the same name as In-Shop's, so the header must tell them apart.
+    if path.name == "list_eval_partition.txt" and path.is_file():
         with path.open("rb") as stream:
             return b"item_id" in stream.read(200)
     return path.is_file()
 
 
 def read_layout(root: Path) -> Dataset | None:
-    """The benchmark in `root`, or None if it holds none."""
-    for folder in (root / inside for inside in _INSIDE):
+    """Return the benchmark in `root`, or None if the folder has no layout that is known."""
+    for archive_folder in _ARCHIVE_FOLDERS:
+        folder = root / archive_folder
         for marker, name, read in _LAYOUTS:
-            if _is_marker(folder / marker):
-                try:
-                    return replace(read(folder), kind=name)
-                except (OSError, KeyError, ValueError, IndexError) as error:
-                    raise KSPDError(
-                        f"{folder} looks like {name}, but its lists are missing or damaged ({error!r}). "
-                        "Unpack the official files again."
-                    ) from error
+            if not _is_marker(folder / marker):
+                continue
+            try:
+                return replace(read(folder), kind=name)
+            except (OSError, KeyError, ValueError, IndexError) as error:
+                raise KSPDError(
+                    f"{folder} looks like {name}, but its lists are missing or damaged "
+                    f"({error!r}). Unpack the official files again."
+                ) from error
     return None

@@ -1,4 +1,4 @@
-"""From a picture to the pixels that a model takes."""
+"""Crops and resizes a picture to the pixels that a model takes."""
 
 import math
 import random
@@ -11,15 +11,19 @@ from PIL import Image
 
 from .images import ImageSource, read_image
 
-# A JPEG is decoded small only while it stays this many times the model's size. Less shows in the embedding.
+# A JPEG is decoded at a reduced size only while it stays this many times the model's input size.
+# With a smaller margin, the embedding changes measurably.
 DECODE_MARGIN = 12
-_MIN_AREA = 0.4
-_MAX_STRETCH = 4 / 3
+_MIN_AREA = 0.4  # The least area of a random crop, as a share of the central crop's.
+_MAX_STRETCH = 4 / 3  # The largest factor by which a random crop changes the aspect ratio.
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The geometry in timm's data config. Pixels stay 8-bit: the encoder normalises them, on its device."""
+    """The input size and the crop of a model, with the names that timm's data config uses.
+
+    Pixels stay 8-bit here. The encoder normalises them later, on its device.
+    """
 
     height: int
     width: int
@@ -36,7 +40,7 @@ class Preprocessing:
         return read_image(source, min_side=DECODE_MARGIN * max(self.height, self.width))
 
     def central_box(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The part of a picture that the model sees."""
+        """Return the central crop of a picture of this size, as left, top, right and bottom."""
         w, h = width * self.crop_pct, height * self.crop_pct
         if self.crop_mode != "squash":
             scale = min(w / self.width, h / self.height)
@@ -48,19 +52,21 @@ class Preprocessing:
         return np.asarray(image.resize((self.width, self.height), resample, box))
 
     def pixels(self, source: ImageSource, flip: bool = False) -> np.ndarray:
-        """The central view, (H, W, 3)."""
+        """Return the central crop, as uint8 of shape (H, W, 3)."""
         image = self.read(source)
         pixels = self._resize(image, self.central_box(*image.size))
         return pixels[:, ::-1] if flip else pixels
 
     def random_pixels(self, source: ImageSource, flip: bool, seed: int) -> np.ndarray:
-        """A seeded crop of 40% or more of the central view's area, from anywhere in the picture."""
+        """Return a random crop from anywhere in the picture, as uint8 of shape (H, W, 3)."""
         rng = random.Random(seed)
         image = self.read(source)
         left, top, right, bottom = self.central_box(*image.size)
-        side, stretch = math.sqrt(rng.uniform(_MIN_AREA, 1)), _MAX_STRETCH ** rng.uniform(-0.5, 0.5)
-        w = min((right - left) * side * stretch, image.width)
-        h = min((bottom - top) * side / stretch, image.height)
-        x, y = rng.uniform(0, image.width - w), rng.uniform(0, image.height - h)
+        scale = math.sqrt(rng.uniform(_MIN_AREA, 1))
+        stretch = _MAX_STRETCH ** rng.uniform(-0.5, 0.5)
+        w = min((right - left) * scale * stretch, image.width)
+        h = min((bottom - top) * scale / stretch, image.height)
+        x = rng.uniform(0, image.width - w)
+        y = rng.uniform(0, image.height - h)
         pixels = self._resize(image, (x, y, min(x + w, image.width), min(y + h, image.height)))
         return pixels[:, ::-1] if flip else pixels

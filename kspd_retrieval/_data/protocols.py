@@ -1,9 +1,14 @@
-"""Which images train, which validate and which are measured."""
+"""Decides which images are used for training, for validation and for testing.
+
+Under the protocol `seen`, a model is tested on new images of the classes that it was trained on.
+Under `unseen`, it is tested on other classes.
+"""
 
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from .._console import warn
 from .._errors import KSPDError, require_choice
@@ -28,49 +33,71 @@ def _share_a_class(queries: Sequence[Sample], train: Sequence[Sample]) -> bool:
 
 
 def has_roles(samples: Sequence[Sample]) -> bool:
+    """Return whether DATA marks any of these images as a query or as part of the gallery."""
     return any(sample.role for sample in samples)
 
 
 def queries_and_gallery_of(
     measured: Sequence[Sample], train: Sequence[Sample]
 ) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """As DATA says, if it does. Otherwise they search the train split, or each other if that lacks their classes."""
+    """Return the queries and the gallery with which to evaluate the `measured` images.
+
+    If DATA gives the images roles, those decide. Otherwise every measured image is a query, and
+    the gallery is the train split. If that has none of their classes, they search each other.
+    """
     if not has_roles(measured):
-        return measured, train if _share_a_class(measured, train) else measured
-    queries, gallery = ([s for s in measured if s.role in (role, "both")] for role in ("query", "gallery"))
+        if _share_a_class(measured, train):
+            return measured, train
+        return measured, measured
+    queries = [sample for sample in measured if sample.role in ("query", "both")]
+    gallery = [sample for sample in measured if sample.role in ("gallery", "both")]
     if not (queries and gallery):
-        raise KSPDError(f"DATA has {len(queries):,} queries and {len(gallery):,} gallery images. Give it some of each.")
+        raise KSPDError(
+            f"DATA has {len(queries):,} queries and {len(gallery):,} gallery images. It needs at least one of each."
+        )
     return queries, gallery
 
 
 def warn_if_disjoint(queries: Sequence[Sample], train: Sequence[Sample]) -> None:
+    """Warn if the queries share no class with the train split, which suggests misspelt labels."""
     if queries and train and not has_roles(queries) and not _share_a_class(queries, train):
         warn(
-            f"The measured images share no class with the train split ({queries[0].label!r} is not {train[0].label!r}),"
-            " so they search each other. Spell the classes alike, or use the protocol unseen."
+            "The measured images share no class with the train split "
+            f"({queries[0].label!r} is not {train[0].label!r}), so they search each other. "
+            "Spell the classes the same way in both, or use the protocol unseen."
         )
 
 
 def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
-    """`seen` keeps the data's splits. `unseen` joins them, and tests on the second half of the classes.
+    """Divide the labelled images of a dataset into train, val and test.
 
-    Data whose train and test splits share no class, as in Stanford Online Products, is already split so.
-    So is data with queries and a gallery.
+    `seen` keeps the dataset's splits, and trains on any image that has no split.
+
+    `unseen` joins the splits, trains on the first half of the classes, and tests on the rest. It
+    keeps the splits of a dataset that is already divided by class: one whose train and test splits
+    share no class, as in Stanford Online Products, or one with queries and a gallery.
     """
     require_choice("protocol", protocol, PROTOCOLS)
     samples = labelled(dataset.samples)
     if not samples:
         raise KSPDError(
-            f"{dataset.root} has no labels. Put each class in a sub-folder, or give a table a `label` column."
+            f"{dataset.root} has no labels. Put each class in a sub-folder, or add a `label` column to the table."
         )
     dataset = replace(dataset, samples=samples)
-    given = Splits(dataset.split("train") + dataset.split(None), dataset.split("val"), dataset.split("test"))
-    for measured in filter(has_roles, (given.val, given.test)):
-        queries_and_gallery_of(measured, [])  # A mistake in them must not wait for the end of a run.
+    given = Splits(
+        train=dataset.split("train") + dataset.split(None),
+        val=dataset.split("val"),
+        test=dataset.split("test"),
+    )
+    for measured in (given.val, given.test):
+        if has_roles(measured):
+            # This raises if a role is missing, which should not wait until the end of a run.
+            queries_and_gallery_of(measured, [])
     if protocol == "seen":
         warn_if_disjoint(given.test, given.train)
         return given
-    if has_roles(samples) or (given.train and given.test and not _share_a_class(given.test, given.train)):
+    is_split_by_class = given.train and given.test and not _share_a_class(given.test, given.train)
+    if has_roles(samples) or is_split_by_class:
         return given
     first_half = set(dataset.classes[: len(dataset.classes) // 2])
     return Splits(
@@ -81,9 +108,10 @@ def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
 
 
 def hold_out(splits: Splits, protocol: str, fraction: float, seed: int) -> Splits:
-    """Move a seeded part of the training images to validation, unless the data brought its own.
+    """Move a random `fraction` of the training images to validation, unless it has some already.
 
-    Under `seen` each class gives its share, and keeps two images. Under `unseen` whole classes go.
+    Under `seen`, each class contributes that fraction of its images, but keeps at least two.
+    Under `unseen`, that fraction of the classes moves whole: at least two, and at least two stay.
     """
     if splits.val or not fraction:
         return splits
@@ -91,15 +119,18 @@ def hold_out(splits: Splits, protocol: str, fraction: float, seed: int) -> Split
     by_class = defaultdict(list)
     for sample in splits.train:
         by_class[sample.label].append(sample.path)
-    held = set()
+    held: set[Path] = set()
     if protocol == "unseen":
         count = min(max(2, round(fraction * len(by_class))), len(by_class) - 2)
         if count >= 2:  # One class alone cannot be confused with anything.
-            held = {path for paths in rng.sample(list(by_class.values()), count) for path in paths}
+            for paths in rng.sample(list(by_class.values()), count):
+                held.update(paths)
     else:
         for paths in by_class.values():
-            share = int(fraction * len(paths) + rng.random())  # Rounded at random, so small classes give too.
-            held.update(rng.sample(paths, max(0, min(share, len(paths) - 2))))
+            # The share is rounded up or down at random, so that small classes contribute too.
+            share = int(fraction * len(paths) + rng.random())
+            count = max(0, min(share, len(paths) - 2))
+            held.update(rng.sample(paths, count))
     return Splits(
         train=[sample for sample in splits.train if sample.path not in held],
         val=[sample for sample in splits.train if sample.path in held],

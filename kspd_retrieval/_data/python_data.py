@@ -1,14 +1,14 @@
-"""Datasets in Python as DATA. Each becomes a table in the cache, so that it is then read as any other.
+"""Turns a dataset in Python into a table in the cache folder, which is then read like any other.
 
-Workers, resuming and an index all need an image to be a file that lasts. One that is no file yet is written once,
-under a name that its content gives.
+Worker processes, resumed runs and indexes all need each image to be a lasting file. So an image
+that is not a file yet is written to the cache once, under a name derived from its content.
 """
 
 import csv
 import io
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,110 +21,177 @@ from .._errors import KSPDError, unknown
 from .._files import absolute, atomically, digest_of
 from .images import read_image
 from .sample import ROLES_IN_SEARCH, SPLITS
-from .tables import names as usual
+from .tables import names as usual_names
 
 Example = tuple[Any, Any]
 """An image, and its label or None."""
+_CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
 
 
 def cache_folder() -> Path:
-    return absolute(os.environ.get("KSPD_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kspd"))
+    if folder := os.environ.get("KSPD_CACHE"):
+        return absolute(folder)
+    return absolute(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kspd"))
 
 
-def _of_hugging_face(dataset: Any) -> Iterator[Example]:
-    """Its files are taken as they are, with no decoding."""
+def _hugging_face_examples(dataset: Any) -> Iterator[Example]:
+    """Yield a Hugging Face dataset's images as their bytes or paths, without decoding them."""
     import datasets
 
-    def only(kind: str, names: list[str]) -> str | None:
-        if len(names) > 1:
-            raise KSPDError(f"The dataset's {kind} could be {' or '.join(map(repr, names))}. Use remove_columns.")
-        return names[0] if names else None
+    features = dataset.features
+    names = list(features)
 
-    features, names = dataset.features, list(dataset.features)
-    if (image := only("image", [n for n in names if isinstance(features[n], datasets.Image)])) is None:
-        raise KSPDError(f"None of the dataset's columns ({', '.join(names)}) is an Image. Use cast_column for that.")
-    named = next(filter(None, (usual.among(names, group) for group in usual.LABEL)), [])
-    label = only("label", named or [n for n in names if isinstance(features[n], datasets.ClassLabel)])
-    columns = dataset.with_format(None).select_columns([image, *filter(None, [label])])
-    for row in columns.cast_column(image, datasets.Image(decode=False)):
-        value = row.get(label)
-        if value is not None and isinstance(features[label], datasets.ClassLabel):
-            value = features[label].int2str(value) if value >= 0 else None
-        yield row[image]["bytes"] or row[image]["path"], value
+    def of_type(feature_type: type) -> list[str]:
+        return [name for name in names if isinstance(features[name], feature_type)]
+
+    def at_most_one(role: str, candidates: list[str]) -> str | None:
+        if len(candidates) > 1:
+            raise KSPDError(
+                f"The dataset's {role} could be {' or '.join(map(repr, candidates))}. "
+                "Keep only one of these columns, with remove_columns."
+            )
+        return candidates[0] if candidates else None
+
+    image_column = at_most_one("image", of_type(datasets.Image))
+    if image_column is None:
+        raise KSPDError(
+            f"None of the dataset's columns ({', '.join(names)}) has the type Image. "
+            "Convert the column of images with cast_column."
+        )
+    named_as_labels = usual_names.in_first_group(names, usual_names.LABEL)
+    label_column = at_most_one("label", named_as_labels or of_type(datasets.ClassLabel))
+
+    columns = [image_column]
+    if label_column:
+        columns.append(label_column)
+    selected = dataset.with_format(None).select_columns(columns)
+    for row in selected.cast_column(image_column, datasets.Image(decode=False)):
+        label = row.get(label_column)
+        if label is not None and isinstance(features[label_column], datasets.ClassLabel):
+            # A negative number marks an image with no label.
+            label = features[label_column].int2str(label) if label >= 0 else None
+        image = row[image_column]
+        yield image["bytes"] or image["path"], label
 
 
-def _of_any(dataset: Any) -> Iterator[Example]:
+def _as_example(item: Any) -> Example:
+    """Accept a mapping with "image" and "label", a sequence of those two, or an image alone."""
+    if isinstance(item, Mapping) and "image" in item:
+        return item["image"], item.get("label")
+    if isinstance(item, tuple | list):
+        image, *rest = item
+        return image, rest[0] if rest else None
+    return item, None
+
+
+def _indexed_examples(dataset: Any) -> Iterator[Example]:
+    """Yield the examples of any dataset that has `len()` and `[i]`, such as one of torch's."""
     from torchvision.datasets import ImageFolder
 
-    rows = range(len(dataset))
+    rows: Sequence[int] = range(len(dataset))
     while isinstance(dataset, torch.utils.data.Subset):
-        rows, dataset = [int(dataset.indices[row]) for row in rows], dataset.dataset  # type: ignore[assignment]
+        rows = [int(dataset.indices[row]) for row in rows]
+        dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)
     for row in rows:
-        # The files of a plain ImageFolder are at hand. Its transform is for a model, and ours has its own.
+        # A plain ImageFolder lists its files, so they are used directly. That skips its
+        # transform, which is not needed: our models have their own preprocessing.
         item = dataset.samples[row] if type(dataset) is ImageFolder else dataset[row]
-        if isinstance(item, Mapping) and "image" in item:
-            item = item["image"], item.get("label")
-        image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+        image, label = _as_example(item)
         if isinstance(label, torch.Tensor | np.ndarray | np.generic):
             label = label.tolist()
         if not isinstance(label, str | int | None):
-            raise KSPDError(f"The dataset's item {row} has the label {label!r}. Give one text or one whole number.")
-        is_number = isinstance(label, int) and classes is not None and 0 <= label < len(classes)
-        yield image, classes[label] if classes is not None and is_number else label
+            raise KSPDError(
+                f"The dataset's item {row} has the label {label!r}. A label must be one text or one whole number."
+            )
+        if isinstance(label, int) and classes is not None and 0 <= label < len(classes):
+            label = classes[label]
+        yield image, label
 
 
 def _as_picture(array: Any) -> Image.Image:
-    """From (3, H, W), (H, W, 3) or (H, W), in bytes or from 0 to 1."""
+    """Convert an array of shape (C, H, W), (H, W, C) or (H, W), of uint8 or floats in [0, 1]."""
     values = array.detach().cpu().numpy() if isinstance(array, torch.Tensor) else array
-    if values.ndim == 3 and values.shape[0] in (1, 3, 4):
+    if values.ndim == 3 and values.shape[0] in _CHANNEL_COUNTS:
         values = values.transpose(1, 2, 0)
     if values.dtype.kind == "f" and values.size and values.min() >= 0 and values.max() <= 1:
         values = (values * 255).round().astype(np.uint8)
-    if values.dtype != np.uint8 or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (1, 3, 4))):
+    has_channels = values.ndim == 3 and values.shape[2] in _CHANNEL_COUNTS
+    if values.dtype != np.uint8 or not (values.ndim == 2 or has_channels):
         raise KSPDError(
-            f"The dataset gives {array.dtype} arrays of the shape {tuple(array.shape)}, which are not pictures in "
-            "bytes or from 0 to 1. Take its transform away: the model resizes and normalises for itself."
+            f"The dataset returns {array.dtype} arrays of the shape {tuple(array.shape)}, "
+            "which are not images of uint8 or of floats from 0 to 1. "
+            "Take its transform away: the model resizes and normalises images itself."
         )
-    return Image.fromarray(values[:, :, 0] if values.shape[2:] == (1,) else values)
+    if has_channels and values.shape[2] == 1:
+        values = values[:, :, 0]
+    return Image.fromarray(values)
 
 
-def _as_file(image: Any, seen: Counter[str | None]) -> Path:
-    """An image that comes twice gets two files, as it would have in a folder."""
+def _as_png(image: Any) -> bytes:
+    if isinstance(image, torch.Tensor | np.ndarray):
+        image = _as_picture(image)
+    buffer = io.BytesIO()
+    read_image(image).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
+def _as_file(image: Any, digest_counts: Counter[str | None]) -> Path:
+    """Return the image's own path, or write the image to the cache and return that path.
+
+    An image that occurs twice gets two files, as it would in a folder. `digest_counts` records
+    how often each has occurred so far.
+    """
     if isinstance(image, str | os.PathLike):
         return absolute(image)
-    if not isinstance(image, bytes):
-        picture = read_image(_as_picture(image) if isinstance(image, torch.Tensor | np.ndarray) else image)
-        picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        image = buffer.getvalue()
-    seen[digest := digest_of(image)] += 1
-    suffix = ".jpg" if image.startswith(b"\xff\xd8") else ".png"  # Only for the eye: files are read by their content.
-    return _kept(Path("images", str(digest)[:2], f"{digest}-{seen[digest]}{suffix}"), image)
+    content = image if isinstance(image, bytes) else _as_png(image)
+    digest = digest_of(content)
+    digest_counts[digest] += 1
+    # The suffix is only for people who look at the cache. A file's format is read from its content.
+    suffix = ".jpg" if content.startswith(b"\xff\xd8") else ".png"
+    name = f"{digest}-{digest_counts[digest]}{suffix}"
+    return _cached(Path("images", str(digest)[:2], name), content)
 
 
-def _kept(name: Path, content: bytes) -> Path:
-    if not (file := cache_folder() / name).exists():
+def _cached(name: Path, content: bytes) -> Path:
+    file = cache_folder() / name
+    if not file.exists():
         with atomically(file) as partial:
             partial.write_bytes(content)
     return file
 
 
+def _require_dataset(dataset: Any) -> None:
+    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexable or isinstance(dataset, str | bytes):
+        raise KSPDError(
+            "DATA must be the path of a folder or a table, or a dataset that has len() and "
+            f"returns (image, label), not {type(dataset).__name__}."
+        )
+
+
 def as_table(data: Any) -> Path:
-    """`data` has `len()` and gives (image, label) for `[i]`, or it maps the names of splits to such datasets."""
-    parts = data if isinstance(data, Mapping) else {"": data}
-    writer, seen = csv.writer(text := io.StringIO()), Counter[str | None]()
+    """Write a dataset to the cache as a CSV file, and return that file's path.
+
+    Args:
+        data: A dataset that has `len()` and returns (image, label) for `[i]`, a Hugging Face
+            dataset, or a mapping from the names of splits to such datasets.
+    """
+    by_split = data if isinstance(data, Mapping) else {"": data}
+    known_splits = [*SPLITS, *ROLES_IN_SEARCH]
+    digest_counts = Counter[str | None]()
+    text = io.StringIO()
+    writer = csv.writer(text)
     writer.writerow(["path", "label", "split"])
-    for split, dataset in parts.items():
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | bytes):
-            raise KSPDError(
-                "DATA is the path of a folder or a table, or a dataset with len() that gives (image, label), "
-                f"not {type(dataset).__name__}."
-            )
-        if split and str(split).lower() not in (known := [*SPLITS, *ROLES_IN_SEARCH]):
-            raise unknown("split", split, known)
-        is_hugging_face = hasattr(dataset, "features") and hasattr(dataset, "cast_column")
-        examples = _of_hugging_face(dataset) if is_hugging_face else _of_any(dataset)
+    for split, dataset in by_split.items():
+        _require_dataset(dataset)
+        if split and str(split).lower() not in known_splits:
+            raise unknown("split", split, known_splits)
+        if hasattr(dataset, "features") and hasattr(dataset, "cast_column"):
+            examples = _hugging_face_examples(dataset)
+        else:
+            examples = _indexed_examples(dataset)
         for image, label in progress(examples, "Reading the dataset", len(dataset)):
-            writer.writerow([_as_file(image, seen), label, split])
+            writer.writerow([_as_file(image, digest_counts), label, split])
     content = text.getvalue().encode(errors="backslashreplace")
-    return _kept(Path("tables", f"{digest_of(content)}.csv"), content)
+    return _cached(Path("tables", f"{digest_of(content)}.csv"), content)

@@ -1,4 +1,4 @@
-"""The benchmarks whose test images are queries and a gallery."""
+"""Reads the benchmarks whose test images are divided into queries and a gallery."""
 
 import re
 from pathlib import Path
@@ -6,33 +6,50 @@ from pathlib import Path
 from .sample import Dataset, Role, Sample, classes_of
 from .walking import listing
 
+# Each benchmark's own names for its subsets, with the split and the role that they stand for.
+_IN_SHOP_STATUSES: dict[str, tuple[str, Role | None]] = {
+    "train": ("train", None),
+    "query": ("test", "query"),
+    "gallery": ("test", "gallery"),
+}
 _MARKET_FOLDERS: dict[str, tuple[str, Role | None]] = {
     "bounding_box_train": ("train", None),
     "query": ("test", "query"),
     "bounding_box_test": ("test", "gallery"),
 }
-_JUNK = "-1"
+_JUNK_PERSON = "-1"
 
 
 def in_shop(root: Path) -> Dataset:
-    """The list is in Eval/ or beside img/, which the official archive puts in Img/."""
-    (table,) = [*root.glob("Eval/list_eval_partition.txt"), *root.glob("list_eval_partition.txt")][:1]
+    """Read In-Shop. Officially the list is in Eval/ and img/ is in Img/, but copies vary."""
+    lists = [*root.glob("Eval/list_eval_partition.txt"), *root.glob("list_eval_partition.txt")]
     images = root / "Img" if (root / "Img/img").is_dir() else root
-    rows = (line.split() for line in table.read_text(encoding="utf-8-sig").splitlines()[2:] if line.strip())
-    parts: dict[str, tuple[str, Role | None]] = {"train": ("train", None)}
-    parts |= {"query": ("test", "query"), "gallery": ("test", "gallery")}
-    samples = [Sample(images / path, item, parts[part][0], role=parts[part][1]) for path, item, part in rows]
+    lines = lists[0].read_text(encoding="utf-8-sig").splitlines()
+    samples = []
+    for line in lines[2:]:  # The first two lines are the number of rows and the header.
+        if not line.strip():
+            continue
+        path, item, status = line.split()
+        split, role = _IN_SHOP_STATUSES[status]
+        samples.append(Sample(images / path, item, split, role=role))
     return Dataset(root, samples, classes_of(samples))
 
 
 def market(root: Path) -> Dataset:
-    """A file's name begins with the person and the camera. Junk is left out, and person 0000 stays as a distractor."""
+    """Read Market-1501, where a file's name begins with the person and the camera.
+
+    Junk images are left out. Those of the person 0000 stay in the gallery, as distractors.
+    """
     samples = []
     for folder, (split, role) in _MARKET_FOLDERS.items():
-        for path in listing(root / folder)[0]:
-            if not (parts := re.match(r"(-?\d+)_c(\d+)", path.name)):
+        for path in listing(root / folder).images:
+            match = re.match(r"(-?\d+)_c(\d+)", path.name)
+            if not match:
                 raise ValueError(f"{path.name} does not begin with a person and a camera")
-            if parts[1] != _JUNK:
-                scene = role and f"{parts[1]} on camera {parts[2]}"
-                samples.append(Sample(path, parts[1], split, meta={"camera": parts[2]}, role=role, scene=scene))
+            person, camera = match.groups()
+            if person == _JUNK_PERSON:
+                continue
+            scene = f"{person} on camera {camera}" if role else None
+            meta = {"camera": camera}
+            samples.append(Sample(path, person, split, meta=meta, role=role, scene=scene))
     return Dataset(root, samples, classes_of(samples))

@@ -1,4 +1,4 @@
-"""Files whose pixels are all there, though something around them is wrong: metadata, or a missing end."""
+"""Repairs PNG and JPEG files that have all their pixels, but damaged metadata or no end marker."""
 
 import io
 import re
@@ -8,59 +8,88 @@ from collections.abc import Iterator
 
 from PIL import Image
 
-_PNG = b"\x89PNG\r\n\x1a\n"
-_OF_PIXELS, _OF_LOOKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT"), (b"eXIf", b"iCCP")
-_JPEG_END, _SCAN, _EXIF, _PROFILE = b"\xff\xd9", 0xDA, 0xE1, 0xE2
-_BETWEEN_SCANS = (0xC4, 0xDA, 0xDB, 0xDD)
-_ADOBE, _COMMENT = 0xEE, 0xFE
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_CHUNK_OVERHEAD = 12  # A chunk's length, type and checksum take four bytes each.
+_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_ORIENTATION_AND_COLOUR_CHUNKS = (b"eXIf", b"iCCP")
+
+_JPEG_START = b"\xff\xd8"
+_JPEG_END = b"\xff\xd9"
+# A JPEG segment begins with a marker: the byte 0xFF, and then one of these.
+_START_OF_SCAN = 0xDA
+_BETWEEN_SCANS = (0xC4, 0xDA, 0xDB, 0xDD)  # Coding tables, the next scan, the restart interval.
+_FIRST_METADATA = 0xE0  # The markers from here on are application data and comments.
+_EXIF = 0xE1
+_COLOUR_PROFILE = 0xE2
+_ADOBE = 0xEE  # This segment says how the channels are coded, so it is always kept.
+# Within a scan, 0xFF may be followed by a zero, a restart marker or padding. None begins a segment.
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _FILLERS = b"\x00" * 4096, b"\xa7\x5b" * 2048
 
 
 def _png_with(content: bytes, kinds: tuple[bytes, ...]) -> bytes:
-    """Only the chunks of these kinds, and an end. Pixels with a wrong checksum end the file, and so fail."""
-    kept, at = [_PNG], len(_PNG)
-    while at + 12 <= len(content):
-        size, kind = struct.unpack_from(">I4s", content, at)
-        chunk, at = content[at : at + size + 12], at + size + 12
-        is_sound = struct.pack(">I", zlib.crc32(chunk[4:-4])) == chunk[-4:]
-        if kind == b"IEND" or (kind in _OF_PIXELS and not is_sound):
+    """Return a PNG file with only the intact chunks of these kinds, and an end marker.
+
+    A pixel chunk with a wrong checksum ends the file early, so that decoding fails.
+    """
+    kept = [_PNG_START]
+    offset = len(_PNG_START)
+    while offset + _CHUNK_OVERHEAD <= len(content):
+        size, kind = struct.unpack_from(">I4s", content, offset)
+        chunk = content[offset : offset + size + _CHUNK_OVERHEAD]
+        offset += size + _CHUNK_OVERHEAD
+        is_intact = struct.pack(">I", zlib.crc32(chunk[4:-4])) == chunk[-4:]
+        if kind == b"IEND" or (kind in _PIXEL_CHUNKS and not is_intact):
             break
-        if kind in kinds and is_sound:
+        if kind in kinds and is_intact:
             kept.append(chunk)
-    return b"".join([*kept, b"\0\0\0\0IEND\xaeB`\x82"])
+    return b"".join([*kept, _PNG_END])
 
 
 def _jpeg_with(content: bytes, metadata: tuple[int, ...]) -> bytes:
-    """Up to the end of the last scan, with only these kinds of metadata."""
-    kept, at, in_scans = [content[:2]], 2, False
-    while marker := _MARKER.search(content, at):
-        start, kind = marker.start(), marker[0][1]
+    """Return a JPEG file up to the end of its last scan, with only these kinds of metadata."""
+    offset = len(_JPEG_START)
+    kept = [content[:offset]]
+    in_scans = False
+    while marker := _MARKER.search(content, offset):
+        start = marker.start()
+        kind = marker.group()[1]
         if in_scans:
-            kept.append(content[at:start])
+            kept.append(content[offset:start])  # The compressed pixels run up to this marker.
             if kind not in _BETWEEN_SCANS:
                 return b"".join(kept)
-        at = start + 2 + int.from_bytes(content[start + 2 : start + 4], "big")
-        if kind in (*metadata, _ADOBE) or not (kind >= 0xE0 or kind == _COMMENT):
-            kept.append(content[start:at])
-        in_scans |= kind == _SCAN
-    return b"".join([*kept, content[at:]])
+        length = int.from_bytes(content[start + 2 : start + 4], "big")
+        offset = start + 2 + length
+        if kind < _FIRST_METADATA or kind == _ADOBE or kind in metadata:
+            kept.append(content[start:offset])
+        if kind == _START_OF_SCAN:
+            in_scans = True
+    return b"".join([*kept, content[offset:]])
 
 
-def _has_all_pixels(jpeg: bytes, most_pixels: int) -> bool:
-    """Where data is missing the decoder takes whatever follows, so two different endings give two pictures."""
+def _has_all_pixels(jpeg: bytes, max_pixels: int) -> bool:
+    """Return whether a JPEG file with no end marker is complete, and within `max_pixels`.
+
+    Where data is missing, the decoder reads whatever follows. So an incomplete file decodes to
+    two different pictures when it is given two different endings.
+    """
     try:
-        first, second = (Image.open(io.BytesIO(jpeg + end + _JPEG_END), formats=["JPEG"]) for end in _FILLERS)
-        return first.width * first.height <= most_pixels and first.tobytes() == second.tobytes()
+        files = (io.BytesIO(jpeg + filler + _JPEG_END) for filler in _FILLERS)
+        first, second = (Image.open(file, formats=["JPEG"]) for file in files)
+        return first.width * first.height <= max_pixels and first.tobytes() == second.tobytes()
     except Exception:
         return False
 
 
-def mended(content: bytes, most_pixels: int) -> Iterator[bytes]:
-    """Files to try in its place: first with its orientation and colours, then with the pixels alone."""
-    if content.startswith(_PNG):
-        yield _png_with(content, _OF_PIXELS + _OF_LOOKS)
-        yield _png_with(content, _OF_PIXELS)
-    elif content.startswith(b"\xff\xd8") and _has_all_pixels(_jpeg_with(content, ()), most_pixels):
-        for metadata in ((_EXIF, _PROFILE), (_EXIF,), ()):
+def mended(content: bytes, max_pixels: int) -> Iterator[bytes]:
+    """Yield repaired versions of a file that failed to decode, for the caller to try in turn.
+
+    The first keeps the orientation and the colour profile, and the last only the pixels.
+    """
+    if content.startswith(_PNG_START):
+        yield _png_with(content, _PIXEL_CHUNKS + _ORIENTATION_AND_COLOUR_CHUNKS)
+        yield _png_with(content, _PIXEL_CHUNKS)
+    elif content.startswith(_JPEG_START) and _has_all_pixels(_jpeg_with(content, ()), max_pixels):
+        for metadata in ((_EXIF, _COLOUR_PROFILE), (_EXIF,), ()):
             yield _jpeg_with(content, metadata) + _JPEG_END

@@ -1,4 +1,4 @@
-"""What every source of DATA is read into."""
+"""Defines `Sample` and `Dataset`, into which every kind of DATA is read."""
 
 import re
 import unicodedata
@@ -9,6 +9,7 @@ from typing import Literal
 
 from .._console import warn
 
+# Each accepted spelling of a split, with its standard name.
 SPLITS = {
     "train": "train",
     "training": "train",
@@ -27,10 +28,13 @@ class Sample:
     """One image, or one box in it.
 
     Attributes:
-        path: Absolute. See `with_box`.
+        path: The absolute path of the file. It may end in a box: see `with_box`.
         split: "train", "val", "test" or None.
-        role: Where DATA says which images search and which are searched.
-        scene: A query does not search the images of its own scene, such as one person on one camera.
+        id: The id that the image gets in an index, if a table sets one.
+        meta: The other columns of its row in a table.
+        role: Whether it is a query, a gallery image or both, if DATA says so.
+        scene: A name shared by images that are too alike to count as matches, such as those of
+            one person on one camera. A query does not search the images of its own scene.
     """
 
     path: Path
@@ -44,14 +48,15 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
-    """DATA, as it was read.
+    """The list of images that was read from DATA.
 
     Attributes:
-        classes: In the official order where there is one, and sorted otherwise.
-        columns: A table's. They include "label" if any gives the labels.
-        kind: For a message, such as "a table".
-        roles: For "path", "label" and so on, the columns that give it.
-        notes: Doubts about this reading, for the user.
+        classes: The labels, in a benchmark's official order if it has one, and sorted otherwise.
+        columns: A table's column names. They include "label" if any column supplies the labels.
+        kind: What DATA was read as, in words for a message, such as "a table".
+        roles: For "path", "label" and so on, the table's columns that supply it.
+        notes: Warnings for the user about how DATA was read.
+        drop_copies: Whether to leave out val and test images that are copies of training images.
     """
 
     root: Path
@@ -68,15 +73,22 @@ class Dataset:
 
 
 def as_label(text: str) -> str | None:
-    """macOS stores `é` as two characters where others store one. Both must name the same class."""
-    storable = text.encode(errors="backslashreplace").decode()  # A folder's name need not be valid UTF-8.
+    """Return the text as a label in normal form, or None if it is blank.
+
+    macOS stores `é` as two characters where other systems store one. Both must name one class.
+    """
+    # A folder's name need not be valid UTF-8.
+    storable = text.encode(errors="backslashreplace").decode()
     return unicodedata.normalize("NFC", storable.strip()) or None
 
 
 def part_in(name: str) -> str | None:
-    """The split or the role in a name such as `labels_train` or `testImages`."""
+    """Return the word for a split or a role in a name such as `labels_train` or `testImages`."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return next((word for word in map(str.lower, words) if word in SPLITS or word in ROLES_IN_SEARCH), None)
+    for word in map(str.lower, words):
+        if word in SPLITS or word in ROLES_IN_SEARCH:
+            return word
+    return None
 
 
 def classes_of(samples: Iterable[Sample]) -> list[str]:
@@ -84,6 +96,7 @@ def classes_of(samples: Iterable[Sample]) -> list[str]:
 
 
 def labelled(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples that have a label, and warn if only some do."""
     kept = [sample for sample in samples if sample.label is not None]
     if kept and len(kept) < len(samples):
         warn(f"Left out {len(samples) - len(kept):,} images that have no label.")

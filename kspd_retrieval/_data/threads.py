@@ -1,4 +1,7 @@
-"""Working ahead in threads. Pillow releases the GIL while it decodes and resizes, and threads start at once."""
+"""Runs a function in background threads, ahead of the code that uses its results.
+
+Threads suit images: they start at once, and Pillow releases the GIL while it decodes and resizes.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +15,12 @@ R = TypeVar("R")
 
 
 def worker_count() -> int:
-    """This process's share of the machine's cores, up to 16."""
+    """Return this process's share of the machine's cores, up to 16."""
     return min(16, share_of_cores())
 
 
 def in_background(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, in order, with one item in progress for each worker."""
+    """Yield `function(item)` for each item in order, with one item in progress in each thread."""
     workers = worker_count()
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[R]] = deque()

@@ -1,9 +1,10 @@
-"""Listing the images in folders, without the clutter that systems leave there."""
+"""Lists the images in folders, and skips the clutter that operating systems leave there."""
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from .._models import CATALOGUE
 from .images import EXTENSIONS
@@ -12,13 +13,19 @@ COPIES = "added-images"  # The folder in which an index keeps its own copies of 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
-def listing(folder: Path) -> tuple[list[Path], list[Path]]:
-    """A folder's images and sub-folders, in an order that is the same on every system."""
+class Listing(NamedTuple):
+    images: list[Path]
+    folders: list[Path]
+
+
+def listing(folder: Path) -> Listing:
+    """Return a folder's images and sub-folders, in an order that is the same on every system."""
     images, folders = [], []
     with os.scandir(folder) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
             if entry.name.startswith(".") or entry.name in _CLUTTER:
                 continue
+            # An index that lies among the photographs must not add its copies to them.
             if entry.name == COPIES and (folder / CATALOGUE).exists():
                 continue
             path = folder / entry.name
@@ -26,22 +33,25 @@ def listing(folder: Path) -> tuple[list[Path], list[Path]]:
                 folders.append(path)
             elif path.suffix.lower() in EXTENSIONS:
                 images.append(path)
-    return images, folders
+    return Listing(images, folders)
 
 
-def walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:  # A link back up the tree.
+def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield every image under `folder`, following links."""
+    resolved = folder.resolve()
+    if resolved in ancestors:  # A link back up the tree would be followed for ever.
         return
     images, folders = listing(folder)
     yield from images
-    for below in folders:
-        yield from walk(below, above | {real})
+    for subfolder in folders:
+        yield from walk(subfolder, ancestors | {resolved})
 
 
 def images_within(folder: Path, depth: int) -> Iterator[Path]:
-    """Up to `depth` folders down, in those that may be read."""
+    """Yield the images up to `depth` folders down. Folders that cannot be read are skipped."""
     with suppress(OSError):
         images, folders = listing(folder)
         yield from images
-        for below in folders if depth else ():
-            yield from images_within(below, depth - 1)
+        if depth > 0:
+            for subfolder in folders:
+                yield from images_within(subfolder, depth - 1)

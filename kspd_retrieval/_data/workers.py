@@ -1,4 +1,7 @@
-"""Working ahead in the processes of torch's DataLoader, which leave the GIL to the thread that drives a GPU."""
+"""Runs a function in the worker processes of torch's DataLoader.
+
+Unlike threads, processes do not compete for the GIL with the thread that drives a GPU.
+"""
 
 import atexit
 import functools
@@ -17,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 T = TypeVar("T")
 R = TypeVar("R")
-RESULTS_AHEAD = 2  # For each worker.
+RESULTS_AHEAD = 2  # How many results each worker prepares before they are asked for.
 _CONTEXT = multiprocessing.get_context("spawn")
 
 
@@ -37,7 +40,7 @@ def _unchanged(result: R) -> R:
 
 @contextmanager
 def _hiding_main() -> Iterator[None]:
-    """A spawned process runs its parent's script again, unless it finds none. Ours need nothing from that script."""
+    """Hide `__main__`, so that a process spawned meanwhile does not run the user's script again."""
     main = sys.modules["__main__"]
     sys.modules["__main__"] = ModuleType("__main__")
     try:
@@ -47,24 +50,37 @@ def _hiding_main() -> Iterator[None]:
 
 
 @functools.cache
-def _exiting() -> Any:
-    """A flag, shared with the workers, that is set as this process exits."""
+def _exit_flag() -> Any:
+    """Return a flag in shared memory, which is set when this process exits."""
     flag = _CONTEXT.RawValue("b", 0)
     atexit.register(setattr, flag, "value", 1)
     return flag
 
 
-def _outlast_sigterm(exiting: Any, worker: int) -> None:
-    """A scheduler signals every process of a job, and the main one needs its workers to reach a checkpoint."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if exiting.value else None)
+def _outlast_sigterm(exit_flag: Any, worker_id: int) -> None:
+    """Make a worker ignore SIGTERM until the main process exits.
+
+    A scheduler signals every process of a job, but the main process needs its workers until it
+    has reached a checkpoint.
+    """
+
+    def on_sigterm(*_: object) -> None:
+        if exit_flag.value:
+            os._exit(0)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
 
 
 class Workers(Generic[T, R]):
-    """Processes that apply a picklable `function`. They start at the first `map`, and end with this object."""
+    """Processes that apply a picklable `function`.
+
+    They start at the first call of `map`, and end when this object is deleted.
+    """
 
     def __init__(self, function: Callable[[T], R], count: int, pin_memory: bool) -> None:
         self._arguments: list[T] = []
-        with warnings.catch_warnings(action="ignore"):  # torch has its own idea of how many are too many.
+        # torch warns if there are more workers than it would choose.
+        with warnings.catch_warnings(action="ignore"):
             self._loader = DataLoader(
                 _Calls(function),
                 batch_size=None,
@@ -72,15 +88,16 @@ class Workers(Generic[T, R]):
                 num_workers=count,
                 collate_fn=_unchanged,
                 pin_memory=pin_memory,
-                worker_init_fn=functools.partial(_outlast_sigterm, _exiting()),
+                worker_init_fn=functools.partial(_outlast_sigterm, _exit_flag()),
                 multiprocessing_context=_CONTEXT,
-                generator=torch.Generator(),  # Or it would draw from the caller's random numbers.
+                # Without a generator of its own, the loader would draw from the global one.
+                generator=torch.Generator(),
                 prefetch_factor=RESULTS_AHEAD,
                 persistent_workers=True,
             )
 
     def map(self, arguments: Sequence[T]) -> Iterator[R]:
-        """In order. Each call ends the one before it."""
+        """Return the results in order. A new call abandons the previous call's iterator."""
         self._arguments[:] = arguments
         with _hiding_main(), warnings.catch_warnings(action="ignore"):
             return iter(self._loader)

@@ -1,4 +1,4 @@
-"""From a table's file to its column names and its rows of text."""
+"""Parses a table's file into column names and rows of text."""
 
 import csv
 import itertools
@@ -12,20 +12,26 @@ from typing import NamedTuple
 
 from ..._errors import KSPDError
 from ..images import EXTENSIONS as IMAGE_EXTENSIONS
-from . import names as usual
+from . import names as usual_names
 
 MAX_ROWS = 20_000_000
 EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl")
-OWN_NAMES = ("path", "label", "split", "id")
-_HEADER_WITHIN = 20
-_SPACES = " "
-_SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})"
-_ENDS_A_NAME = re.compile(rf"{_SUFFIX}(?=$|[\s,;\"])")
+OWN_NAMES = ("path", "label", "split", "id")  # The column names that this library defines.
+_HEADER_WITHIN = 20  # The header is looked for in this many lines, since a title may precede it.
+_SPACES = " "  # As a delimiter, this stands for any run of white space.
+_IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})"
+_END_OF_IMAGE_NAME = re.compile(rf"{_IMAGE_SUFFIX}(?=$|[\s,;\"])")
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Each row has a cell for each of the `names`. With no header, the columns are named "1", "2" and so on."""
+    """A table as text.
+
+    Attributes:
+        names: The columns' names. With no header, they are "1", "2" and so on.
+        rows: The rows below the header, each with one cell for each name.
+        lines: For each row, the number of its last line in the file.
+    """
 
     file: Path
     names: list[str]
@@ -38,11 +44,12 @@ class Cells:
         return (row[position] for row in self.rows)
 
     def place(self, row: int) -> str:
+        """Return the file and the line of a row, for a message."""
         return f"{self.file}, line {self.lines[row]}"
 
 
 class _Header(NamedTuple):
-    last_line: int
+    last_line: int  # Counted from 1. It is 0 for a table with no header.
     delimiter: str
     names: list[str]
 
@@ -56,86 +63,130 @@ def _as_name(cell: str) -> str:
 
 
 def _split_at_spaces(line: str) -> list[str]:
-    """A path that begins the line may have spaces of its own."""
+    """Split a line into words, but keep together an image's path that begins it and has spaces."""
     words = line.split()
-    if not words or names_an_image(words[-1]) or not (end := _ENDS_A_NAME.search(line)):
+    if not words or names_an_image(words[-1]):
         return words
-    return [line[: end.end()].strip(), *line[end.end() :].split()]
+    suffix = _END_OF_IMAGE_NAME.search(line)
+    if not suffix:
+        return words
+    path = line[: suffix.end()].strip()
+    return [path, *line[suffix.end() :].split()]
 
 
-def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the number of its last line."""
+def _split(
+    lines: Iterable[str],
+    delimiter: str,
+    strict: bool = False,
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number of each row's last line, and its cells. A quoted cell may span lines."""
     if delimiter == _SPACES:
         return enumerate(map(_split_at_spaces, lines), 1)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
 
 
-def _find_header(lines: list[str], named: set[str]) -> _Header | None:
-    """The header is the one row whose content is known, so it settles the delimiter without a guess."""
-    found = []
-    first_row = next((number for number, line in enumerate(lines) if _ENDS_A_NAME.search(line)), len(lines))
+def _first_line_with_an_image(lines: list[str]) -> int:
+    for position, line in enumerate(lines):
+        if _END_OF_IMAGE_NAME.search(line):
+            return position
+    return len(lines)
+
+
+def _find_header(lines: list[str], chosen: set[str]) -> _Header | None:
+    """Try each line with each delimiter, and return the one that looks most like a header.
+
+    The header is the only row whose content can be recognised, so it also settles the delimiter.
+    """
+    candidates = []
+    first_data_line = _first_line_with_an_image(lines)
     for start, delimiter in itertools.product(range(len(lines)), ",;\t" + _SPACES):
-        count, cells = next(_split(lines[start:], delimiter))
+        line_count, cells = next(_split(lines[start:], delimiter))
         names = list(map(_as_name, cells))
-        paths = usual.among(names, " ".join(usual.PATH)) + [name for name in names if name in named]
-        if "path" in names or (paths and start < first_row):
-            while not names[-1]:
-                names.pop()
-            known = len(set(names) & {*OWN_NAMES, *named, *paths, *usual.among(names, " ".join(usual.LABEL))})
-            rank = delimiter != _SPACES, "path" in names, known
-            found.append((rank, _Header(start + count, delimiter, names)))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+        path_names = usual_names.in_any_group(names, usual_names.PATH)
+        path_names += [name for name in names if name in chosen]
+        # Among the data, a word such as `image` is more likely a label than a column's name.
+        is_header = "path" in names or (path_names and start < first_data_line)
+        if not is_header:
+            continue
+        while not names[-1]:
+            names.pop()
+        label_names = usual_names.in_any_group(names, usual_names.LABEL)
+        recognised = set(names) & {*OWN_NAMES, *path_names, *label_names}
+        merit = (delimiter != _SPACES, "path" in names, len(recognised))
+        candidates.append((merit, _Header(start + line_count, delimiter, names)))
+    if not candidates:
+        return None
+    _, best = max(candidates, key=lambda candidate: candidate[0])
+    return best
 
 
-def _first_row_as_header(lines: list[str]) -> _Header | None:
-    """For a list that has none. The delimiter is what stands between an image's name and the rest."""
-    line = next((line.strip() for line in lines if line.strip()), "")
+def _numbered_header(lines: list[str]) -> _Header | None:
+    """Make up a header for a list that has none, with the columns named by number.
+
+    The delimiter is the one that separates an image's name from the rest of the first row.
+    """
+    first_row = next(filter(None, map(str.strip, lines)), "")
     for delimiter in "\t,;" + _SPACES:
-        _, cells = next(_split([line], delimiter))
-        if any(map(names_an_image, cells)) and (len(cells) > 1 or delimiter == _SPACES):
-            if names_an_image(line) and delimiter == _SPACES:  # Bare paths, which may have spaces.
-                delimiter, cells = "\t", [line]
+        _, cells = next(_split([first_row], delimiter))
+        if not any(map(names_an_image, cells)):
+            continue
+        if delimiter == _SPACES and names_an_image(first_row):
+            return _Header(0, "\t", ["1"])  # Each line is one path, which may contain spaces.
+        if delimiter == _SPACES or len(cells) > 1:
             return _Header(0, delimiter, [str(number) for number in range(1, len(cells) + 1)])
     return None
 
 
-def _require_sound(cells: list[str], header: _Header, place: str) -> None:
+def _require_well_formed(cells: list[str], header: _Header, place: str) -> None:
+    """Raise if a row has too many cells, or if an unclosed quote made a cell swallow later rows."""
     if any(cells[len(header.names) :]):
-        remedy = f"Name the column, or quote a cell with {header.delimiter!r}."
         if header.delimiter == _SPACES:
-            remedy = "Separate the cells by commas, so that they may hold spaces."
+            remedy = "Separate the cells by commas, so that they may contain spaces."
+        else:
+            remedy = f"Name the extra column, or quote any cell that contains {header.delimiter!r}."
         raise KSPDError(f"{place} has more cells than the header. {remedy}")
+    delimiters_in_a_row = max(1, len(header.names) - 1)
     for name, cell in zip(header.names, cells, strict=False):
         _, _, later_lines = cell.replace("\r", "\n").partition("\n")
-        is_row = (line.count(header.delimiter) >= max(1, len(header.names) - 1) for line in later_lines.splitlines())
-        if any(is_row) and (name in OWN_NAMES or _ENDS_A_NAME.search(later_lines)):
+        counts = (line.count(header.delimiter) for line in later_lines.splitlines())
+        has_rows = later_lines and any(count >= delimiters_in_a_row for count in counts)
+        # Free text, such as a caption, may rightly have several lines with commas in them.
+        if has_rows and (name in OWN_NAMES or _END_OF_IMAGE_NAME.search(later_lines)):
             raise KSPDError(f"{place} ends a cell that holds whole rows. Look for a stray quotation mark above it.")
 
 
-def _read_delimited(table: Path, lines: Iterator[str], named: set[str]) -> Cells:
-    first = list(itertools.islice(lines, _HEADER_WITHIN))
-    if (header := _find_header(first, named) or _first_row_as_header(first)) is None:
+def _read_delimited(table: Path, lines: Iterator[str], chosen: set[str]) -> Cells:
+    first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
+    header = _find_header(first_lines, chosen) or _numbered_header(first_lines)
+    if header is None:
         raise KSPDError(
-            f"{table} has no header with a column for the images in its first {_HEADER_WITHIN} lines. "
-            "Start it with the line `path,label`, or name the column with --column path=NAME."
+            f"{table} has no header with a column for the images in its first {_HEADER_WITHIN} "
+            "lines. Start it with the line `path,label`, or name the column with "
+            "--column path=NAME."
         )
-    names = header.names
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise KSPDError(f"{table} has two columns named {twice[0]!r}. Rename or delete one.")
-    kept = [position for position, name in enumerate(names) if name]
-    cells = Cells(table, [names[position] for position in kept], [], [], has_header=header.last_line > 0)
-    repeated_header = [name.lower() for name in cells.names]  # In tables that were joined.
-    for number, row in _split(itertools.chain(first[header.last_line :], lines), header.delimiter, strict=True):
-        _require_sound(row, header, f"{table}, line {header.last_line + number}")
-        row = [row[position] if position < len(row) else "" for position in kept]
-        if any(row) and not (cells.has_header and [cell.lower() for cell in row] == repeated_header):
+    names = [name for name in header.names if name]  # A column with no name is dropped.
+    positions = [position for position, name in enumerate(header.names) if name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise KSPDError(f"{table} has two columns named {repeated[0]!r}. Rename or delete one.")
+
+    cells = Cells(table, names, rows=[], lines=[], has_header=header.last_line > 0)
+    lowercase_names = [name.lower() for name in names]
+    body = itertools.chain(first_lines[header.last_line :], lines)
+    for line_in_body, row in _split(body, header.delimiter, strict=True):
+        line = header.last_line + line_in_body
+        _require_well_formed(row, header, f"{table}, line {line}")
+        row = [row[position] if position < len(row) else "" for position in positions]
+        # Tables that were concatenated repeat the header.
+        is_header = cells.has_header and [cell.lower() for cell in row] == lowercase_names
+        if any(row) and not is_header:
             cells.rows.append(row)
-            cells.lines.append(header.last_line + number)
+            cells.lines.append(line)
     return cells
 
 
 def _as_cell(value: object) -> str:
+    """Return a JSON value as text. A list of one value stands for that value."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if value is None or value == [] or (isinstance(value, float) and math.isnan(value)):
@@ -144,35 +195,47 @@ def _as_cell(value: object) -> str:
 
 
 def _read_json_lines(table: Path, lines: Iterator[str]) -> Cells:
-    records = {}
+    records = []
+    line_numbers = []
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                records[number] = {_as_name(name): _as_cell(value) for name, value in json.loads(line).items()}
+            fields = json.loads(line).items()
+            records.append({_as_name(name): _as_cell(value) for name, value in fields})
         except (ValueError, AttributeError):
             example = '{"file_name": "a.jpg", "label": "wren"}'
-            raise KSPDError(f"{table}, line {number} is not a JSON object. Each line is one, as {example}.") from None
-    names = list(dict.fromkeys(name for record in records.values() for name in record))
-    return Cells(table, names, [[record.get(name, "") for name in names] for record in records.values()], list(records))
+            raise KSPDError(
+                f"{table}, line {number} is not a JSON object. Each line must be one, such as {example}."
+            ) from None
+        line_numbers.append(number)
+    names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+    rows = [[record.get(name, "") for name in names] for record in records]
+    return Cells(table, names, rows, line_numbers)
 
 
 def _refuse_if_too_long(table: Path) -> None:
+    """Count the lines without parsing them, so that a huge table is refused quickly."""
+    line_count = 0
     with table.open("rb") as stream:
-        lines = itertools.accumulate(block.count(b"\n") for block in iter(lambda: stream.read(2**22), b""))
-        if any(count > MAX_ROWS + _HEADER_WITHIN for count in lines):
-            raise KSPDError(f"{table} has over {MAX_ROWS:,} rows. Split it, and add the parts one at a time.")
+        while block := stream.read(2**22):
+            line_count += block.count(b"\n")
+            if line_count > MAX_ROWS + _HEADER_WITHIN:
+                raise KSPDError(f"{table} has over {MAX_ROWS:,} rows. Split it, and add the parts one at a time.")
 
 
-def read_cells(table: Path, named: Iterable[str]) -> Cells:
-    """`named` are the columns that the user has named, by which the header can be known too."""
+def read_cells(table: Path, chosen: Iterable[str]) -> Cells:
+    """Parse a table. The column names that the user has `chosen` help to find its header."""
     _refuse_if_too_long(table)
     try:
         with table.open(encoding="utf-8", newline="") as stream:
-            lines = (line.removeprefix("\ufeff") for line in stream)  # Joined tables have a byte-order mark each.
+            # Concatenated tables have a byte-order mark each, so any line may begin with one.
+            lines = (line.removeprefix("\ufeff") for line in stream)
             if table.suffix.lower() == ".jsonl":
                 return _read_json_lines(table, lines)
-            return _read_delimited(table, lines, {_as_name(name) for name in named if name and not name.isdigit()})
+            names = {_as_name(name) for name in chosen if name and not name.isdigit()}
+            return _read_delimited(table, lines, names)
     except UnicodeDecodeError:
         raise KSPDError(f'{table} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
     except csv.Error as error:
-        raise KSPDError(f"{table} is not a sound table: {error}. Look for a stray quotation mark.") from None
+        raise KSPDError(f"{table} cannot be parsed as a table: {error}. Look for a stray quotation mark.") from None

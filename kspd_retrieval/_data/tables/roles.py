@@ -1,27 +1,35 @@
-"""Which of a table's columns is the path, which the label, and so on."""
+"""Decides which of a table's columns is the path, which is the label, and so on.
+
+What a column is used for is its role. A column is free while it has no role yet.
+
+A table with a column named `path` is in this library's own form. Such a table is valid without
+labels, and its other columns may be any metadata, so less is guessed about it than about others.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ..._errors import KSPDError, unknown
 from ..sample import ROLES_IN_SEARCH, SPLITS
-from . import names as usual
+from . import names as usual_names
 from .cells import Cells, names_an_image
 
 ROLES = ("path", "label", "split", "id")
-"""Those that a user may give to any column."""
+"""The roles that a user may assign to a column, with --column."""
 _ONE_HOT = {"0": False, "0.0": False, "": False, "1": True, "1.0": True}
 
 
 @dataclass
 class Roles:
-    """The columns' names.
+    """The name of the column that has each role.
 
     Attributes:
-        one_hot: In place of `label`, a column for each class.
-        box: Left, top, right and bottom, or with `box_has_size` left, top, width and height.
-        camera, sequence: See `Sample.scene`.
-        note: What the user should know of this reading.
+        one_hot: One column of 0 and 1 for each class, in place of `label`.
+        box: The columns for left, top, right and bottom. With `box_has_size`, the last two are
+            the width and the height.
+        camera, sequence: The columns that determine `Sample.scene`.
+        note: A warning for the user about these choices.
     """
 
     path: str
@@ -38,135 +46,191 @@ class Roles:
     note: str | None = field(default=None, compare=False)
 
     def in_use(self) -> dict[str, list[str]]:
-        """For each role that has any, its columns."""
-        single = ("path", "label", "split", "id", "is_query", "is_gallery", "camera", "sequence")
-        columns = {role: [name] for role in single if (name := getattr(self, role))}
-        several = {"label": list(self.one_hot), "box": list(self.box)}
-        return columns | {role: names for role, names in several.items() if names}
+        """Map each role that has any columns to their names."""
+        columns = {}
+        for role in (*ROLES, "is_query", "is_gallery", "camera", "sequence"):
+            if name := getattr(self, role):
+                columns[role] = [name]
+        if self.one_hot:
+            columns["label"] = list(self.one_hot)
+        if self.box:
+            columns["box"] = list(self.box)
+        return columns
 
 
-def _question(cells: Cells, role: str, names: Sequence[str]) -> str:
+def _ask_to_choose(cells: Cells, role: str, names: Sequence[str]) -> str:
+    columns = " or ".join(map(repr, names))
     options = " or ".join(f"--column {role}={name}" for name in names)
-    return f"In {cells.file} the {role} could be the column {' or '.join(map(repr, names))}. Choose with {options}."
-
-
-def _first_group(names: list[str], groups: Sequence[str]) -> list[str]:
-    return next(filter(None, (usual.among(names, group) for group in groups)), [])
+    return f"In {cells.file} the {role} could be the column {columns}. Choose with {options}."
 
 
 def _path_column(cells: Cells, free: list[str]) -> str:
     if "path" in free:
         return "path"
-    first = dict(zip(cells.names, cells.rows[0], strict=True)) if cells.rows else {}
-    of_images = [name for name in free if names_an_image(first.get(name, ""))]
-    found = _first_group(of_images, usual.PATH) or of_images or _first_group(free, usual.PATH)
+    first_row = dict(zip(cells.names, cells.rows[0], strict=True))
+    with_image_names = [name for name in free if names_an_image(first_row[name])]
+    if with_image_names:
+        found = usual_names.in_first_group(with_image_names, usual_names.PATH) or with_image_names
+    else:
+        found = usual_names.in_first_group(free, usual_names.PATH)
     if not found:
         raise KSPDError(f"{cells.file} has no column for the images. Name it with --column path=NAME.")
     if len(found) > 1:
-        raise KSPDError(_question(cells, "path", found))
+        raise KSPDError(_ask_to_choose(cells, "path", found))
     return found[0]
 
 
 def _split_column(cells: Cells, free: list[str]) -> str | None:
-    """One with another name than `split` counts only if it holds nothing else."""
+    """Return the column `split`, or else a likely one that contains only the names of splits."""
     if "split" in free:
         return "split"
-    for name in usual.among(free, " ".join(usual.SPLIT)) if cells.has_header else free:
-        if {cell.lower() for cell in cells.column(name)} <= {*SPLITS, *ROLES_IN_SEARCH}:
+    candidates = usual_names.in_any_group(free, usual_names.SPLIT) if cells.has_header else free
+    for name in candidates:
+        values = {cell.lower() for cell in cells.column(name)}
+        if values <= {*SPLITS, *ROLES_IN_SEARCH}:
             return name
     return None
 
 
 def _box_columns(free: list[str]) -> tuple[list[str], bool]:
-    for group in (*usual.CORNERS, *usual.CORNER_AND_SIZE):
-        if all(found := [usual.among(free, name) for name in group.split()]):
-            return [names[0] for names in found], group in usual.CORNER_AND_SIZE
+    """Return the four columns of a box, if any, and whether the last two are its size."""
+    for group in (*usual_names.CORNERS, *usual_names.CORNER_AND_SIZE):
+        found = [usual_names.among(free, name) for name in group.split()]
+        if all(found):
+            return [names[0] for names in found], group in usual_names.CORNER_AND_SIZE
     return [], False
 
 
 def _is_flag(cells: Cells, name: str) -> bool:
+    """Return whether a column contains only zeros, ones and empty cells."""
     return all(cell in _ONE_HOT for cell in cells.column(name))
 
 
-def _repeats(cells: Cells, name: str) -> bool:
-    """As labels do, and captions, links and sizes do not."""
+def _repeats_like_labels(cells: Cells, name: str) -> bool:
+    """Return whether a column's values repeat, as labels do and captions or links do not."""
     values = set(cells.column(name))
-    return 4 * len(values) <= 3 * len(cells.rows) and not any(value.startswith(("{", "[")) for value in values)
+    repeats = 4 * len(values) <= 3 * len(cells.rows)
+    return repeats and not any(value.startswith(("{", "[")) for value in values)
 
 
 def _one_hot_columns(cells: Cells, free: list[str], is_own_form: bool) -> list[str]:
-    """Beside a column `path` they may be any flags. There it takes three in use, and exactly one in every row."""
+    """Return the columns that encode the label as one flag for each class, if there are such.
+
+    In our own form, flags may be any metadata. There they count as classes only if at least three
+    of them are ever set, and exactly one is set in every row.
+    """
     flags = [name for name in free if _is_flag(cells, name)]
-    used = [name for name in flags if any(map(_ONE_HOT.__getitem__, cells.column(name)))]
-    if len(flags) < 2 or (is_own_form and len(used) < 3):
+    is_set = _ONE_HOT.__getitem__
+    ever_set = [name for name in flags if any(map(is_set, cells.column(name)))]
+    if len(flags) < 2 or (is_own_form and len(ever_set) < 3):
         return []
-    counts = [sum(map(_ONE_HOT.__getitem__, row)) for row in zip(*map(cells.column, flags), strict=True)]
+    rows = zip(*map(cells.column, flags), strict=True)
+    set_in_row = [sum(map(is_set, row)) for row in rows]
     if is_own_form or flags != free:
-        return flags if set(counts) == {1} else []
-    if max(counts, default=0) > 1:
+        return flags if set(set_in_row) == {1} else []
+    # The table has nothing but flags, so they are its classes. A row with none set is unlabelled.
+    most_set = max(set_in_row)
+    if most_set > 1:
+        place = cells.place(set_in_row.index(most_set))
         raise KSPDError(
-            f"{cells.place(counts.index(max(counts)))} marks several classes, and an image has one label. "
+            f"{place} marks several classes, but an image can have only one label. "
             "Mark one in each row, or use a single column with --column label=NAME."
         )
     return flags
 
 
 def one_hot_label(values: Mapping[str, str], columns: Sequence[str]) -> str:
-    """Roboflow has a class of its own for images with none."""
-    return next((name for name in columns if _ONE_HOT[values[name]] and name != "Unlabeled"), "")
+    """Return the name of the column that is set in a row, or "" if none is."""
+    for name in columns:
+        # Roboflow marks the images that have no class in a column named "Unlabeled".
+        if _ONE_HOT[values[name]] and name != "Unlabeled":
+            return name
+    return ""
 
 
 def _find_label(cells: Cells, roles: Roles, free: list[str]) -> None:
-    is_own_form = "path" in cells.names  # Such a table is sound with no label, so doubt only gets a note.
-    found = _first_group(free, usual.LABEL)
-    if not (found or is_own_form):
-        found = _first_group(free, usual.LABEL_IF_NO_OTHER)
-    if not found or (found != ["label"] and not is_own_form and all(_is_flag(cells, name) for name in free)):
-        roles.one_hot = _one_hot_columns(cells, free, is_own_form)  # A class may be called `target`.
+    """Set `roles.label` or `roles.one_hot`, or say in `roles.note` why there is no label."""
+    is_own_form = "path" in cells.names
+    found = usual_names.in_first_group(free, usual_names.LABEL)
+    if not found and not is_own_form:
+        found = usual_names.in_first_group(free, usual_names.LABEL_IF_NO_OTHER)
+
+    # In a table of nothing but flags, a name such as `target` may be just one of the classes.
+    may_be_a_class = found != ["label"] and not is_own_form
+    if not found or (may_be_a_class and all(_is_flag(cells, name) for name in free)):
+        roles.one_hot = _one_hot_columns(cells, free, is_own_form)
     if roles.one_hot:
         return
-    if not found and not is_own_form and (not cells.has_header or (len(free) == 1 and _repeats(cells, free[0]))):
-        found = free
+
+    if not found and not is_own_form:
+        # No name is recognised, so the label can only be whatever column is left.
+        is_one_left = len(free) == 1
+        if not cells.has_header or (is_one_left and _repeats_like_labels(cells, free[0])):
+            found = free
+
     if len(found) == 1:
         roles.label = found[0]
-    elif found and not is_own_form:
-        raise KSPDError(_question(cells, "label", found))
     elif found:
-        roles.note = f"{_question(cells, 'label', found)} Until then its images are unlabelled."
+        question = _ask_to_choose(cells, "label", found)
+        if not is_own_form:
+            raise KSPDError(question)
+        roles.note = f"{question} Until then its images are unlabelled."
     elif set(free) - {"id"}:
         roles.note = (
             f"{cells.file} has no `label` column, so its images are unlabelled. Name one with --column label=NAME."
         )
 
 
-def _is_id(cells: Cells) -> bool:
+def _id_column_is_usable(cells: Cells) -> bool:
+    """Outside our own form, a column `id` supplies the ids only if they are complete and unique."""
+    if "path" in cells.names:
+        return True
     ids = list(cells.column("id"))
-    return "path" in cells.names or (all(ids) and len(set(ids)) == len(ids))
+    return all(ids) and len(set(ids)) == len(ids)
+
+
+def _column_named(cells: Cells, name: str) -> str:
+    """Return the table's own spelling of a column name that the user typed."""
+    if name in cells.names:
+        return name
+    for column in cells.names:
+        if usual_names.plain(column) == usual_names.plain(name):
+            return column
+    raise unknown(f"column of {cells.file}:", name, cells.names)
 
 
 def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
-    """`chosen` has the user's choices. An empty one says that no column has that role."""
-    given: dict[str, str | None] = {}
-    for role, name in chosen.items():
-        matches = [name] if name in cells.names else [n for n in cells.names if usual.plain(n) == usual.plain(name)]
-        if name and not matches:
-            raise unknown(f"column of {cells.file}:", name, cells.names)
-        given[role] = matches[0] if name else None
+    """Assign roles to the columns of a table that has at least one row.
 
-    def free(roles: Roles | None = None) -> list[str]:
-        used = {*given.values(), *(name for names in (roles.in_use() if roles else {}).values() for name in names)}
-        return [name for name in cells.names if name not in used]
+    Args:
+        chosen: The column that the user chose for each role, if any. An empty name means that no
+            column has that role.
+    """
+    given = {role: _column_named(cells, name) if name else None for role, name in chosen.items()}
+    not_given = [name for name in cells.names if name not in given.values()]
+    path = given.get("path") or _path_column(cells, not_given)
+    roles = Roles(path, label=given.get("label"), id=given.get("id"))
 
-    roles = Roles(given.get("path") or _path_column(cells, free()), given.get("label"), id=given.get("id"))
-    roles.split = given["split"] if "split" in given else _split_column(cells, free(roles))
-    roles.box, roles.box_has_size = _box_columns(free(roles))
-    queries, gallery = usual.among(free(roles), "is_query"), usual.among(free(roles), "is_gallery")
-    if queries and gallery:
-        roles.is_query, roles.is_gallery = queries[0], gallery[0]
-    roles.camera = next(iter(_first_group(free(roles), usual.CAMERA)), None)
-    roles.sequence = next(iter(usual.among(free(roles), "sequence")), None)
+    def free() -> list[str]:
+        used = set(chain.from_iterable(roles.in_use().values()))
+        return [name for name in not_given if name not in used]
+
+    if "split" in given:
+        roles.split = given["split"]
+    else:
+        roles.split = _split_column(cells, free())
+    roles.box, roles.box_has_size = _box_columns(free())
+    is_query = usual_names.among(free(), "is_query")
+    is_gallery = usual_names.among(free(), "is_gallery")
+    if is_query and is_gallery:
+        roles.is_query = is_query[0]
+        roles.is_gallery = is_gallery[0]
+    if cameras := usual_names.in_first_group(free(), usual_names.CAMERA):
+        roles.camera = cameras[0]
+    if sequences := usual_names.among(free(), "sequence"):
+        roles.sequence = sequences[0]
     if "label" not in given:
-        _find_label(cells, roles, free(roles))
-    if "id" not in given and "id" in free(roles) and _is_id(cells):
+        _find_label(cells, roles, free())
+    if "id" not in given and "id" in free() and _id_column_is_usable(cells):
         roles.id = "id"
     return roles
