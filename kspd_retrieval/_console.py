@@ -1,4 +1,4 @@
-"""Progress and warnings: on stderr, and from the main process only."""
+"""Prints progress and warnings on stderr. In a distributed job, only the main process prints."""
 
 import functools
 import logging
@@ -29,22 +29,27 @@ def warn(message: str) -> None:
 
 @functools.lru_cache(10_000)
 def warn_once(message: str) -> None:
-    """For what comes up again in every epoch."""
+    """Warn unless the same message was given before, as it would be in every epoch."""
     warn(message)
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    """A bar for work that takes over a second, drawn only on a terminal."""
-    return tqdm(items, description, total, leave=False, delay=1, disable=None if is_main() else True)
+    """Iterate with a progress bar. It appears after one second, and only on a terminal."""
+    disable = None if is_main() else True  # With None, tqdm checks for a terminal.
+    return tqdm(items, description, total, leave=False, delay=1, disable=disable)
 
 
 def some(names: Sequence[object], most: int = 5) -> str:
-    """The first few of many names, for a message."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + rest
+    """Return the first few of many names for a message, such as "a, b and 3 more"."""
+    text = ", ".join(map(str, names[:most]))
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text
 
 
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

@@ -1,7 +1,6 @@
-"""Writing files and folders so that they are either whole or absent."""
+"""Names and identifies files, and writes files and folders so that they are whole or absent."""
 
 import hashlib
-import io
 import os
 import re
 import shutil
@@ -15,9 +14,10 @@ from pathlib import Path
 from ._errors import KSPDError
 
 StrPath = str | os.PathLike[str]
-PARTIAL = ".partial"
-# A part of a photograph goes by its file's path with this ending, the W3C's media fragment. So it has an identity
-# of its own wherever images are told apart by path.
+PARTIAL = ".partial"  # The suffix of a file or a folder that is still being written.
+_DIGEST_LENGTH = 32
+# A box in a photograph is named by the file's path with an ending such as `#xywh=10,20,30,40`,
+# which is the W3C's media fragment. So each box is an image of its own wherever paths are compared.
 BOX_MARK = "#xywh="
 _BOX = re.compile(rf"{BOX_MARK}(\d+),(\d+),(\d+),(\d+)$")
 
@@ -26,6 +26,7 @@ PixelBox = tuple[int, int, int, int]
 
 
 def with_box(file: Path, box: PixelBox | None) -> Path:
+    """Return the path that names this box of a file. `box_of` and `file_of` take it apart."""
     if box is None:
         return file
     left, top, right, bottom = box
@@ -33,26 +34,30 @@ def with_box(file: Path, box: PixelBox | None) -> Path:
 
 
 def box_of(path: StrPath) -> PixelBox | None:
-    if not (found := _BOX.search(os.fspath(path))):
+    found = _BOX.search(os.fspath(path))
+    if not found:
         return None
     left, top, width, height = map(int, found.groups())
     return left, top, left + width, top + height
 
 
 def file_of(path: StrPath) -> Path:
-    """The path without any box."""
+    """Return the path without any box."""
     return Path(_BOX.sub("", os.fspath(path)))
 
 
 def absolute(path: StrPath) -> Path:
-    """Absolute and without `..`, but with links kept, so that paths read as the user knows them."""
+    """Return the path absolute and without `..`. Links stay, so that the user recognises it."""
     if not isinstance(path, str | os.PathLike):
-        raise KSPDError(f"A path is a str or a pathlib.Path, not {path!r:.80}.")
+        raise KSPDError(f"A path must be a str or a pathlib.Path, not {path!r:.80}.")
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
 def stamp_of(path: Path) -> str | None:
-    """Changes whenever the file does, and also when it is copied."""
+    """Return a file's size and modification time as text, or None if it cannot be found.
+
+    This is a cheap sign that a file has changed. A copy usually has another stamp too.
+    """
     try:
         status = file_of(path).stat()
     except OSError:
@@ -61,28 +66,37 @@ def stamp_of(path: Path) -> str | None:
 
 
 def digest_of(file: Path | bytes) -> str | None:
-    """The same for files with the same bytes, and the same box."""
+    """Return a hash of a file's bytes and of its box, or None if the file cannot be read."""
+    if isinstance(file, bytes):
+        return hashlib.sha256(file).hexdigest()[:_DIGEST_LENGTH]
     try:
-        with io.BytesIO(file) if isinstance(file, bytes) else file_of(file).open("rb") as stream:
+        with file_of(file).open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256")
     except OSError:
         return None
-    if not isinstance(file, bytes) and (box := box_of(file)):
+    if box := box_of(file):
         digest.update(repr(box).encode())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:_DIGEST_LENGTH]
 
 
 def unicode_forms(text: str) -> list[str]:
-    """The text, and its other spellings: macOS stores `é` as two characters where other systems store one."""
-    return list(dict.fromkeys([text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]))
+    """Return the text and its other spellings in Unicode.
+
+    macOS stores `é` as two characters where other systems store one.
+    """
+    forms = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+    return list(dict.fromkeys(forms))
 
 
 def as_on_disk(path: Path) -> Path:
-    """The path with each part in the spelling of `unicode_forms` that exists, if one does."""
+    """Return the path with each name in whichever of its `unicode_forms` exists, if any does."""
     if str(path).isascii() or os.path.lexists(path) or path.parent == path:
         return path
     parent = as_on_disk(path.parent)
-    return next(filter(os.path.lexists, (parent / name for name in unicode_forms(path.name))), parent / path.name)
+    for name in unicode_forms(path.name):
+        if os.path.lexists(parent / name):
+            return parent / name
+    return parent / path.name
 
 
 def checksum(file: Path) -> int:
@@ -93,26 +107,43 @@ def checksum(file: Path) -> int:
     return value
 
 
+def _write_ahead_log(database: Path) -> Path:
+    return database.with_name(f"{database.name}-wal")
+
+
 def unguarded_state(file: Path) -> object:
-    """Changes when someone writes to an SQLite file that this process can only read, and so cannot lock."""
-    return None if os.access(file.parent, os.W_OK) else (stamp_of(file), stamp_of(file.with_name(f"{file.name}-wal")))
+    """Return a value that changes when someone writes to an SQLite file that we cannot lock.
+
+    A process cannot lock a database in a folder that it may only read. It compares this value
+    before and after reading instead. Where locks work, the value is always None.
+    """
+    if os.access(file.parent, os.W_OK):
+        return None
+    return stamp_of(file), stamp_of(_write_ahead_log(file))
 
 
 def sqlite_uri(file: Path) -> str:
-    """A reader of a write-ahead log creates files beside it, unless it is told that nothing can write there."""
-    read_only = not os.access(file.parent, os.W_OK) and not file.with_name(f"{file.name}-wal").exists()
-    return file.absolute().as_uri() + ("?immutable=1" if read_only else "")
+    """Return the URI with which to open an SQLite file, even in a read-only folder."""
+    uri = file.absolute().as_uri()
+    # Even a reader creates files beside the database, unless it is told that this never changes.
+    if not os.access(file.parent, os.W_OK) and not _write_ahead_log(file).exists():
+        return f"{uri}?immutable=1"
+    return uri
 
 
 def shipped(folder: str) -> dict[str, Path]:
-    """The TOML files of `recipes` or `indexes`, by name. A wheel holds them inside the package."""
+    """Return the TOML files that come with the library in `recipes` or `indexes`, by name."""
     package = Path(__file__).parent
+    # A wheel has the folder inside the package, and a checkout has it beside the package.
     root = package / folder if (package / folder).is_dir() else package.parent / folder
     return {path.stem: path for path in sorted(root.glob("*.toml"))}
 
 
 def require_unused(path: Path, remedy: str = "") -> None:
-    """Refuse an output that would overwrite something, or that cannot be made."""
+    """Raise if an output folder would overwrite something, or cannot be created.
+
+    `remedy` continues the message's last sentence, as in ", or add --resume".
+    """
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise KSPDError(f"{path} is already in use, and nothing was changed. Choose another name{remedy}.")
     require_writable(path)
@@ -131,7 +162,9 @@ def require_writable(path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+    """Force a file, or every file in a folder, onto the disk."""
+    files = [path] if path.is_file() else filter(Path.is_file, path.rglob("*"))
+    for file in files:
         with file.open("rb+") as stream:
             os.fsync(stream.fileno())
 
@@ -145,7 +178,10 @@ def delete(path: Path) -> None:
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
-    """A path at which to write a file or a folder. It becomes `target` if the block succeeds."""
+    """Yield a temporary path at which to write a file or a folder.
+
+    It is renamed to `target` if the block succeeds, and deleted otherwise.
+    """
     target = absolute(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
@@ -153,7 +189,8 @@ def atomically(target: Path) -> Iterator[Path]:
         yield partial
         _flush(partial)
         if partial.is_dir() and target.is_dir():
-            target.rmdir()  # Only an empty folder gives way; Windows will not rename over it.
+            # Windows will not rename over a folder. This fails unless the folder is empty.
+            target.rmdir()
         partial.replace(target)
     finally:
         delete(partial)

@@ -1,4 +1,7 @@
-"""Exact neighbours, retrieval metrics and re-ranking. Only this package and `_index` import FAISS."""
+"""Exact nearest neighbours, retrieval metrics, re-ranking, and the audit's statistics.
+
+Only this package and `_index` import FAISS.
+"""
 
 from .evaluation import Evaluation, measure
 from .explanation import Explanation, explain

@@ -1,4 +1,4 @@
-"""Measuring a model on labelled images."""
+"""Measures a model on labelled images: embeds them, ranks the gallery, and computes metrics."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,8 +23,9 @@ class Evaluation:
     """The metrics, and what they were computed from.
 
     Attributes:
+        queries, gallery: The images that could be read, in the order of their vectors' rows.
         matches, outcomes: See `Ranking`.
-        predicted: The classifier's choice for each query.
+        predicted: The classifier's class for each query, or None if it knows none of their classes.
     """
 
     metrics: dict[str, float]
@@ -39,7 +40,14 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Embedded:
-    """The images that could be read, with a row of `vectors` and `choices` for each. `maps` is the main process's."""
+    """The model's outputs for the images that could be read.
+
+    Attributes:
+        rows: Each image's row in `vectors` and `choices`.
+        vectors: The embeddings, of shape (images, dim).
+        choices: The number of the class that the classifier predicts, of shape (images,).
+        maps: The feature maps, if they were asked for. Only the main process keeps them.
+    """
 
     rows: dict[View, int]
     vectors: np.ndarray
@@ -47,75 +55,105 @@ class Embedded:
     maps: Cache
 
     def among(self, samples: Sequence[Sample]) -> tuple[list[Sample], np.ndarray]:
-        """Those of the samples that were read, and their rows."""
+        """Return those of the samples that could be read, and their rows."""
         read = [sample for sample in samples if View(sample.path) in self.rows]
         return read, np.array([self.rows[View(sample.path)] for sample in read], int)
 
     def joined_by(self, stored: Mapping[Path, np.ndarray]) -> "Embedded":
-        """With those of the stored images that it lacks."""
+        """Return a copy that also has these stored embeddings. They get no choices and no maps."""
         paths = [path for path in stored if View(path) not in self.rows]
-        rows = self.rows | {View(path): row for row, path in enumerate(paths, len(self.rows))}
-        return Embedded(rows, np.vstack([self.vectors, *(stored[path] for path in paths)]), self.choices, self.maps)
+        new_rows = {View(path): row for row, path in enumerate(paths, len(self.rows))}
+        vectors = np.vstack([self.vectors, *(stored[path] for path in paths)])
+        return Embedded(self.rows | new_rows, vectors, self.choices, self.maps)
 
     def vectors_at(self, rows: np.ndarray) -> np.ndarray:
-        """Without a copy where the rows follow each other, as they usually do."""
+        """Return the vectors at these rows. Consecutive rows, the usual case, are not copied."""
         if len(rows) and (np.diff(rows) == 1).all():
             return self.vectors[rows[0] : rows[-1] + 1]
         return self.vectors[rows]
 
 
 def embed_once(runner: Runner, samples: Sequence[Sample], with_maps: bool) -> Embedded:
-    """A file that is listed twice is embedded once."""
+    """Embed each distinct image. One that cannot be read is left out, with a warning."""
     views = list(dict.fromkeys(View(sample.path) for sample in samples))
+    rows: dict[View, int] = {}
     vectors = np.empty((len(views), runner.model.embedding_size), np.float32)
-    choices, rows, maps = np.zeros(len(views), int), dict[View, int](), Cache(Processes.single("cpu"))
-    kept = runner.encoder.maps if with_maps else ()
-    outputs: list[Name] = ["embedding", "predicted", *kept]
+    choices = np.zeros(len(views), int)
+    maps = Cache(Processes.single("cpu"))
+    map_names = runner.encoder.maps if with_maps else ()
+    outputs: list[Name] = ["embedding", "predicted", *map_names]
     for batch in runner.run_to_cpu(views, outputs, "Embedding"):
         for problem in batch.problems:
             warn(f"Left out an image. {problem}")
         read = [views[position] for position in batch.positions]
-        place = slice(len(rows), len(rows) + len(read))
-        vectors[place] = batch.tensors["embedding"].numpy()
-        choices[place] = batch.tensors["predicted"].numpy()
+        new_rows = slice(len(rows), len(rows) + len(read))
+        vectors[new_rows] = batch.tensors["embedding"].numpy()
+        choices[new_rows] = batch.tensors["predicted"].numpy()
         rows |= {view: row for row, view in enumerate(read, len(rows))}
         if with_maps and read and runner.processes.is_main:
-            maps.put(read, Batch({name: batch.tensors[name] for name in kept}, []))
+            maps.put(read, Batch({name: batch.tensors[name] for name in map_names}, []))
     if not np.isfinite(vectors[: len(rows)]).all():
-        raise KSPDError("The model gives embeddings that are not finite. Train it again, at a lower learning rate.")
+        raise KSPDError("The model returns embeddings that are not finite. Train it again, at a lower learning rate.")
     return Embedded(rows, vectors[: len(rows)], choices[: len(rows)], maps)
 
 
-def reordering(name: str, embedded: Embedded, asked: np.ndarray, held: np.ndarray) -> Reorder:
-    """The re-ranker `name`, for queries and a gallery at the rows `asked` and `held`."""
-    views, vectors = list(embedded.rows), embedded.vectors
+def reordering(
+    name: str,
+    embedded: Embedded,
+    query_rows: np.ndarray,
+    gallery_rows: np.ndarray,
+) -> Reorder:
+    """Return the re-ranker `name`, for the queries and the gallery at these rows of `embedded`."""
+    views = list(embedded.rows)
 
     def by_vectors(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
-        parts = [slice(start, start + _QUERIES_AT_ONCE) for start in range(0, len(queries), _QUERIES_AT_ONCE)]
-        scores = [rerank.BY_VECTORS[name](vectors[asked[queries[p]]], vectors[held[neighbours[p]]]) for p in parts]
+        scores = []
+        for start in range(0, len(queries), _QUERIES_AT_ONCE):
+            block = slice(start, start + _QUERIES_AT_ONCE)
+            query_vectors = embedded.vectors[query_rows[queries[block]]]
+            candidates = embedded.vectors[gallery_rows[neighbours[block]]]
+            scores.append(rerank.BY_VECTORS[name](query_vectors, candidates))
         return np.argsort(-np.concatenate(scores), axis=1, kind="stable")
 
-    def by_images(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+    def by_maps(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
         scores = np.empty_like(cosines)
         # One query at a time: comparing its map with its candidates' is already a large batch.
         for i in progress(range(len(queries)), "Re-ranking"):
-            rows = [asked[queries[i]], *held[neighbours[i]]]
-            found = embedded.maps.get([views[row] for row in rows]).tensors
-            scores[i] = rerank.by_local_descriptors(name, found, cosines[i])
+            rows = [query_rows[queries[i]], *gallery_rows[neighbours[i]]]
+            maps = embedded.maps.get([views[row] for row in rows]).tensors
+            scores[i] = rerank.by_local_descriptors(name, maps, cosines[i])
         return np.argsort(-scores, axis=1, kind="stable")
 
-    return Reorder(rerank.depth_of(name), by_images if rerank.is_local(name) else by_vectors)
+    return Reorder(rerank.depth_of(name), by_maps if rerank.is_local(name) else by_vectors)
 
 
-def _named_rightly(queries: Sequence[Sample], predicted: Sequence[str], known: set[str]) -> dict[str, np.ndarray]:
-    """The outcomes of top-1, if any query is of a known class."""
+def _top1_outcomes(
+    queries: Sequence[Sample],
+    predicted: Sequence[str],
+    known: set[str],
+) -> dict[str, np.ndarray]:
+    """Return, under "top1", whether each query was classified correctly.
+
+    A query whose class is not `known` gets NaN. If that is true of all, the result is empty.
+    """
     counted = np.array([query.label in known for query in queries], bool)
     if not counted.any():
         return {}
     if not counted.all():
-        warn(f"top1 leaves out {(~counted).sum():,} images of classes that the model does not know.")
-    right = [name == query.label for name, query in zip(predicted, queries, strict=True)]
-    return {"top1": np.where(counted, right, np.nan)}
+        left_out = (~counted).sum()
+        warn(f"top1 leaves out {left_out:,} images of classes that the model does not know.")
+    correct = [name == query.label for name, query in zip(predicted, queries, strict=True)]
+    return {"top1": np.where(counted, correct, np.nan)}
+
+
+def _warn_of_uncounted(queries: Sequence[Sample], ranking: Ranking) -> None:
+    uncounted = np.flatnonzero(ranking.matches[:, 0] < 0).tolist()
+    if uncounted:
+        labels = sorted({queries[i].label or "" for i in uncounted})
+        warn(
+            f"Recall leaves out {len(uncounted):,} queries, "
+            f"since the gallery has no other image of their classes: {some(labels)}."
+        )
 
 
 def measure(
@@ -125,42 +163,62 @@ def measure(
     reranker: str | None = None,
     stored: Mapping[Path, np.ndarray] | None = None,
 ) -> Evaluation:
-    """Embed each image once, and rank the gallery for each query. `skipped` counts the unreadable images.
+    """Embed each image once, and rank the gallery for each query.
 
-    `stored` has the gallery's vectors, where they are at hand.
+    The metrics are those of `rank`, `top1` if the classifier knows some of the queries' classes,
+    and `skipped`, the number of images that could not be read.
+
+    Args:
+        reranker: The name of a re-ranker to apply to each query's first matches.
+        stored: The gallery's embeddings by path, if an index already has them.
     """
     rerank.require_reranker(reranker)
     classes = runner.model.classes or []
     known = set(classes)
     classifies = any(sample.label in known for sample in queries)
     if not classifies:
-        require_positives(queries, gallery)
+        require_positives(queries, gallery)  # Fail before the slow part if there is no metric.
+
     samples = [*queries, *gallery]
-    if stored and not rerank.is_local(reranker):
+    needs_maps = rerank.is_local(reranker)
+    if stored and not needs_maps:
         embedded = embed_once(runner, queries, with_maps=False).joined_by(stored)
     else:
-        embedded = embed_once(runner, samples, with_maps=rerank.is_local(reranker))
-    (queries, asked), (gallery, held) = embedded.among(queries), embedded.among(gallery)
-    query_vectors, gallery_vectors = embedded.vectors_at(asked), embedded.vectors_at(held)
-    predicted = [classes[choice] for choice in embedded.choices[asked]] if classifies else None
-    named = _named_rightly(queries, predicted, known) if predicted else {}
-    top1 = {name: float(np.nanmean(right)) for name, right in named.items()}
+        embedded = embed_once(runner, samples, with_maps=needs_maps)
+    queries, query_rows = embedded.among(queries)
+    gallery, gallery_rows = embedded.among(gallery)
+    query_vectors = embedded.vectors_at(query_rows)
+    gallery_vectors = embedded.vectors_at(gallery_rows)
+
+    predicted = None
+    top1_outcomes = {}
+    if classifies:
+        predicted = [classes[choice] for choice in embedded.choices[query_rows]]
+        top1_outcomes = _top1_outcomes(queries, predicted, known)
+    top1 = {name: float(np.nanmean(correct)) for name, correct in top1_outcomes.items()}
 
     def ranked() -> Ranking:
-        reorder = reordering(reranker, embedded, asked, held) if reranker else None
+        reorder = reordering(reranker, embedded, query_rows, gallery_rows) if reranker else None
+        device = runner.processes.device
         try:
-            ranking = rank(queries, query_vectors, gallery, gallery_vectors, reorder, runner.processes.device)
+            ranking = rank(queries, query_vectors, gallery, gallery_vectors, reorder, device)
         except KSPDError as error:
             if not top1:
                 raise
-            warn(str(error))
+            warn(str(error))  # There is still top-1 to report.
             return Ranking({}, np.full((len(queries), KEPT_MATCHES), -1), {})
-        if alone := [queries[i].label or "" for i in np.flatnonzero(ranking.matches[:, 0] < 0)]:
-            names = some(sorted(set(alone)))
-            warn(f"Recall leaves out {len(alone):,} queries, since the gallery has no other image of: {names}.")
+        _warn_of_uncounted(queries, ranking)
         return ranking
 
     ranking = runner.processes.from_main(ranked)
-    metrics = top1 | ranking.metrics | {"skipped": len({sample.path for sample in samples}) - len(embedded.rows)}
-    outcomes = named | ranking.outcomes
-    return Evaluation(metrics, queries, query_vectors, gallery, gallery_vectors, ranking.matches, predicted, outcomes)
+    skipped = len({sample.path for sample in samples}) - len(embedded.rows)
+    return Evaluation(
+        metrics=top1 | ranking.metrics | {"skipped": skipped},
+        queries=queries,
+        query_vectors=query_vectors,
+        gallery=gallery,
+        gallery_vectors=gallery_vectors,
+        matches=ranking.matches,
+        predicted=predicted,
+        outcomes=top1_outcomes | ranking.outcomes,
+    )

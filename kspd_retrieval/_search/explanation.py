@@ -1,4 +1,4 @@
-"""Which regions of two images carry their similarity."""
+"""Computes heat maps of the regions that make two images similar."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,13 @@ from .._pooling import unit
 
 @dataclass(frozen=True)
 class Explanation:
-    """The query, then the match: the pixels that the model saw (2, H, W, 3), and their heat (2, h, w), from 0 to 1."""
+    """Why a query and a match are similar. In each array, the query comes first.
+
+    Attributes:
+        pixels: The crops that the model saw, of shape (2, H, W, 3).
+        heat: How much each position adds to the similarity, from 0 to 1, of shape (2, h, w).
+        keypoints: The positions that correspond between the two, if they were asked for.
+    """
 
     pixels: np.ndarray
     heat: np.ndarray
@@ -24,36 +30,48 @@ class Explanation:
 
 
 def _heat(model: PooledNet, pair: Tensors) -> Tensor:
-    """(2, h, w), from the backbone's outputs for two images. Any scale."""
-    if model.head.pool == "cls":  # The token has no positions. Its attention says where it looked.
+    """Return unscaled heat maps, of shape (2, h, w), from the backbone's outputs for two images."""
+    if model.head.pool == "cls":
+        # The class token has no positions, but its attention shows where it looked.
         return saliency(pair)[:, 0]
     maps = [pair[name].requires_grad_() for name in ("earlier_map", "last_map") if name in pair]
     with torch.enable_grad():
-        # The lengths are held fixed, or two equal images would have no gradient at all.
         features = model.neck.project(model.describe(pair))
-        gradients = torch.autograd.grad((features * unit(features.detach()).flip(0)).sum(), maps)
-    heats = [(m.detach() * gradient).sum(1, keepdim=True) for m, gradient in zip(maps, gradients, strict=True)]
-    size = maps[-1].shape[2], maps[-1].shape[3]
-    pooled = [torch.nn.functional.adaptive_avg_pool2d(h, size) * h[0].numel() for h in heats]
-    return torch.cat(pooled, 1).sum(1).clamp_min(0)
+        # Each image's features are projected on the other's direction, which is held fixed.
+        # The cosine itself would not do: for two equal images its gradient is zero.
+        other_direction = unit(features.detach()).flip(0)
+        gradients = torch.autograd.grad((features * other_direction).sum(), maps)
+    grid = maps[-1].shape[2], maps[-1].shape[3]
+    heats = []
+    for feature_map, gradient in zip(maps, gradients, strict=True):
+        heat = (feature_map.detach() * gradient).sum(1, keepdim=True)
+        # Averaging onto the last map's grid shrinks a finer map's total. The factor undoes that.
+        heats.append(torch.nn.functional.adaptive_avg_pool2d(heat, grid) * heat[0].numel())
+    return torch.cat(heats, 1).sum(1).clamp_min(0)
 
 
 def explain(
     runner: Runner, query: ImageSource, matches: Sequence[ImageSource], keypoints: bool
 ) -> list[Explanation | None]:
-    """A position's heat is how much the similarity grows when its local descriptor does: gradient times input.
+    """Return an explanation for each match, or None for a match that cannot be read.
 
-    A match that cannot be read gets None.
+    A position's heat is how much the similarity grows when its local descriptor is scaled up.
+    That is the gradient times the input.
     """
     sources = [query, *matches]
-    found = runner.collect([View(source) for source in sources], runner.encoder.maps, "Explaining")
+    views = [View(source) for source in sources]
+    outputs = runner.collect(views, runner.encoder.maps, "Explaining")
+    device = runner.processes.device
     explanations: list[Explanation | None] = [None] * len(matches)
-    for row, position in enumerate(found.positions[1:], 1):
-        pair = {name: tensor[[0, row]].to(runner.processes.device) for name, tensor in found.tensors.items()}
+    # `outputs` has a row for each image that could be read, and row 0 is the query's.
+    for row, position in enumerate(outputs.positions[1:], 1):
+        pair = {name: tensor[[0, row]].to(device) for name, tensor in outputs.tensors.items()}
         heat = _heat(runner.model, pair)
+        peaks = heat.amax((1, 2), keepdim=True).clamp_min(1e-20)
+        crops = [runner.preprocessing.pixels(source) for source in (query, sources[position])]
         explanations[position - 1] = Explanation(
-            np.stack([runner.preprocessing.pixels(sources[i]) for i in (0, position)]),
-            (heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu().numpy(),
-            match_keypoints(*pair["last_map"]) if keypoints else None,
+            pixels=np.stack(crops),
+            heat=(heat / peaks).cpu().numpy(),
+            keypoints=match_keypoints(*pair["last_map"]) if keypoints else None,
         )
     return explanations

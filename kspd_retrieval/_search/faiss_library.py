@@ -1,4 +1,4 @@
-"""FAISS, loaded so that it can share a process with torch. The rest of the package takes it from here."""
+"""Imports FAISS so that it can share a process with torch. Other modules import it from here."""
 
 import functools
 import os
@@ -18,19 +18,25 @@ def _imported() -> Any:
 
 
 def _load(platform: str) -> Any:
-    """On macOS each of the two brings an OpenMP runtime, and they crash unless FAISS's keeps to one thread."""
+    """Import FAISS, and on macOS limit it to one thread.
+
+    There, torch and FAISS each bring an OpenMP runtime, and they crash if FAISS's starts threads.
+    """
     if platform != "darwin":
         return _imported()
     os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
-    torch.get_num_threads()  # A runtime reads the environment when it is first called.
+    # A runtime reads OMP_NUM_THREADS when it is first called, so call torch's before changing it.
+    torch.get_num_threads()
     before = os.environ.get("OMP_NUM_THREADS")
     os.environ["OMP_NUM_THREADS"] = "1"
     try:
         library = _imported()
         library.omp_get_max_threads()
     finally:
-        del os.environ["OMP_NUM_THREADS"]
-        os.environ.update({} if before is None else {"OMP_NUM_THREADS": before})
+        if before is None:
+            del os.environ["OMP_NUM_THREADS"]
+        else:
+            os.environ["OMP_NUM_THREADS"] = before
     return library
 
 
@@ -39,6 +45,10 @@ faiss = _load(sys.platform)
 
 @functools.cache
 def count_gpus() -> int:
-    """Those that FAISS can use. Another process is asked, since FAISS aborts the one that meets a driver too old."""
-    answer = subprocess.run([sys.executable, "-c", _ASK_FOR_GPUS], capture_output=True, text=True, check=False)
+    """Return the number of GPUs that FAISS can use.
+
+    A subprocess asks, because FAISS aborts the whole process if the driver is too old.
+    """
+    command = [sys.executable, "-c", _ASK_FOR_GPUS]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0

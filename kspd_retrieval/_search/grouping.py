@@ -1,4 +1,4 @@
-"""Groups of similar vectors, with no labels and no number of groups given."""
+"""Clusters similar vectors, without labels and without being told the number of clusters."""
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -8,45 +8,61 @@ from .neighbours import Found, nearest
 
 
 def nearest_others(vectors: np.ndarray, k: int) -> Found:
-    """Each vector's k nearest among the others, or all if they are fewer."""
+    """Return each vector's k nearest neighbours other than itself, or all if there are fewer."""
     scores, positions = nearest(vectors, vectors, k + 1)
-    own = positions == np.arange(len(vectors))[:, None]
-    own[~own.any(1), -1] = True
+    is_self = positions == np.arange(len(vectors))[:, None]
+    # Among many equal vectors, one may not find itself. It then drops its last neighbour instead.
+    is_self[~is_self.any(1), -1] = True
     shape = len(vectors), positions.shape[1] - 1
-    return scores[~own].reshape(shape), positions[~own].reshape(shape)
+    return scores[~is_self].reshape(shape), positions[~is_self].reshape(shape)
 
 
 def linked(count: int, pairs: np.ndarray) -> np.ndarray:
-    """A number for each of `count` items, the same for those that a chain of the (n, 2) pairs joins."""
+    """Return a group number for each of `count` items.
+
+    Two items share a number if a chain of `pairs`, of shape (n, 2), connects them.
+    """
     graph = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
-    return connected_components(graph, directed=False)[1]
+    _, numbers = connected_components(graph, directed=False)
+    return numbers
 
 
 def members_of(numbers: np.ndarray) -> list[np.ndarray]:
-    """The positions that share each number, for those that two or more share. The largest group is first."""
+    """Given each item's group number, return the groups of two or more items, the largest first."""
     order = np.argsort(numbers, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
-    return sorted((group for group in groups if len(group) > 1), key=lambda group: (-len(group), group[0]))
+    group_starts = np.flatnonzero(np.diff(numbers[order])) + 1
+    groups = [group for group in np.split(order, group_starts) if len(group) > 1]
+    return sorted(groups, key=lambda group: (-len(group), group[0]))
 
 
 def average_linkage(vectors: np.ndarray, threshold: float) -> np.ndarray:
-    """A group's number for each unit vector. Two groups are joined while their mean cosine reaches `threshold`.
+    """Cluster unit vectors, of shape (n, dim), and return a group number for each.
 
-    That mean is the product of the groups' means, so no matrix of all pairs is needed. Groups that are each
-    other's nearest can be joined in any order, so each round joins all such pairs.
+    Two groups are joined if the mean cosine between their members is at least `threshold`. That
+    mean is the inner product of the groups' means, so no matrix of all pairs is needed. Groups
+    that are each other's nearest can be joined in any order, so each round joins all such pairs.
     """
-    means, sizes, active = vectors.copy(), np.ones((len(vectors), 1), np.float32), np.arange(len(vectors))
+    # A group is kept at the row of one of its members. `active` lists those that may still grow.
+    means = vectors.copy()
+    sizes = np.ones((len(vectors), 1), np.float32)
+    active = np.arange(len(vectors))
     joined = [np.empty((0, 2), int)]
     while len(active) > 1:
-        scores, partners = (found[:, 0] for found in nearest_others(means[active], 1))
+        scores, partners = nearest_others(means[active], 1)
+        scores = scores[:, 0]
+        partners = partners[:, 0]
         places = np.arange(len(active))
+        # Of two groups that are each other's nearest, the first absorbs the second.
         is_first = (partners[partners] == places) & (places < partners)
-        if not is_first.any():  # Rounding can break a tie in a circle.
+        if not is_first.any():
+            # With rounding, tied groups can point at each other in a circle. Join the best pair.
             is_first = places == scores.argmax()
         is_first &= scores >= threshold
-        first, second = active[is_first], active[partners[is_first]]
+        first = active[is_first]
+        second = active[partners[is_first]]
         total = sizes[first] + sizes[second]
-        means[first], sizes[first] = (sizes[first] * means[first] + sizes[second] * means[second]) / total, total
+        means[first] = (sizes[first] * means[first] + sizes[second] * means[second]) / total
+        sizes[first] = total
         joined.append(np.column_stack([first, second]))
         active = np.setdiff1d(active[scores >= threshold], second)
     return linked(len(vectors), np.concatenate(joined))

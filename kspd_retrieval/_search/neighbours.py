@@ -1,4 +1,4 @@
-"""Exact neighbours among unit vectors."""
+"""Finds exact nearest neighbours among unit vectors, by their inner products."""
 
 from collections.abc import Iterable
 
@@ -8,41 +8,67 @@ import torch
 from .._linalg import product
 from .faiss_library import faiss
 
-# On a GPU, a block of scores takes 1 GB at most.
-_QUERIES_AT_ONCE, _VECTORS_AT_ONCE = 2**11, 2**17
+# With these sizes, a block of scores takes at most 1 GB of a GPU's memory.
+_QUERIES_AT_ONCE = 2**11
+_VECTORS_AT_ONCE = 2**17
 
 Found = tuple[np.ndarray, np.ndarray]
-"""Scores and rows, (queries, k), the best first. A missing neighbour has the row -1."""
+"""Scores and rows, both of shape (queries, k), best first. A missing neighbour has the row -1."""
 
 
-def nearest(queries: np.ndarray, vectors: np.ndarray, k: int, device: torch.device | None = None) -> Found:
-    """The rows are positions in `vectors`. On a CUDA `device` torch searches, and otherwise FAISS on the CPU."""
+def _nothing_found(query_count: int) -> Found:
+    return np.empty((query_count, 0), np.float32), np.empty((query_count, 0), np.int64)
+
+
+def nearest(
+    queries: np.ndarray,
+    vectors: np.ndarray,
+    k: int,
+    device: torch.device | None = None,
+) -> Found:
+    """Return each query's k nearest rows of `vectors`, or all of them if there are fewer.
+
+    The shapes are (queries, dim) and (vectors, dim). On a CUDA `device` torch does the search, and
+    otherwise FAISS does it on the CPU.
+    """
     if device is not None and device.type == "cuda":
         return nearest_by_torch(queries, vectors, k, device)
     return faiss.knn(queries, vectors, min(k, len(vectors)), faiss.METRIC_INNER_PRODUCT)
 
 
-def nearest_by_torch(queries: np.ndarray, vectors: np.ndarray, k: int, device: torch.device) -> Found:
-    """`nearest`, with each part of `vectors` sent to the device once. Unlike FAISS on a GPU, it takes any k."""
-    best: Found = np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)
+def nearest_by_torch(
+    queries: np.ndarray,
+    vectors: np.ndarray,
+    k: int,
+    device: torch.device,
+) -> Found:
+    """Do what `nearest` does, with torch. Unlike FAISS on a GPU, this has no limit on k."""
+    best = _nothing_found(len(queries))
+    query_blocks = torch.tensor(queries, device=device).split(_QUERIES_AT_ONCE)
+    # The vectors are the outer loop, so that each is sent to the device only once.
     for start in range(0, len(vectors), _VECTORS_AT_ONCE):
-        part = torch.tensor(vectors[start : start + _VECTORS_AT_ONCE], device=device)
-        blocks = torch.tensor(queries, device=device).split(_QUERIES_AT_ONCE)
-        found = [product(block[None], part.T[None])[0].topk(min(k, len(part))) for block in blocks]
-        scores, positions = (torch.cat(tensors).cpu().numpy() for tensors in zip(*found, strict=True))
-        best = merge([best, (scores, positions + start)], k) if start else (scores, positions)
+        chunk = torch.tensor(vectors[start : start + _VECTORS_AT_ONCE], device=device)
+        count = min(k, len(chunk))
+        tops = [product(block[None], chunk.T[None])[0].topk(count) for block in query_blocks]
+        scores = torch.cat([top.values for top in tops]).cpu().numpy()
+        rows = torch.cat([top.indices for top in tops]).cpu().numpy() + start
+        best = merge([best, (scores, rows)], k) if start else (scores, rows)
     return best
 
 
 def merge(parts: Iterable[Found], k: int) -> Found:
-    scores, rows = (np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True))
-    order = np.argsort(-np.where(rows < 0, -np.inf, scores), axis=1, kind="stable")[:, :k]
+    """Combine several results for the same queries, and keep each query's best k."""
+    all_scores, all_rows = zip(*parts, strict=True)
+    scores = np.concatenate(all_scores, 1)
+    rows = np.concatenate(all_rows, 1)
+    missing_last = np.where(rows < 0, -np.inf, scores)
+    order = np.argsort(-missing_last, axis=1, kind="stable")[:, :k]
     return np.take_along_axis(scores, order, 1), np.take_along_axis(rows, order, 1)
 
 
 def scan(queries: np.ndarray, chunks: Iterable[tuple[np.ndarray, np.ndarray]], k: int) -> Found:
-    """The nearest among chunks of (rows, vectors), in bounded memory."""
-    best: Found = np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)
+    """Search chunks of (rows, vectors) one after another, so that memory use stays bounded."""
+    best = _nothing_found(len(queries))
     for rows, vectors in chunks:
         scores, positions = nearest(queries, vectors, k)
         best = merge([best, (scores, rows[positions])], k)

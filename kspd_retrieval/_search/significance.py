@@ -1,4 +1,4 @@
-"""How sure a difference between two models is, when both answered the same queries."""
+"""Puts a confidence interval on the difference between two models on the same queries."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,9 @@ class Difference:
 
 
 def paired_difference(ours: np.ndarray, theirs: np.ndarray) -> Difference:
-    """A paired bootstrap: draw the queries again, with replacement, and take the same ones for both models.
+    """Return the mean of `ours - theirs`, with its interval from a paired bootstrap.
+
+    Each resample draws the queries with replacement, and uses the same ones for both models.
 
     Args:
         ours, theirs: A metric's value for each query, or NaN where it was not counted.
