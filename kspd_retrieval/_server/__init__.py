@@ -1,4 +1,4 @@
-"""The HTTP API of an index, and its page."""
+"""Serves an index over HTTP, with an API and a search page."""
 
 from .limits import Limits
 from .running import serve

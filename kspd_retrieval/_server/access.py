@@ -1,4 +1,4 @@
-"""Who may read and who may write."""
+"""Decides who may read the index and who may change it."""
 
 import hmac
 import ipaddress
@@ -18,9 +18,11 @@ from .page import page_response
 from .refusals import refusal
 
 HEALTH = "/healthz"
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+# These routes use POST to receive a photograph, but change nothing.
 _READING_POSTS = ("/v1/query", "/v1/explain")
 _ASK_FOR_TOKEN = {"WWW-Authenticate": "Bearer"}
-_ALWAYS_SENT = [
+_SECURITY_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"x-frame-options", b"DENY"),
     (b"cross-origin-resource-policy", b"same-origin"),
@@ -30,18 +32,21 @@ _ALWAYS_SENT = [
 
 
 def _without_port(host: str) -> str:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    is_ipv6 = host.startswith("[")
+    name = host[1:].partition("]")[0] if is_ipv6 else host.partition(":")[0]
     return name.lower().removesuffix(".")
 
 
 @dataclass(frozen=True)
 class Access:
-    """The rules of one server.
+    """The access rules of one server.
 
     Attributes:
-        token: None if nobody may write.
-        token_is_fresh: Whether it was made for this run, and so must be shown to the user.
-        hosts: The names by which it may be reached, if reading needs no token.
+        token: The secret that a request must send. If it is None, nobody may change the index.
+        token_is_fresh: Whether the token was generated at startup, and so must be shown.
+        on_loopback: Whether only this machine can connect.
+        reading_is_open: Whether searching and browsing need no token.
+        hosts: The host names that requests may use, if reading is open.
     """
 
     token: str | None
@@ -52,71 +57,109 @@ class Access:
 
     @classmethod
     def of(cls, host: str, address: str, public_read: bool, allowed_hosts: Iterable[str]) -> Self:
-        """`host` is as the user gave it, and `address` is the IP address that it stands for."""
-        token, on_loopback = os.environ.get("KSPD_TOKEN", "").strip(), ipaddress.ip_address(address).is_loopback
+        """Return the rules for a server, with its token from KSPD_TOKEN.
+
+        Args:
+            host: The --host, as the user gave it.
+            address: The IP address that `host` resolves to.
+        """
+        token = os.environ.get("KSPD_TOKEN", "").strip()
+        on_loopback = ipaddress.ip_address(address).is_loopback
         if not (token.isascii() and token.isprintable()):
-            raise KSPDError("KSPD_TOKEN goes in an HTTP header, so it may hold only printable ASCII. Choose another.")
+            raise KSPDError(
+                "KSPD_TOKEN is sent in an HTTP header, so it may contain only printable ASCII. Choose another token."
+            )
         if not (token or on_loopback or public_read):
             raise KSPDError(
-                f"Other machines can reach {host}, so the server needs a token. Set KSPD_TOKEN to a long secret. "
-                "Or give --public-read, with which anyone may search and see the images."
+                f"Other machines can reach {host}, so the server needs a token. "
+                "Set KSPD_TOKEN to a long secret. "
+                "Or give --public-read, which lets anyone search and see the images."
             )
-        is_fresh = on_loopback and not token
-        names = ["localhost", host, *allowed_hosts, *([] if on_loopback else [socket.gethostname()])]
-        token = secrets.token_urlsafe(24) if is_fresh else token
-        hosts = frozenset(map(_without_port, names))
-        return cls(token or None, is_fresh, on_loopback, on_loopback or public_read, hosts)
+        token_is_fresh = on_loopback and not token
+        if token_is_fresh:
+            token = secrets.token_urlsafe(24)
+        names = ["localhost", host, *allowed_hosts]
+        if not on_loopback:
+            names.append(socket.gethostname())
+        return cls(
+            token=token or None,
+            token_is_fresh=token_is_fresh,
+            on_loopback=on_loopback,
+            reading_is_open=on_loopback or public_read,
+            hosts=frozenset(map(_without_port, names)),
+        )
 
     def knows_host(self, header: str) -> bool:
-        """Another site can point its own name at our address, and its page would then count as ours."""
+        """Return whether a request's Host header names this server.
+
+        This prevents DNS rebinding: another site can point its own name at our address, and a
+        browser would then let that site's page read our answers.
+        """
         name = _without_port(header)
+        if name in self.hosts:
+            return True
         try:
-            return ipaddress.ip_address(name).is_loopback or not self.on_loopback or name in self.hosts
+            address = ipaddress.ip_address(name)
         except ValueError:
-            return name in self.hosts
+            return False
+        return address.is_loopback or not self.on_loopback
 
     def accepts(self, authorization: str) -> bool:
+        """Return whether an Authorization header contains the token."""
         scheme, _, given = authorization.partition(" ")
         if self.token is None or scheme.lower() != "bearer":
             return False
         return hmac.compare_digest(given.strip().encode(), self.token.encode())
 
     def refusal_of(self, method: str, path: str, headers: Headers) -> Response | None:
+        """Return the response that refuses a request, or None if the request is allowed."""
         if self.reading_is_open and not self.knows_host(headers.get("host", "")):
-            return refusal(403, "This server does not go by that name. Start it with --allow-host NAME.")
-        is_safe = method in ("GET", "HEAD", "OPTIONS")
+            message = "This server does not accept that host name. Start it with --allow-host NAME."
+            return refusal(403, message)
+        is_safe = method in _SAFE_METHODS
         if not is_safe and _comes_from_another_site(headers):
-            return refusal(403, "Another site's page may not use this server. Call it from your own backend.")
+            message = "Another site's page may not use this server. Call it from your own backend."
+            return refusal(403, message)
         reads = is_safe or (method == "POST" and path in _READING_POSTS)
         if reads and (self.reading_is_open or path == HEALTH):
             return None
         if self.token is None:
-            return refusal(403, "This server is read-only. To allow changes, start it with KSPD_TOKEN set.")
+            message = "This server is read-only. To allow changes, start it with KSPD_TOKEN set."
+            return refusal(403, message)
         if self.accepts(headers.get("authorization", "")):
             return None
-        if (method, path) == ("GET", "/"):  # A browser cannot send the token yet. The page has no data, and asks.
+        if method == "GET" and path == "/":
+            # A browser cannot send the token yet. The page contains no data, and asks for it.
             return page_response(401, _ASK_FOR_TOKEN)
-        return refusal(401, "This needs the server's token. Send it as: Authorization: Bearer TOKEN", _ASK_FOR_TOKEN)
+        message = "This request needs the server's token. Send it as: Authorization: Bearer TOKEN"
+        return refusal(401, message, _ASK_FOR_TOKEN)
 
 
 def _comes_from_another_site(headers: Headers) -> bool:
-    """Only a browser sends these headers, and a page cannot forge them."""
+    """Judge by the headers that a browser adds to a request, which a page cannot forge."""
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
-    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
+    if "origin" not in headers:
+        return False
+    _, _, origin_host = headers["origin"].partition("://")
+    return origin_host != headers.get("host")
 
 
 class Guard:
-    """Applies the rules before any of a request's body is read."""
+    """Middleware that applies the access rules before any of a request's body is read."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *_ALWAYS_SENT]
+                message["headers"] = [*message["headers"], *_SECURITY_HEADERS]
             await send(message)
 
         refused = self._access.refusal_of(scope["method"], scope["path"], Headers(scope=scope))
-        await (refused or self._app)(scope, receive, send_with_headers)
+        if refused is None:
+            await self._app(scope, receive, send_with_headers)
+        else:
+            await refused(scope, receive, send_with_headers)

@@ -1,4 +1,4 @@
-"""The application: its routes, and the layers that every request passes on its way to them."""
+"""Assembles the FastAPI application from its routes and its middleware."""
 
 from importlib.metadata import version
 from typing import Any
@@ -22,28 +22,31 @@ from .teaching import teaching_routes
 _REFUSALS = {
     400: "The body cannot be parsed.",
     401: "The token is missing or wrong.",
-    403: "The request came from another site's page or under a foreign name, or the server is read-only.",
+    403: "The request came from another site or used an unknown host name, or the server is read-only.",
     404: "There is no such image.",
     408: "The upload took too long.",
     413: "The upload or the image is too large.",
-    422: "A field is wrong, or the file is no image.",
+    422: "A field is wrong, or the file is not an image.",
     503: "The queue is full, or the index cannot be reached. Try again after `Retry-After` seconds.",
 }
 
 
 def _documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """Return the OpenAPI descriptions of these error statuses."""
     return {status: {"model": Refusal, "description": _REFUSALS[status]} for status in statuses}
 
 
 def create_app(store: Store, access: Access, limits: Limits) -> FastAPI:
-    """It loads the model, and so fails here if the index or the model is wrong."""
+    """Create the application. This loads the model, so a wrong index or model raises here."""
     metrics = Metrics()
     service = Service(store, limits, metrics)
-    # This FastAPI serves the scripts of /docs itself. A plain one would have the browser fetch them from elsewhere.
+    # FastAPIOffline serves the scripts of /docs itself, where FastAPI would use another site's.
     app = FastAPIOffline(
         title="kspd",
         version=version("kspd-retrieval"),
-        description=f"An upload may take {limits.megabytes:g} MB, and an image {limits.megapixels:g} megapixels.",
+        description=(
+            f"An upload may be up to {limits.megabytes:g} MB, and an image up to {limits.megapixels:g} megapixels."
+        ),
         redoc_url=None,
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
@@ -58,17 +61,22 @@ def create_app(store: Store, access: Access, limits: Limits) -> FastAPI:
     @app.head(HEALTH, include_in_schema=False)
     @app.get(HEALTH, tags=["operate"], responses=_documented(503))
     async def health() -> Health:
-        """Whether the index can be read, and the model is its own. This needs no token."""
+        """Check that the index can be read and that the model matches it. This needs no token."""
         await service.check_health()
         return Health(status="ok")
 
-    @app.get("/metrics", tags=["operate"], response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    @app.get(
+        "/metrics",
+        tags=["operate"],
+        response_class=Response,
+        responses={200: {"content": {"text/plain": {}}}},
+    )
     async def prometheus() -> Response:
-        """Metrics for Prometheus."""
+        """Return the server's metrics, in the format of Prometheus."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     explain_errors(app)
-    # The last is the outermost.
+    # A request passes through these from the last to the first.
     app.add_middleware(Admission, limits, metrics.in_progress)
     app.add_middleware(Guard, access)
     app.add_middleware(Counting, metrics)

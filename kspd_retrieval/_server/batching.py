@@ -1,4 +1,4 @@
-"""Doing together the work of requests that arrive together."""
+"""Groups the work of concurrent requests into batches."""
 
 import asyncio
 from collections import deque
@@ -11,15 +11,19 @@ R = TypeVar("R")
 
 
 class Batcher(Generic[T, R]):
-    """Runs `work` on one thread. Nothing waits for a batch to fill: a batch is what arrived during the last one.
+    """An async function of one item, which processes the items in batches on one thread.
+
+    Nothing waits for a batch to fill. A batch is whatever arrived while the previous one ran.
 
     Args:
-        work: Gives a result for each item. If it raises, every item of that batch gets the error.
-        size: Gives the most items for the next batch.
+        work: It returns one result for each item. If it raises, every caller in that batch gets
+            the error.
+        size: It returns the largest size that the next batch may have.
     """
 
     def __init__(self, work: Callable[[list[T]], Sequence[R]], size: Callable[[], int]) -> None:
-        self._work, self._size = work, size
+        self._work = work
+        self._size = size
         self._waiting: deque[tuple[T, asyncio.Future[R]]] = deque()
         self._draining: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1)
@@ -33,8 +37,10 @@ class Batcher(Generic[T, R]):
 
     async def _drain(self) -> None:
         while self._waiting:
-            batch = [self._waiting.popleft() for _ in range(min(self._size(), len(self._waiting)))]
-            running = asyncio.wrap_future(self.thread.submit(self._work, [item for item, _ in batch]))
+            count = min(self._size(), len(self._waiting))
+            batch = [self._waiting.popleft() for _ in range(count)]
+            items = [item for item, _ in batch]
+            running = asyncio.wrap_future(self.thread.submit(self._work, items))
             await asyncio.wait([running])
             error = running.exception()
             for position, (_, future) in enumerate(batch):

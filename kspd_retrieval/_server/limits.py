@@ -1,4 +1,4 @@
-"""How much a server takes on: the size of an upload, and the number of requests."""
+"""Limits the size of an upload, and the number of requests that are in progress at once."""
 
 import asyncio
 from dataclasses import dataclass
@@ -12,13 +12,19 @@ from .._data import MAX_PIXELS, has_more_pixels
 from .._errors import require_between, require_count
 from .refusals import refusal
 
-# An upload that trickles would hold its place in the queue for ever, and hold up a shutdown.
+# Without a deadline, a slow upload could keep its place in the queue and delay a shutdown for ever.
 SECONDS_FOR_AN_UPLOAD = 120
 
 
 @dataclass(frozen=True)
 class Limits:
-    """`queue` is the number of requests under /v1 that may be in progress."""
+    """The limits of one server.
+
+    Attributes:
+        megabytes: The largest body of a request.
+        megapixels: The largest image.
+        queue: How many requests under /v1 may be in progress at once.
+    """
 
     megabytes: float
     megapixels: float
@@ -31,25 +37,32 @@ class Limits:
 
     def check_pixels(self, content: bytes) -> None:
         if has_more_pixels(content, self.megapixels * 10**6):
-            raise HTTPException(413, f"The image has over {self.megapixels:g} megapixels. Shrink it first.")
+            message = f"The image has over {self.megapixels:g} megapixels. Shrink it first."
+            raise HTTPException(413, message)
 
 
 class Admission:
-    """Refuses a request before its body is read, or as soon as that turns out too large."""
+    """Middleware that enforces the limits on requests under /v1.
+
+    It refuses a request before reading its body, or as soon as the body turns out too large.
+    """
 
     def __init__(self, app: ASGIApp, limits: Limits, gauge: Gauge) -> None:
-        self._app, self._limits, self._in_progress = app, limits, 0
-        self._most_bytes = limits.megabytes * 10**6
+        self._app = app
+        self._limits = limits
+        self._in_progress = 0
+        self._max_bytes = limits.megabytes * 10**6
         self._too_large = f"The upload is over {limits.megabytes:g} MB. Shrink the image first."
         gauge.set_function(lambda: self._in_progress)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not scope["path"].startswith("/v1/"):
             await self._app(scope, receive, send)
-        elif int(Headers(scope=scope).get("content-length", 0)) > self._most_bytes:
+        elif int(Headers(scope=scope).get("content-length", 0)) > self._max_bytes:
             await refusal(413, self._too_large)(scope, receive, send)
         elif self._in_progress >= self._limits.queue:
-            await refusal(503, "The server has too many requests. Try again in a moment.")(scope, receive, send)
+            response = refusal(503, "The server has too many requests. Try again in a moment.")
+            await response(scope, receive, send)
         else:
             self._in_progress += 1
             try:
@@ -58,8 +71,9 @@ class Admission:
                 self._in_progress -= 1
 
     def _bounded(self, receive: Receive) -> Receive:
-        """A body that is sent in chunks states no length."""
-        received, deadline = 0, asyncio.get_running_loop().time() + SECONDS_FOR_AN_UPLOAD
+        """Wrap `receive` with limits on time and size. A chunked body states no length up front."""
+        received = 0
+        deadline = asyncio.get_running_loop().time() + SECONDS_FOR_AN_UPLOAD
 
         async def receive_some() -> Message:
             nonlocal received
@@ -67,9 +81,10 @@ class Admission:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
-                raise HTTPException(408, f"The upload took over {SECONDS_FOR_AN_UPLOAD} s. Send it again.") from None
+                detail = f"The upload took over {SECONDS_FOR_AN_UPLOAD} s. Send it again."
+                raise HTTPException(408, detail) from None
             received += len(message.get("body", b""))
-            if received > self._most_bytes:
+            if received > self._max_bytes:
                 raise HTTPException(413, self._too_large)
             return message
 

@@ -1,4 +1,4 @@
-"""What the server tells Prometheus."""
+"""Collects the server's metrics for Prometheus."""
 
 import time
 from http import HTTPMethod
@@ -9,24 +9,49 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 class Metrics:
     def __init__(self) -> None:
-        registry = self.registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter("kspd_requests", "Requests.", ["method", "route", "status"], registry=registry)
-        self.seconds = Histogram("kspd_request_seconds", "Their times.", ["method", "route"], registry=registry)
-        self.in_progress = Gauge("kspd_requests_in_progress", "Those that count against the queue.", registry=registry)
-        self.answers = Counter("kspd_answers", "Queries, by whether they were known.", ["known"], registry=registry)
-        sizes = [2**power for power in range(9)]
-        self.batches = Histogram("kspd_batch_size", "Images embedded at once.", buckets=sizes, registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = Counter(
+            "kspd_requests",
+            "The number of requests.",
+            ["method", "route", "status"],
+            registry=self.registry,
+        )
+        self.seconds = Histogram(
+            "kspd_request_seconds",
+            "The time taken to answer a request, in seconds.",
+            ["method", "route"],
+            registry=self.registry,
+        )
+        self.in_progress = Gauge(
+            "kspd_requests_in_progress",
+            "The number of requests in progress, which --max-queue limits.",
+            registry=self.registry,
+        )
+        self.answers = Counter(
+            "kspd_answers",
+            "The number of queries, by whether their class was known.",
+            ["known"],
+            registry=self.registry,
+        )
+        self.batches = Histogram(
+            "kspd_batch_size",
+            "The number of images in one pass of the model.",
+            buckets=[2**power for power in range(9)],
+            registry=self.registry,
+        )
 
 
 class Counting:
-    """Labels come from a fixed set and never from the request, which could otherwise make series without end."""
+    """Middleware that counts and times every request."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, status = time.perf_counter(), 500
+        start = time.perf_counter()
+        status = 500  # This stands if the application raises before it responds.
 
         async def send_and_note(message: Message) -> None:
             nonlocal status
@@ -36,6 +61,7 @@ class Counting:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
+            # Labels come from a fixed set. Otherwise clients could create any number of series.
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
             route = getattr(scope.get("route"), "path_format", "other")
             self._metrics.requests.labels(method, route, status).inc()

@@ -1,4 +1,8 @@
-"""How the server says no: with a status, and one message that shows no path of its disk."""
+"""Turns errors into HTTP responses.
+
+Such a response, a refusal, has a status and one message. The message never shows a path on the
+server's disk.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,12 +15,15 @@ from starlette.exceptions import HTTPException as AnyHTTPException
 from .._errors import KSPDError, RequestError, is_out_of_memory
 
 _LOGGER = logging.getLogger("kspd_retrieval")
-_COME_BACK = {"Retry-After": "1"}
+_RETRY_SOON = {"Retry-After": "1"}
 
 
 def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    sendable = message.encode(errors="backslashreplace").decode()  # It may quote text that is not Unicode.
-    return JSONResponse({"detail": sendable}, status, _COME_BACK if status == 503 else headers)
+    # The message may quote text from the request that is not valid Unicode.
+    sendable = message.encode(errors="backslashreplace").decode()
+    if status == 503:
+        headers = _RETRY_SOON
+    return JSONResponse({"detail": sendable}, status, headers)
 
 
 def no_such_image(id: str) -> HTTPException:
@@ -24,21 +31,25 @@ def no_such_image(id: str) -> HTTPException:
 
 
 def no_picture(id: str) -> HTTPException:
-    return HTTPException(404, f"The server cannot read the file of the image {id!r}. Restore it where it was.")
+    message = f"The server cannot read the file of the image {id!r}. Put it back where it was."
+    return HTTPException(404, message)
 
 
 def _field_of(location: Sequence[str | int]) -> str:
+    """Return the name of the field at a location of pydantic's, such as ("body", "k")."""
     return ".".join(part for part in location[1:] if isinstance(part, str)) or "The body"
 
 
 def explain_errors(app: FastAPI) -> None:
+    """Add the handlers that turn exceptions into refusals."""
+
     @app.exception_handler(AnyHTTPException)
     async def _refused(_: Request, error: AnyHTTPException) -> JSONResponse:
         return refusal(error.status_code, error.detail, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def _malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        problems = [f"{_field_of(problem['loc'])}: {problem['msg']}." for problem in error.errors()]
+        problems = [f"{_field_of(each['loc'])}: {each['msg']}." for each in error.errors()]
         return refusal(422, " ".join([*problems, "/docs shows what this route takes."]))
 
     @app.exception_handler(RequestError)
@@ -47,9 +58,10 @@ def explain_errors(app: FastAPI) -> None:
 
     @app.exception_handler(KSPDError)
     async def _unavailable(_: Request, error: KSPDError) -> JSONResponse:
-        """Its message may name a file or an address, so it goes to the log alone."""
+        # The error's message may name a file or an address, so it goes only to the log.
         _LOGGER.error(error)
-        return refusal(503, "The index is busy or cannot be reached. Try again. The server's log has the cause.")
+        message = "The index is busy or cannot be reached. Try again. The server's log has the cause."
+        return refusal(503, message)
 
     @app.exception_handler(MemoryError)
     @app.exception_handler(RuntimeError)

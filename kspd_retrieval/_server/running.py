@@ -1,4 +1,4 @@
-"""Listening, until a signal asks the server to stop."""
+"""Opens the socket, and runs the server until a signal asks it to stop."""
 
 import signal
 import socket
@@ -16,20 +16,35 @@ from .limits import Limits
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> KSPDError:
-    return KSPDError(f"Cannot listen on {host}, port {port} ({error}). Choose another --host or --port.")
+    remedy = "Choose another --host or --port."
+    return KSPDError(f"Cannot listen on {host}, port {port} ({error}). {remedy}")
 
 
 def _link(listener: socket.socket, access: Access) -> str:
+    """Return the URL of the page, with the token in it if that was generated at startup."""
     address, port = listener.getsockname()[:2]
     if address in ("0.0.0.0", "::"):
         address = socket.gethostname()
     host = f"[{address}]" if ":" in address else address
-    # A browser sends what follows the # to nobody, so no log gets it.
-    return f"http://{host}:{port}/" + (f"#token={access.token}" if access.token_is_fresh else "")
+    link = f"http://{host}:{port}/"
+    if access.token_is_fresh:
+        # A browser never sends the part after the #, so the token reaches no server's log.
+        link += f"#token={access.token}"
+    return link
 
 
-def serve(store: Store, host: str, port: int, public_read: bool, allowed_hosts: Sequence[str], limits: Limits) -> None:
-    """On SIGTERM or Ctrl-C it takes no new request, finishes those that it has, and returns."""
+def serve(
+    store: Store,
+    host: str,
+    port: int,
+    public_read: bool,
+    allowed_hosts: Sequence[str],
+    limits: Limits,
+) -> None:
+    """Serve an index, and print the link to its page.
+
+    On SIGTERM or Ctrl-C it stops taking requests, finishes those in progress, and returns.
+    """
     require_between("--port", port, 0, 65_535)
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -41,12 +56,20 @@ def serve(store: Store, host: str, port: int, public_read: bool, allowed_hosts: 
         listener = socket.create_server(address, family=family)
     except OSError as error:
         raise _cannot_listen(host, port, error) from error
-    # Or a reply's body waits 40 ms for the client to acknowledge its headers.
+    # Without this, a response's body waits 40 ms for the client to acknowledge its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    config = uvicorn.Config(app, log_level="warning", access_log=False, server_header=False, lifespan="off", ws="none")
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        ws="none",
+    )
     server = uvicorn.Server(config)
-    for number in (signal.SIGINT, signal.SIGTERM):  # Once it has stopped, uvicorn passes the signal on to these.
+    # uvicorn raises the signal again once it has stopped. With these handlers, we exit normally.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     with listener, closing(store):
         say(f"Serving {store.name}. Stop with Ctrl-C.")

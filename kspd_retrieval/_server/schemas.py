@@ -1,4 +1,4 @@
-"""What the API sends. The docstrings here are its OpenAPI descriptions."""
+"""Defines the API's JSON bodies. The docstrings here become its OpenAPI descriptions."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -17,20 +17,22 @@ class Schema(BaseModel):
 
 
 def file_name(path: str) -> str:
-    """With no folder, and as valid Unicode."""
+    """Return a file's name without its folders, as valid Unicode."""
     return as_label(PurePath(path).name) or ""
 
 
 class StoredImage(Schema):
+    """An image in the index."""
+
     id: str
-    """`GET /v1/images/{id}` gives its picture."""
+    """`GET /v1/images/{id}` returns its thumbnail."""
     path: str
     """The file's name, without its folders."""
     label: str | None
     meta: dict[str, str]
-    """Its columns."""
+    """Its other columns, which `where` can filter on."""
     box: Sequence[int] | None = None
-    """The part of the file that was embedded, if a table gave one: left, top, right and bottom."""
+    """The box that was embedded, if a table set one: left, top, right and bottom, in pixels."""
 
     @classmethod
     def of(cls, item: Item) -> Self:
@@ -44,6 +46,8 @@ class StoredImage(Schema):
 
 
 class FoundImage(StoredImage):
+    """An image in the index that matches a query."""
+
     score: float
     """The cosine between its embedding and the query's."""
 
@@ -60,27 +64,36 @@ class FoundImage(StoredImage):
 
 
 class Candidate(Schema):
+    """A class that the query may belong to."""
+
     label: str
     probability: float
 
 
 class Answer(Schema):
+    """The class of a query, and its nearest images."""
+
     query: str
     """The name of the file that was sent."""
     label: str | None
     """The best class. It is null if no image that was searched has a label."""
     probability: float
-    """How often such an answer is right."""
+    """The estimated probability that `label` is right."""
     known: bool
-    """False means "none of my classes, or too unsure to say". `label` is then only a guess."""
+    """False if the query seems to be of no known class, or the answer is too unsure.
+
+    `label` is then only a guess.
+    """
     confidence: float
-    """The best class's share among the index's classes alone."""
+    """The probability of `label`, assuming that the query belongs to one of the index's classes."""
     candidates: list[Candidate]
+    """The likeliest classes, the best first."""
     matches: list[FoundImage]
+    """The nearest images, the best first."""
 
 
 class Explanation(Schema):
-    """Two JPEG images as data URIs, lit where they carry their similarity."""
+    """Two JPEG images as data URIs, with the regions that make them similar highlighted."""
 
     query: str
     match: str
@@ -89,7 +102,7 @@ class Explanation(Schema):
 class Images(Schema):
     images: list[StoredImage]
     next: str | None
-    """Give this as `after` to get the next page. It is null on the last."""
+    """Give this as `after` to get the next page. It is null on the last page."""
 
 
 class Class(Schema):
@@ -106,7 +119,10 @@ class Classes(Schema):
 
 
 class Info(Schema):
-    """As `kspd index info --json`. The last three are there once the index has labels."""
+    """The same facts as `kspd index info --json` prints.
+
+    `calibrated_on`, `precision` and `threshold` are present only if the index has labels.
+    """
 
     count: int
     labels: int
@@ -122,7 +138,7 @@ class Info(Schema):
 
 class NewLabel(Schema):
     label: str | None = Field(max_length=MAX_TEXT)
-    """Null or an empty text takes the label away."""
+    """The new label. Null or an empty string removes the label."""
 
 
 class Health(Schema):
@@ -131,4 +147,4 @@ class Health(Schema):
 
 class Refusal(Schema):
     detail: str
-    """The cause, and the remedy."""
+    """A message with the cause and the remedy."""

@@ -1,4 +1,4 @@
-"""The routes that search with a photograph."""
+"""Defines the routes that search with a photograph."""
 
 from typing import Annotated
 
@@ -11,19 +11,25 @@ from .schemas import Answer, Candidate, Explanation, FoundImage, file_name
 from .service import Service
 
 MAX_K = 1000
-_WHERE = 'COLUMN=VALUE, which may be repeated, or JSON such as {"store": ["north", "east"]}. Only those images count.'
+_WHERE = (
+    "Search only the images with these values. "
+    'Give COLUMN=VALUE, which may be repeated, or JSON such as {"store": ["north", "east"]}.'
+)
+_ONE_PER_LABEL = "Keep only the best match of each label."
 
 
 def search_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["search"])
 
-    @routes.post("/query", dependencies=[only_fields("image", "k", "where", "box", "one_per_label")])
+    query_fields = only_fields("image", "k", "where", "box", "one_per_label")
+
+    @routes.post("/query", dependencies=[query_fields])
     async def query(
         image: ImageField,
-        k: Annotated[int, Form(ge=1, le=MAX_K, description="How many matches.")] = 10,
+        k: Annotated[int, Form(ge=1, le=MAX_K, description="The number of matches.")] = 10,
         where: Annotated[list[str] | None, Form(description=_WHERE)] = None,
         box: BoxField = None,
-        one_per_label: Annotated[bool, Form(description="Keep only each label's best match.")] = False,
+        one_per_label: Annotated[bool, Form(description=_ONE_PER_LABEL)] = False,
     ) -> Answer:
         """Name the photograph's class, or call it unknown, and list its nearest images."""
         request = Request(k, Filter.of(None, read_columns(where, "where")), one_per_label)
@@ -40,12 +46,14 @@ def search_routes(service: Service) -> APIRouter:
 
     @routes.post("/explain", dependencies=[only_fields("image", "id", "box")])
     async def explain(
-        image: ImageField, id: Annotated[str, Form(description="A stored image.")], box: BoxField = None
+        image: ImageField,
+        id: Annotated[str, Form(description="The id of a stored image.")],
+        box: BoxField = None,
     ) -> Explanation:
         """Show which regions make the photograph and a stored image alike."""
-        pictures = await service.explain(await read_upload(image, box), id)
-        if pictures is None:
+        explanation = await service.explain(await read_upload(image, box), id)
+        if explanation is None:
             raise no_picture(id)
-        return Explanation(query=pictures[0], match=pictures[1])
+        return Explanation(query=explanation.query, match=explanation.match)
 
     return routes

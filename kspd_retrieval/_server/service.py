@@ -1,4 +1,4 @@
-"""What the routes do to an index: embed, search and change it, without blocking the event loop."""
+"""Embeds, searches and changes an index for the routes, without blocking the event loop."""
 
 import asyncio
 import time
@@ -27,19 +27,28 @@ from .refusals import no_such_image
 T = TypeVar("T")
 _SEARCHED_AT_ONCE = 256
 _EXPLAINED_WIDTH = 640
-# A change that waits holds a place in the queue, which the searches need.
+# A change that waits for its turn occupies a place in the queue, which searches need too.
 _SECONDS_TO_BEGIN_A_CHANGE = 10
 
 
 @dataclass(frozen=True)
 class Upload:
-    """A file as it was sent, and the part of it that matters."""
+    """An uploaded file, and the box in it to use, if the request has one."""
 
     content: bytes
     box: Box | None = None
 
     def picture(self) -> ImageSource:
-        return self.content if self.box is None else crops(self.content, [self.box])[0]
+        if self.box is None:
+            return self.content
+        return crops(self.content, [self.box])[0]
+
+
+class Highlighted(NamedTuple):
+    """Two images as data URIs, with the regions that make them similar highlighted."""
+
+    query: str
+    match: str
 
 
 class _Model(NamedTuple):
@@ -48,23 +57,24 @@ class _Model(NamedTuple):
 
 
 class _Embedding(NamedTuple):
-    model: str
+    model: str  # The name of the model that made it.
     vector: np.ndarray
 
 
 class _ModelChangedError(Exception):
-    """The index got another model after the image was embedded."""
+    """The index was rebuilt with another model after the image was embedded."""
 
 
 def _vectors_of(runner: Runner, pixels: np.ndarray) -> np.ndarray:
     inputs: Tensors = {"pixels": torch.from_numpy(pixels).to(runner.processes.device)}
-    found = runner.encode(inputs, ["embedding"])
-    if runner.gives_up_half(found):
-        found = runner.encode(inputs, ["embedding"])
-    return found["embedding"].cpu().numpy()
+    outputs = runner.encode(inputs, ["embedding"])
+    if runner.gives_up_half(outputs):  # fp16 overflowed, and the runner has switched to fp32.
+        outputs = runner.encode(inputs, ["embedding"])
+    return outputs["embedding"].cpu().numpy()
 
 
 def item_with(catalogue: Catalogue, id: str) -> Item:
+    """Return the image with this id, as typed or in normal form. Raise a 404 if there is none."""
     for spelling in (id, as_label(id)):
         for item in catalogue.find("id", spelling):
             return item
@@ -72,17 +82,23 @@ def item_with(catalogue: Catalogue, id: str) -> Item:
 
 
 class Service:
-    """An upload passes three stages, which run side by side: decoding, the model, and a search or a change."""
+    """Does the work of the routes, on threads.
+
+    An upload passes through three steps: decoding, the model, and then a search or a change. Each
+    step has its own threads, so different requests can be in different steps at the same time.
+    """
 
     def __init__(self, store: Store, limits: Limits, metrics: Metrics) -> None:
-        self.store, self._limits, self._metrics = store, limits, metrics
+        self.store = store
+        self._limits = limits
+        self._metrics = metrics
         self._decoders = ThreadPoolExecutor(share_of_cores())
         self._writer = ThreadPoolExecutor(1)
         self._embed = Batcher(self._embed_batch, lambda: self._model.runner.batch_size)
         self._search = Batcher(self._search_batch, lambda: _SEARCHED_AT_ONCE)
         self._model = store.read(self._model_of)
+        # The first search and the first pass of the model are slow, so prepare both now.
         store.read(store.selection)
-        # The first pass takes longest, so no request should be it.
         runner = self._model.runner
         self._embed.thread.submit(runner.encode, runner.blank(1), ["embedding"]).result()
 
@@ -90,19 +106,20 @@ class Service:
         return _Model(catalogue.settings.model, self.store.runner(catalogue.settings.model))
 
     async def read(self, work: Callable[[Catalogue], T]) -> T:
+        """Run `work` on the catalogue in a thread, and return its result."""
         return await asyncio.to_thread(self.store.read, work)
 
     async def check_health(self) -> None:
         await self.read(self._model_of)
 
     async def _write(self, change: Callable[[Catalogue], T]) -> T:
-        """It returns once the change will outlast a kill."""
-
+        """Apply a change after those that are waiting, and return once it is safely stored."""
         deadline = time.monotonic() + _SECONDS_TO_BEGIN_A_CHANGE
 
         def work() -> T:
-            if (patience := deadline - time.monotonic()) <= 0:
-                raise KSPDError("A change was refused, since those before it took too long.")
+            patience = deadline - time.monotonic()
+            if patience <= 0:
+                raise KSPDError("A change was refused, because the changes before it took too long.")
             with self.store.writing(patience=patience) as catalogue:
                 return change(catalogue)
 
@@ -113,50 +130,60 @@ class Service:
             self._limits.check_pixels(upload.content)
             try:
                 return preprocessing.pixels(upload.picture())
-            except KSPDError as error:  # It is about the upload, and so names no file.
+            except KSPDError as error:  # Its message names no file, so the client may see it.
                 raise RequestError(str(error)) from error
 
         return await asyncio.wrap_future(self._decoders.submit(work))
 
     def _embed_batch(self, images: list[tuple[_Model, np.ndarray]]) -> list[_Embedding]:
+        """Embed each image with its model. Just after a rebuild, a batch can have two models."""
+        models = {model.name: model for model, _ in images}
+        pixels = [image for _, image in images]
         embeddings: dict[int, _Embedding] = {}
-        for model in {model.name: model for model, _ in images}.values():
-            positions = [i for i, (own, _) in enumerate(images) if own.name == model.name]
-            vectors = _vectors_of(model.runner, np.stack([images[i][1] for i in positions]))
-            embeddings |= {i: _Embedding(model.name, vector) for i, vector in zip(positions, vectors, strict=True)}
+        for name, model in models.items():
+            positions = [i for i, (wanted, _) in enumerate(images) if wanted.name == name]
+            vectors = _vectors_of(model.runner, np.stack([pixels[i] for i in positions]))
+            for i, vector in zip(positions, vectors, strict=True):
+                embeddings[i] = _Embedding(name, vector)
             self._metrics.batches.observe(len(positions))
         return [embeddings[i] for i in range(len(images))]
 
     async def _with_embedding(self, upload: Upload, use: Callable[[_Embedding], Awaitable[T]]) -> T:
+        """Embed an upload and pass it to `use`. Start again if the index's model has changed."""
         while True:
             model = self._model
-            embedding = await self._embed((model, await self._decode(upload, model.runner.preprocessing)))
+            pixels = await self._decode(upload, model.runner.preprocessing)
+            embedding = await self._embed((model, pixels))
             if not np.isfinite(embedding.vector).all():
-                raise RequestError("The model gives no finite embedding for this image. Try another.")
+                raise RequestError("This image's embedding is not finite. Try another image.")
             try:
                 return await use(embedding)
             except _ModelChangedError:
                 self._model = await self.read(self._model_of)
 
-    def _search_batch(self, asked: list[tuple[_Embedding, Request]]) -> list[Result | Exception]:
-        """Queries with the same options are searched at once. A mistake in some leaves the others alone."""
+    def _search_batch(self, queries: list[tuple[_Embedding, Request]]) -> list[Result | Exception]:
+        """Return a result or an error for each query, so that one bad query does not fail the rest.
+
+        Queries with the same options are searched together.
+        """
+        embeddings = [embedding for embedding, _ in queries]
 
         def work(catalogue: Catalogue) -> list[Result | Exception]:
             outcomes: dict[int, Result | Exception] = {}
             groups = defaultdict(list)
-            for i, (embedding, request) in enumerate(asked):
+            for i, (embedding, request) in enumerate(queries):
                 if embedding.model == catalogue.settings.model:
                     groups[request].append(i)
                 else:
                     outcomes[i] = _ModelChangedError()
             for request, positions in groups.items():
-                vectors = np.stack([asked[i][0].vector for i in positions])
+                vectors = np.stack([embeddings[i].vector for i in positions])
                 try:
                     results = Answering(self.store, catalogue, request).to_vectors(vectors)
                     outcomes.update(zip(positions, results, strict=True))
                 except RequestError as error:
                     outcomes.update(dict.fromkeys(positions, error))
-            return [outcomes[i] for i in range(len(asked))]
+            return [outcomes[i] for i in range(len(queries))]
 
         return self.store.read(work)
 
@@ -170,19 +197,30 @@ class Service:
 
         return await self._with_embedding(upload, search)
 
-    async def add(self, upload: Upload, label: str | None, id: str | None, meta: Mapping[str, str]) -> Item:
+    async def add(
+        self,
+        upload: Upload,
+        label: str | None,
+        id: str | None,
+        meta: Mapping[str, str],
+    ) -> Item:
         def change(catalogue: Catalogue, embedding: _Embedding) -> Item:
             if embedding.model != catalogue.settings.model:
                 raise _ModelChangedError
             copy = Copy.of(upload.picture(), label, id, meta)
-            return item_with(catalogue, copy.add_to(catalogue, lambda: embedding.vector))
+            stored_id = copy.add_to(catalogue, lambda: embedding.vector)
+            return item_with(catalogue, stored_id)
 
-        return await self._with_embedding(upload, lambda made: self._write(lambda catalogue: change(catalogue, made)))
+        async def write(embedding: _Embedding) -> Item:
+            return await self._write(lambda catalogue: change(catalogue, embedding))
+
+        return await self._with_embedding(upload, write)
 
     async def relabel(self, id: str, label: str | None) -> Item:
         def change(catalogue: Catalogue) -> Item:
             old = item_with(catalogue, id)
-            catalogue.update(old, new := old._replace(label=as_label(label or "")))
+            new = old._replace(label=as_label(label or ""))
+            catalogue.update(old, new)
             return new
 
         return await self._write(change)
@@ -195,18 +233,25 @@ class Service:
 
         return await self._write(change)
 
-    async def explain(self, upload: Upload, id: str) -> list[str] | None:
-        """The upload and a stored image as data URIs, lit where they are alike. None if that image's file has gone."""
+    async def explain(self, upload: Upload, id: str) -> Highlighted | None:
+        """Compare an upload with a stored image. Return None if that image's file is unreadable."""
         stored = await self.read(lambda catalogue: catalogue.picture_of(item_with(catalogue, id)))
         runner = (await self.read(self._model_of)).runner
-        seen = runner.preprocessing
-        large = replace(seen, width=_EXPLAINED_WIDTH, height=_EXPLAINED_WIDTH * seen.height // seen.width)
-        pixels = await self._decode(upload, large)
+        # The pictures show the crop that the model sees, at a size for the screen.
+        for_model = runner.preprocessing
+        height = _EXPLAINED_WIDTH * for_model.height // for_model.width
+        for_screen = replace(for_model, width=_EXPLAINED_WIDTH, height=height)
+        pixels = await self._decode(upload, for_screen)
 
-        def work() -> list[str] | None:
-            (found,) = explain(runner, upload.picture(), [stored], keypoints=False)
-            if found is None:
+        def work() -> Highlighted | None:
+            (explanation,) = explain(runner, upload.picture(), [stored], keypoints=False)
+            if explanation is None:
                 return None
-            return [lit_uri(pixels, found.heat[0]), lit_uri(large.pixels(stored), found.heat[1])]
+            query_heat, match_heat = explanation.heat
+            return Highlighted(
+                query=lit_uri(pixels, query_heat),
+                match=lit_uri(for_screen.pixels(stored), match_heat),
+            )
 
+        # Only one thread may run the model.
         return await asyncio.wrap_future(self._embed.thread.submit(work))

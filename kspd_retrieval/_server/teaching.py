@@ -1,4 +1,4 @@
-"""The routes that change an index."""
+"""Defines the routes that change an index: they add, relabel and remove images."""
 
 from typing import Annotated
 
@@ -9,24 +9,36 @@ from .forms import MAX_TEXT, BoxField, ImageField, only_fields, read_id, read_me
 from .schemas import NewLabel, StoredImage
 from .service import Service
 
-_ID = "An image that was added under this id before is replaced. With none, the server makes one."
-_META = 'Its columns, for `where`: COLUMN=VALUE, which may be repeated, or JSON such as {"store": "north"}.'
+_LABEL = "The image's class, which may be a new one."
+_ID = (
+    "The image's id. An image that was added under this id before is replaced. "
+    "If it is left out, the server creates one."
+)
+_META = (
+    "The image's other columns, which `where` can filter on. "
+    'Give COLUMN=VALUE, which may be repeated, or JSON such as {"store": "north"}.'
+)
 
 
 def teaching_routes(service: Service) -> APIRouter:
-    # This only declares the token to OpenAPI. `Guard` has checked it before the body is read.
-    routes = APIRouter(prefix="/v1", tags=["teach"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+    # This only declares the token to OpenAPI. `Guard` checks it, before the body is read.
+    needs_token = Depends(HTTPBearer(auto_error=False))
+    routes = APIRouter(prefix="/v1", tags=["teach"], dependencies=[needs_token])
 
-    @routes.post("/images", status_code=201, dependencies=[only_fields("image", "label", "id", "meta", "box")])
+    image_fields = only_fields("image", "label", "id", "meta", "box")
+
+    @routes.post("/images", status_code=201, dependencies=[image_fields])
     async def add_image(
         image: ImageField,
-        label: Annotated[str | None, Form(max_length=MAX_TEXT, description="A new class, or one that exists.")] = None,
+        label: Annotated[str | None, Form(max_length=MAX_TEXT, description=_LABEL)] = None,
         id: Annotated[str | None, Form(max_length=MAX_TEXT // 2, description=_ID)] = None,
         meta: Annotated[list[str] | None, Form(description=_META)] = None,
         box: BoxField = None,
     ) -> StoredImage:
-        """Add a photograph, of which the index keeps a copy. Sending the same file again only updates it."""
-        return StoredImage.of(await service.add(await read_upload(image, box), label, read_id(id), read_meta(meta)))
+        """Add a photograph. The index keeps a copy. Sending the same file again only updates it."""
+        upload = await read_upload(image, box)
+        item = await service.add(upload, label, read_id(id), read_meta(meta))
+        return StoredImage.of(item)
 
     @routes.patch("/images/{id:path}")
     async def correct_label(id: str, change: NewLabel) -> StoredImage:
@@ -35,7 +47,7 @@ def teaching_routes(service: Service) -> APIRouter:
 
     @routes.delete("/images/{id:path}")
     async def remove_image(id: str) -> StoredImage:
-        """Drop an image from the index. A file of your own stays on its disk."""
+        """Remove an image from the index. If it was indexed from a file of yours, that stays."""
         return StoredImage.of(await service.remove(id))
 
     return routes

@@ -1,4 +1,7 @@
-"""The page at `/`. It is sent as one document, since a browser cannot add a token when it fetches a script."""
+"""Builds the search page that is served at `/`.
+
+The style and the scripts are inlined, since a browser cannot send the token when it fetches them.
+"""
 
 import base64
 import functools
@@ -15,19 +18,27 @@ def _read(name: str) -> str:
     return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _allowed(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _hash_source(text: str) -> str:
+    """Return the entry by which a Content-Security-Policy allows this inline script or style."""
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
 @functools.cache
 def _document() -> tuple[str, str]:
-    """The HTML, and the policy under which it may run its own script and style, and talk only to this server."""
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    """Return the HTML and its Content-Security-Policy.
+
+    The policy lets the page run only its own script and style, and connect only to this server.
+    """
+    style = _read("style.css")
+    script = "\n".join(map(_read, _SCRIPTS))
     policy = (
-        f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; img-src blob: data:; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        f"default-src 'none'; script-src {_hash_source(script)}; style-src {_hash_source(style)}; "
+        "img-src blob: data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
     )
-    return _read("index.html").replace("/* STYLE */", style).replace("/* SCRIPT */", script), policy
+    html = _read("index.html").replace("/* STYLE */", style).replace("/* SCRIPT */", script)
+    return html, policy
 
 
 def page_response(status: int = 200, headers: Mapping[str, str] | None = None) -> HTMLResponse:

@@ -1,10 +1,11 @@
-// The box on the user's photograph. Its sides are shares of the picture's width and height.
+// Lets the user draw a box on the photograph, to search for one part of it.
+// A box is { left, top, right, bottom }, as fractions of the picture's width and height.
 
 const SMALLEST_BOX = 0.04;
 const BOX_STEP = 0.04;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 let box = null;
-let drag = null;
+let drag = null;  // During a drag: the point where it started, and the box from before it.
 
 function clamp(value, low, high) {
   return Math.min(high, Math.max(low, value));
@@ -23,20 +24,27 @@ function showBox(next) {
   $("box").style.inset = sides.map((share) => `${100 * share}%`).join(" ");
 }
 
+/** Shows the box, and starts a search with it. */
 function chooseBox(next) {
   showBox(next);
   document.dispatchEvent(new Event("boxchange"));
 }
 
-/** As the server takes it, or null. */
+/** Returns the box as the server takes it, "LEFT,TOP,RIGHT,BOTTOM", or null if there is none. */
 function boxInPixels() {
+  if (!box) return null;
   const { naturalWidth: width, naturalHeight: height } = $("photo");
-  return box && [box.left * width, box.top * height, box.right * width, box.bottom * height].map(Math.round).join();
+  const sides = [box.left * width, box.top * height, box.right * width, box.bottom * height];
+  return sides.map(Math.round).join(",");
 }
 
+/** Returns the pointer's position, as fractions of the picture. */
 function pointOf(event) {
   const { x, y, width, height } = $("photo").getBoundingClientRect();
-  return { x: clamp((event.clientX - x) / width, 0, 1), y: clamp((event.clientY - y) / height, 0, 1) };
+  return {
+    x: clamp((event.clientX - x) / width, 0, 1),
+    y: clamp((event.clientY - y) / height, 0, 1),
+  };
 }
 
 $("frame").onpointerdown = (event) => {
@@ -47,10 +55,13 @@ $("frame").onpointerdown = (event) => {
 
 $("frame").onpointermove = (event) => {
   if (!drag) return;
-  const [a, b] = [drag.start, pointOf(event)];
-  const isLargeEnough = Math.min(Math.abs(a.x - b.x), Math.abs(a.y - b.y)) >= SMALLEST_BOX;
-  const [left, right] = [Math.min(a.x, b.x), Math.max(a.x, b.x)];
-  const [top, bottom] = [Math.min(a.y, b.y), Math.max(a.y, b.y)];
+  const { start } = drag;
+  const end = pointOf(event);
+  const left = Math.min(start.x, end.x);
+  const right = Math.max(start.x, end.x);
+  const top = Math.min(start.y, end.y);
+  const bottom = Math.max(start.y, end.y);
+  const isLargeEnough = Math.min(right - left, bottom - top) >= SMALLEST_BOX;
   showBox(isLargeEnough ? { left, top, right, bottom } : drag.before);
 };
 
@@ -59,7 +70,8 @@ $("frame").onpointerup = () => {
   drag = null;
 };
 
-$("frame").onpointercancel = () => {  // The finger was scrolling.
+// The browser cancels a drag when it turns out that the finger is scrolling the page.
+$("frame").onpointercancel = () => {
   if (drag) showBox(drag.before);
   drag = null;
 };
@@ -75,9 +87,15 @@ $("box").onkeydown = (event) => {
   const { left, top, right, bottom } = box;
   const [x, y] = ARROWS[event.key].map((direction) => direction * BOX_STEP);
   if (event.shiftKey) {
-    showBox({ left, top, right: clamp(right + x, left + SMALLEST_BOX, 1), bottom: clamp(bottom + y, top + SMALLEST_BOX, 1) });
+    showBox({
+      left,
+      top,
+      right: clamp(right + x, left + SMALLEST_BOX, 1),
+      bottom: clamp(bottom + y, top + SMALLEST_BOX, 1),
+    });
   } else {
-    const [across, down] = [clamp(x, -left, 1 - right), clamp(y, -top, 1 - bottom)];
+    const across = clamp(x, -left, 1 - right);
+    const down = clamp(y, -top, 1 - bottom);
     showBox({ left: left + across, top: top + down, right: right + across, bottom: bottom + down });
   }
 };

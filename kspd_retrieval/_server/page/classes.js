@@ -1,4 +1,4 @@
-// The classes view: all classes, or the images of one. The address says which: #classes or #classes/LABEL.
+// The classes view. At #classes it lists all classes, and at #classes/LABEL the images of one.
 
 const nextListing = onlyTheLatest();
 
@@ -6,17 +6,27 @@ function browsedLabel() {
   return decodeURIComponent(location.hash.slice("#classes/".length));
 }
 
-/** A page is its cards, where the next one starts or null, and what to say if there are no cards. */
+function classCard({ label, count, image }) {
+  const open = () => {
+    location.hash = `classes/${encodeURIComponent(label)}`;
+  };
+  return card(image, label, counted(count, "image", "images"), open);
+}
+
+/**
+ * Fetches one page of the listing, as `pageOfImages` does too. It resolves to the page's `cards`,
+ * the start of the `next` page or null, and the text to show `ifEmpty`.
+ */
 async function pageOfClasses(start, signal) {
   const offset = start ?? 0;
   const search = $("class-search").value;
-  const { classes, total } = await callForJson(`classes?${new URLSearchParams({ search, offset })}`, { signal });
-  const open = (label) => () => (location.hash = `classes/${encodeURIComponent(label)}`);
-  return {
-    cards: classes.map(({ label, count, image }) => card(image, label, counted(count, "image", "images"), open(label))),
-    next: offset + classes.length < total ? offset + classes.length : null,
-    ifEmpty: search ? "No class has such a name." : "There are no classes yet. Search with a photograph, and teach it.",
-  };
+  const wanted = new URLSearchParams({ search, offset });
+  const { classes, total } = await callForJson(`classes?${wanted}`, { signal });
+  const end = offset + classes.length;
+  const ifEmpty = search
+    ? "No class has such a name."
+    : "There are no classes yet. Search with a photograph, and then add it with a label.";
+  return { cards: classes.map(classCard), next: end < total ? end : null, ifEmpty };
 }
 
 async function pageOfImages(start, signal) {
@@ -26,7 +36,7 @@ async function pageOfImages(start, signal) {
   return { cards, next, ifEmpty: "This class has no images." };
 }
 
-/** With no `start` it begins again. */
+/** Appends the page that begins at `start`. With no `start`, the listing is loaded afresh. */
 async function browse(start = null) {
   if ($("classes-view").hidden) return;
   const signal = nextListing();
@@ -37,7 +47,8 @@ async function browse(start = null) {
   $("more").hidden = true;
   if (start === null) $("listing").replaceChildren();
   setState($("classes-state"), "Loading…", true);
-  const page = await (label ? pageOfImages : pageOfClasses)(start, signal).catch((error) => error);
+  const fetchPage = label ? pageOfImages : pageOfClasses;
+  const page = await fetchPage(start, signal).catch((error) => error);
   if (signal.aborted) return;
   if (page instanceof Error) {
     setState($("classes-state"), "");

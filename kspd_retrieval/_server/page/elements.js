@@ -1,6 +1,7 @@
-// Small parts of the page. Text enters it only as text nodes, never as HTML.
+// Builds the page's small parts. Text is inserted only as text nodes, so it is never read as HTML.
 
 const THUMBNAILS_AT_ONCE = 4;
+// Each lane is a chain of promises, which loads one thumbnail after another.
 const thumbnailLanes = Array.from({ length: THUMBNAILS_AT_ONCE }, () => Promise.resolve());
 let noticeTimer;
 
@@ -10,7 +11,7 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-/** The text, with a place to break the line after each _ and dot. */
+/** Returns the text as nodes, with a chance to break the line after each underscore and dot. */
 function breakable(text) {
   return text.split(/(?<=[_.])/).flatMap((part) => [part, element("wbr", {})]);
 }
@@ -23,7 +24,7 @@ function counted(count, one, many) {
   return `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 }
 
-/** Never 100%, which no answer deserves. */
+/** Formats a probability. It is capped at 99%, since no answer is certain. */
 function percent(probability) {
   return `${Math.min(99, Math.round(100 * probability))}%`;
 }
@@ -45,11 +46,12 @@ async function storedPicture(id) {
   return element("img", { src: address, alt: "", onload: () => URL.revokeObjectURL(address) });
 }
 
-/** Only a few load at once, so that they leave the server's queue to the searches. */
+/** Returns a placeholder that fills later. Few load at once, to leave the server free to search. */
 function thumbnail(id) {
   const place = element("span", { className: "thumbnail quiet" });
   const load = async () => {
-    await new Promise((resolve) => setTimeout(resolve));  // By then its card is in the page, unless a newer answer has replaced it.
+    // After this pause the card is in the page, unless a newer answer has already replaced it.
+    await new Promise((resolve) => setTimeout(resolve));
     if (place.isConnected) place.append(await storedPicture(id).catch(() => "No picture"));
   };
   thumbnailLanes.push(thumbnailLanes.shift().then(load));
@@ -57,11 +59,13 @@ function thumbnail(id) {
 }
 
 function card(id, title, note, onclick) {
-  const lines = [element("span", {}, ...breakable(title)), element("span", { className: "quiet" }, note)];
-  return element("li", {}, element("button", { className: "card", onclick }, thumbnail(id), ...lines));
+  const titleLine = element("span", {}, ...breakable(title));
+  const noteLine = element("span", { className: "quiet" }, note);
+  const contents = [thumbnail(id), titleLine, noteLine];
+  return element("li", {}, element("button", { className: "card", onclick }, ...contents));
 }
 
-/** Gives a function that cancels the work that it last started, and returns a signal for the next. */
+/** Returns a function that makes abort signals. Each call aborts the previous call's signal. */
 function onlyTheLatest() {
   let controller;
   return () => {

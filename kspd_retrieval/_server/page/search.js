@@ -1,51 +1,69 @@
-// The search view: a photograph goes in, and its answer comes out.
+// The search view: it sends a photograph to the server, and shows the answer.
 
 const MATCHES = 12;
 const nextSearch = onlyTheLatest();
 let photo = null;
 let filter = null;
 
-function question() {
+/** Returns the form fields that describe the query: the photograph and its box. */
+function queryFields() {
   return { image: photo, box: boxInPixels() };
 }
 
-/** The heading, and the sentence under it. */
+/** Returns the heading of an answer, and the sentence under it. */
 function inWords({ label, known, probability, matches }) {
-  if (!matches.length && filter) return ["No match", "No image passes the filter."];
-  if (!matches.length) return ["No match", "The index is empty. Teach it below."];
-  if (label === null) return ["No name", "These images have no labels yet. Teach it below."];
-  if (known) return [label, `The probability that this is right is ${percent(probability)}.`];
-  return ["Unknown", `It may be none of the classes. The best guess is ${label}, at ${percent(probability)}.`];
+  if (!matches.length && filter) {
+    return { heading: "No match", sentence: "No image passes the filter." };
+  }
+  if (!matches.length) {
+    return { heading: "No match", sentence: "The index is empty. Add this photograph below." };
+  }
+  if (label === null) {
+    const sentence = "The images have no labels yet. Add this photograph with a label below.";
+    return { heading: "No name", sentence };
+  }
+  const chance = percent(probability);
+  if (known) {
+    return { heading: label, sentence: `The probability that this is right is ${chance}.` };
+  }
+  const sentence = `It may be none of the classes. The best guess is ${label}, at ${chance}.`;
+  return { heading: "Unknown", sentence };
 }
 
 function candidateRow({ label, probability }) {
   const bar = element("meter", { value: probability, ariaHidden: "true" });
-  return element("li", {}, element("span", {}, label), bar, element("span", {}, percent(probability)));
+  const figure = element("span", {}, percent(probability));
+  return element("li", {}, element("span", {}, label), bar, figure);
 }
 
-function showAnswer(answer, asked) {
-  const [heading, sentence] = inWords(answer);
+function matchCard(match, query) {
+  const note = `similarity ${match.score.toFixed(2)}`;
+  return card(match.id, match.label ?? match.path, note, () => openImage(match, query));
+}
+
+function showAnswer(answer, query) {
+  const { heading, sentence } = inWords(answer);
   $("name").replaceChildren(...breakable(heading));
   $("chance").textContent = sentence;
   $("verdict").classList.toggle("known", answer.known);
+  // The first candidate is the heading. Those that would round to 0% are left out.
   const others = answer.candidates.slice(1).filter(({ probability }) => probability >= 0.005);
   $("others").hidden = !others.length;
   $("candidates").replaceChildren(...others.map(candidateRow));
-  const matchCard = (match) =>
-    card(match.id, match.label ?? match.path, `similarity ${match.score.toFixed(2)}`, () => openImage(match, asked));
   $("nearest").hidden = !answer.matches.length;
-  $("matches").replaceChildren(...answer.matches.map(matchCard));
+  $("matches").replaceChildren(...answer.matches.map((match) => matchCard(match, query)));
 }
 
 async function search() {
   if (!photo) return;
   const signal = nextSearch();
-  const asked = question();
+  const query = queryFields();
   $("outcome").ariaBusy = "true";
   $("search-error").textContent = $("teach-error").textContent = "";
   $("retry").hidden = true;
   setState($("search-state"), "Searching…", true);
-  const answer = await post("query", { ...asked, k: MATCHES, where: filter }, signal).catch((error) => error);
+  const fields = { ...query, k: MATCHES, where: filter };
+  const answer = await post("query", fields, signal).catch((error) => error);
   if (signal.aborted) return;
   const failed = answer instanceof Error;
   $("outcome").ariaBusy = null;
@@ -53,7 +71,7 @@ async function search() {
   $("verdict").hidden = $("details").hidden = failed;
   $("retry").hidden = !failed;
   if (failed) $("search-error").textContent = answer.message;
-  else showAnswer(answer, asked);
+  else showAnswer(answer, query);
 }
 
 async function usePhoto(file) {
@@ -72,14 +90,16 @@ $("photo").onload = $("photo").onerror = (event) => {
   const shown = event.type === "load";
   $("preview").hidden = $("toggle-box").hidden = !shown;
   $("no-preview").hidden = shown;
-  if (shown) $("frame").style.setProperty("--ratio", $("photo").naturalWidth / $("photo").naturalHeight);
+  if (!shown) return;
+  const { naturalWidth, naturalHeight } = $("photo");
+  $("frame").style.setProperty("--ratio", naturalWidth / naturalHeight);
 };
 
 $("choose").onclick = $("invitation").onclick = () => $("file").click();
 $("take").onclick = () => $("camera").click();
 $("file").onchange = $("camera").onchange = (event) => {
   usePhoto(event.target.files[0]);
-  event.target.value = "";  // Or the same file could not be chosen twice.
+  event.target.value = "";  // Otherwise the same file could not be chosen twice.
 };
 document.addEventListener("paste", (event) => usePhoto(event.clipboardData.files[0]));
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
@@ -98,20 +118,22 @@ $("teach-form").onsubmit = (event) => {
   change($("teach-form"), $("teach-error"), async () => {
     const label = $("teach-label").value.trim();
     if (!label) throw new Error("Type a label first.");
-    const added = await post("images", { ...question(), label });
+    const added = await post("images", { ...queryFields(), label });
     $("teach-label").value = "";
     return `Added as ${added.label}.`;
   });
 };
 
 async function suggestValues() {
-  fillOptions($("values"), await callForJson(`columns/${encodeURIComponent($("column").value)}`).catch(() => []));
+  const path = `columns/${encodeURIComponent($("column").value)}`;
+  fillOptions($("values"), await callForJson(path).catch(() => []));
 }
 
 fillOptions($("column"), ["label"]);
 $("filter").ontoggle = async () => {
   if (!$("filter").open || filter) return;
-  fillOptions($("column"), [...(await callForJson("columns").catch(() => [])), "label"]);
+  const columns = await callForJson("columns").catch(() => []);
+  fillOptions($("column"), [...columns, "label"]);
   suggestValues();
 };
 $("column").onchange = () => {
@@ -120,7 +142,8 @@ $("column").onchange = () => {
 };
 $("filter-form").onsubmit = (event) => {
   event.preventDefault();
-  const [column, value] = [$("column").value, $("value").value.trim()];
+  const column = $("column").value;
+  const value = $("value").value.trim();
   filter = value ? JSON.stringify({ [column]: value }) : null;
   $("filter-in-use").textContent = value ? `: ${column} is ${value}` : "";
   search();

@@ -1,9 +1,10 @@
-// Which view shows, and the index's size.
+// Starts the page: shows the view that the address names, and the size of the index.
 
 async function showSize() {
   try {
     const { count, labels } = await callForJson("info");
-    $("size").textContent = `${counted(count, "image", "images")}, ${counted(labels, "class", "classes")}`;
+    const sizes = [counted(count, "image", "images"), counted(labels, "class", "classes")];
+    $("size").textContent = sizes.join(", ");
   } catch (error) {
     $("size").textContent = error.message;
   }

@@ -1,11 +1,11 @@
-// One stored image in a dialog, and the changes that a user can make to the index.
+// Shows one stored image in a dialog, where the user can change its label or remove it.
 
 const REMOVE = "Remove from the index";
 const nextPictures = onlyTheLatest();
 const nextSuggestions = onlyTheLatest();
 let openedImage = null;
 
-/** Runs one change at a time for a form. `work` resolves to the sentence that tells what it did. */
+/** Changes the index, unless the form is busy. `work` resolves to a sentence on what it did. */
 async function change(form, errorLine, work) {
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
@@ -28,34 +28,39 @@ async function suggestLabels(event) {
   if (found) fillOptions($("labels"), found.classes.map(({ label }) => label));
 }
 
-async function litPictures(id, question, signal) {
-  const lit = await post("explain", { ...question, id }, signal);
-  const figure = (src, caption) =>
-    element("figure", {}, element("img", { src, alt: "" }), element("figcaption", { className: "quiet" }, caption));
-  return [figure(lit.query, "Your photograph"), figure(lit.match, "The match")];
+function captioned(src, caption) {
+  const text = element("figcaption", { className: "quiet" }, caption);
+  return element("figure", {}, element("img", { src, alt: "" }), text);
 }
 
-/** With the `question` that found the image, it shows what makes the two alike. */
-async function openImage(image, question) {
+async function highlightedPictures(id, query, signal) {
+  const pictures = await post("explain", { ...query, id }, signal);
+  return [captioned(pictures.query, "Your photograph"), captioned(pictures.match, "The match")];
+}
+
+/** Opens the dialog. Given the `query` that found the image, it shows what makes the two alike. */
+async function openImage(image, query) {
   const signal = nextPictures();
   const columns = Object.entries(image.meta).filter(([, value]) => value);
   openedImage = image;
   $("image-title").replaceChildren(...breakable(image.label ?? "No label"));
-  $("image-facts").textContent = [image.path, ...columns.map((pair) => pair.join(": "))].join(" · ");
+  const facts = [image.path, ...columns.map(([name, value]) => `${name}: ${value}`)];
+  $("image-facts").textContent = facts.join(" · ");
   $("image-label").value = image.label ?? "";
   $("image-error").textContent = "";
   $("remove").textContent = REMOVE;
   $("pictures").replaceChildren();
-  $("image-dialog").classList.toggle("single", !question);
+  $("image-dialog").classList.toggle("single", !query);
   $("image-dialog").showModal();
   setState($("image-state"), "Loading…", true);
   try {
-    const pictures = question
-      ? await litPictures(image.id, question, signal)
+    const pictures = query
+      ? await highlightedPictures(image.id, query, signal)
       : [element("figure", {}, await storedPicture(image.id))];
     if (signal.aborted) return;
     $("pictures").replaceChildren(...pictures);
-    setState($("image-state"), question ? "The bright regions make the two alike, and the outlined ones most." : "");
+    const legend = "The bright regions make the two images alike. The outlined ones count most.";
+    setState($("image-state"), query ? legend : "");
   } catch (error) {
     if (!signal.aborted) setState($("image-state"), error.message);
   }
@@ -66,7 +71,8 @@ $("label-form").onsubmit = (event) => {
   change($("label-form"), $("image-error"), async () => {
     const body = JSON.stringify({ label: $("image-label").value });
     const headers = { "Content-Type": "application/json" };
-    const { label } = await callForJson(imagePath(openedImage.id), { method: "PATCH", headers, body });
+    const request = { method: "PATCH", headers, body };
+    const { label } = await callForJson(imagePath(openedImage.id), request);
     return label ? `The image is now labelled ${label}.` : "The image now has no label.";
   });
 };
@@ -82,4 +88,7 @@ $("remove").onclick = () => {
   });
 };
 
-for (const input of [$("teach-label"), $("image-label")]) input.oninput = input.onfocus = suggestLabels;
+for (const input of [$("teach-label"), $("image-label")]) {
+  input.oninput = suggestLabels;
+  input.onfocus = suggestLabels;
+}
