@@ -1,4 +1,16 @@
-"""The index: the stores that keep it, and the queries that it answers."""
+"""An index of embedded images: building it, changing it, searching it and naming queries.
+
+`index.py` has the class that users call. It works through three abstract classes:
+
+- A `Store` is the place that keeps an index. `folder/` and `milvus/` each implement one.
+- A `Catalogue` is a store's list of images with their vectors, for finding and changing them.
+- A `Gallery` is the set of images that a query may match, for searching them.
+
+The other modules use only these three classes, so they work with either store.
+
+In this package, DATA means the argument of that name in the commands: a folder, a table, a dataset
+or a `.npz` file of embeddings. To name a query means to choose its class.
+"""
 
 from .answering import Answering, Request
 from .assessment import Assessment, assess, reliability
@@ -8,7 +20,7 @@ from .describing import describe
 from .filters import Filter, parse_where
 from .folder import FolderStore, stored_images
 from .index import Index
-from .items import Listing
+from .listing import Listing
 from .queries import Box, crops, parse_box
 from .results import Candidate, Match, Result
 from .store import Store

@@ -1,4 +1,4 @@
-"""Adding DATA to an index. Every process embeds, and the main one writes."""
+"""Adds the images of DATA to an index. Every process embeds, and only the main process writes."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -14,12 +14,17 @@ from .._embedding import Runner, embed_samples
 from .._errors import KSPDError
 from .._models import ModelSource, PooledNet, best_model, own_model
 from .catalogue import AnyCatalogue, Catalogue
-from .items import Changes, Listing, Update, require_same_model
+from .items import Changes, Update
+from .listing import Listing, require_same_model
 from .store import model_name
 
 
 class Writer(Generic[AnyCatalogue]):
-    """The main process's part of a change. Its methods return only what can be sent to the others."""
+    """The state of a change that only the main process has: the open catalogue and the update.
+
+    Its methods are called through `Processes.from_main`, so they return only values that can be
+    sent to the other processes. Closing `stack` ends the change.
+    """
 
     catalogue: AnyCatalogue
     update: Update
@@ -28,26 +33,29 @@ class Writer(Generic[AnyCatalogue]):
         self.stack = stack
 
     def begin(self, writing: AbstractContextManager[AnyCatalogue]) -> str:
-        """Returns the name of the index's model."""
+        """Open the catalogue for writing, and return the name of the index's model."""
         self.catalogue = self.stack.enter_context(writing)
         return self.catalogue.settings.model
 
     def plan(self, listing: Listing) -> list[Sample]:
-        """Returns the samples that must be embedded."""
+        """Make the changes that need no embedding, and return the samples that must be embedded."""
         self.update = Update(self.catalogue, listing)
         if listing.vectors is None:
             return self.update.plan()
         require_same_model(listing.vectors, self.catalogue.settings.model)
-        for chunk in listing.vectors.chunks(self.catalogue.settings.dim):
-            self.update.put(*chunk)
+        for samples, vectors in listing.vectors.chunks(self.catalogue.settings.dim):
+            self.update.put(samples, vectors)
         return []
 
 
 def model_to_build_with(listing: Listing, source: ModelSource | None, image_size: int | None) -> PooledNet:
+    """Load the model for a new index. If DATA is a `.npz` file, this model must have written it."""
     if listing.vectors is None:
         return best_model(source, image_size)
     if image_size is not None:
-        raise KSPDError(f"{listing.vectors.file} holds vectors, which have no image size. Leave that out.")
+        raise KSPDError(
+            f"{listing.vectors.file} contains embeddings, so an image size has no effect. Leave the image size out."
+        )
     model = own_model(source)
     require_same_model(listing.vectors, model_name(model))
     return model
@@ -61,23 +69,37 @@ def add(
     runner_of: Callable[[str], Runner],
     known: Mapping[Path, np.ndarray] | None = None,
 ) -> Changes:
-    """`runner_of` takes the name of the index's model. `known` has embeddings that need not be made again."""
+    """Add the listing's new and changed images, and update the labels and columns of the rest.
+
+    Args:
+        writing: Opens the catalogue for writing. Only the main process calls it.
+        prune: Also remove the images that are no longer in DATA. See `Update.prune`.
+        runner_of: Takes the name of the index's model, and returns a runner for it.
+        known: Embeddings that have been computed already, by path.
+    """
     with ExitStack() as stack:
-        writer, skipped = Writer[Catalogue](stack), list[str]()
-        model = processes.from_main(lambda: writer.begin(writing()))
-        if pending := processes.from_main(lambda: writer.plan(listing)):
-            for chunk in embed_samples(runner_of(model), pending, skipped, known):
+        writer = Writer[Catalogue](stack)
+        skipped: list[str] = []
+        name_of_model = processes.from_main(lambda: writer.begin(writing()))
+        pending = processes.from_main(lambda: writer.plan(listing))
+        if pending:
+            runner = runner_of(name_of_model)
+            for samples, vectors in embed_samples(runner, pending, skipped, known):
                 if processes.is_main:
-                    writer.update.put(*chunk)
+                    writer.update.put(samples, vectors)
 
         def finish() -> Changes:
             if prune:
                 writer.update.prune()
-            writer.update.changes.skipped = skipped
-            labelled = listing.columns or any(sample.label for sample in listing.samples)
-            if writer.update.changes.added and not labelled and writer.catalogue.count_classes():
-                warn("The new images have no label, so they name no query. Add them again with --label to give one.")
+            changes = writer.update.changes
+            changes.skipped = skipped
+            may_have_labels = listing.columns or any(sample.label for sample in listing.samples)
+            if changes.added and not may_have_labels and writer.catalogue.count_classes():
+                warn(
+                    "The new images have no label, so they cannot help to recognise a query. "
+                    "To label them, add them again with --label."
+                )
             stack.close()
-            return writer.update.changes
+            return changes
 
         return processes.from_main(finish)

@@ -1,9 +1,9 @@
-"""Measuring an index as it stands, on labelled queries."""
+"""Measures how well an index recognises labelled queries, for `kspd index evaluate`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from .._errors import KSPDError
 from .answering import Answering, Request
 from .calibration import Calibration
 from .catalogue import Catalogue
-from .items import Listing
 from .labelled import Labelled
+from .listing import Listing
 from .naming import NEIGHBOURS
 from .results import Result
 from .store import Store
@@ -22,22 +22,40 @@ from .store import Store
 BINS = 10
 
 
-def reliability(probabilities: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each tenth of the probabilities' range that has queries: their count, mean probability and share right."""
+class Reliability(NamedTuple):
+    """The data of a reliability diagram. Each array has a value for each bin that has queries."""
+
+    counts: np.ndarray
+    mean_probabilities: np.ndarray
+    accuracies: np.ndarray
+
+
+def reliability(probabilities: np.ndarray, right: np.ndarray) -> Reliability:
+    """Sort the queries into ten bins of equal width by their probability, and describe each bin."""
     bins = np.minimum((probabilities * BINS).astype(int), BINS - 1)
-    counts, claimed, found = (np.bincount(bins, weights, BINS) for weights in (None, probabilities, right))
+    counts = np.bincount(bins, minlength=BINS)
+    probability_sums = np.bincount(bins, probabilities, BINS)
+    right_counts = np.bincount(bins, right, BINS)
     filled = counts > 0
-    return counts[filled], claimed[filled] / counts[filled], found[filled] / counts[filled]
+    counts = counts[filled]
+    return Reliability(counts, probability_sums[filled] / counts, right_counts[filled] / counts)
 
 
 def calibration_error(probabilities: np.ndarray, right: np.ndarray) -> float:
-    counts, claimed, found = reliability(probabilities, right)
-    return float(counts @ np.abs(claimed - found) / counts.sum())
+    """Return the expected calibration error: the mean gap between probability and accuracy."""
+    bins = reliability(probabilities, right)
+    gaps = np.abs(bins.mean_probabilities - bins.accuracies)
+    return float(bins.counts @ gaps / bins.counts.sum())
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """`in_index` says for each query whether the index has its class."""
+    """Labelled queries, with the index's result for each.
+
+    Attributes:
+        in_index: For each query, whether the index has its class.
+        skipped: How many images could not be read.
+    """
 
     queries: Sequence[Sample]
     results: Sequence[Result]
@@ -47,7 +65,8 @@ class Assessment:
 
     @property
     def right(self) -> np.ndarray:
-        return np.array([r.label == query.label for r, query in zip(self.results, self.queries, strict=True)])
+        pairs = zip(self.results, self.queries, strict=True)
+        return np.array([result.label == query.label for result, query in pairs])
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -58,54 +77,77 @@ class Assessment:
         return np.array([result.known for result in self.results])
 
     def by_class(self) -> dict[str, list[bool]]:
-        """Whether each query was named rightly, for the classes that the index has, from the worst to the best."""
+        """Return for each class of the index whether its queries were right, worst class first."""
         outcomes = defaultdict(list)
-        for query, right, counts in zip(self.queries, self.right.tolist(), self.in_index, strict=True):
-            if counts:
-                outcomes[str(query.label)].append(right)
-        return dict(sorted(outcomes.items(), key=lambda pair: (np.mean(pair[1]), pair[0])))
+        right = self.right.tolist()
+        for query, is_right, in_index in zip(self.queries, right, self.in_index, strict=True):
+            if in_index:
+                outcomes[str(query.label)].append(is_right)
+        labels = sorted(outcomes, key=lambda label: (np.mean(outcomes[label]), label))
+        return {label: outcomes[label] for label in labels}
 
     def metrics(self) -> dict[str, Any]:
+        """Return the figures that `Index.evaluate` lists."""
         from sklearn.metrics import roc_auc_score
 
-        right, probabilities, in_index, answered = self.right, self.probabilities, self.in_index, self.answered
+        right = self.right
+        probabilities = self.probabilities
+        answered = self.answered
+        unknown_auroc = None
+        if not self.in_index.all():
+            unknown_auroc = float(roc_auc_score(self.in_index, probabilities))
+        per_class = {label: float(np.mean(outcomes)) for label, outcomes in self.by_class().items()}
         return {
-            "top1": float(right[in_index].mean()),
-            "unknown_auroc": None if in_index.all() else float(roc_auc_score(in_index, probabilities)),
+            "top1": float(right[self.in_index].mean()),
+            "unknown_auroc": unknown_auroc,
             "calibration_error": calibration_error(probabilities, right),
             "answered": float(answered.mean()),
             "precision": float(right[answered].mean()) if answered.any() else None,
             "queries": len(right),
-            "unknown": int((~in_index).sum()),
+            "unknown": int((~self.in_index).sum()),
             "skipped": self.skipped,
-            "per_class": {label: float(np.mean(outcomes)) for label, outcomes in self.by_class().items()},
+            "per_class": per_class,
         }
 
 
 def require_known(catalogue: Catalogue, images: Labelled, listing: Listing) -> np.ndarray:
-    """Returns `images.known_to(catalogue)`, which must be true of some."""
-    if not (known := images.known_to(catalogue)).any():
-        theirs, ours = some(sorted(set(images.labels)), 3), some(sorted(catalogue.values_of("label")), 3) or "none"
+    """Return `images.known_to(catalogue)`. Raises if the index has none of the images' classes."""
+    known = images.known_to(catalogue)
+    if not known.any():
+        query_labels = some(sorted(set(images.labels)), 3)
+        index_labels = some(sorted(catalogue.values_of("label")), 3) or "none"
         raise KSPDError(
-            f"The index has no other image of any label in {listing.root} ({theirs}). Its own labels are: {ours}. "
+            f"The index has no other image of any label in {listing.root} ({query_labels}). "
+            f"Its own labels are: {index_labels}. "
             "Give images of its classes, with the labels spelled alike."
         )
     return known
 
 
 def assess(store: Store, listing: Listing) -> Assessment:
+    """Answer each labelled image of the listing. One that is in the index cannot match itself."""
+
     def work(catalogue: Catalogue) -> Assessment:
         images = Labelled.embed(catalogue, listing, store.runner)
         in_index = require_known(catalogue, images, listing)
         if in_index.all() and catalogue.count_classes() == 1:
             raise KSPDError(
-                "The index has one class, and every query is of it, so no answer could be wrong. Add others."
+                "The index has one class, and every query belongs to it, so no answer could be "
+                "wrong. Add other classes to the index or to the queries."
             )
-        if stored := int((images.own_rows >= 0).sum()):
-            say(f"{stored:,} of the queries are in the index. Each leaves itself out, but new images would be harder.")
-        if (calibration := store.selection(catalogue).calibration).origin == images.origin:
-            warn("The index was calibrated on these images, which flatters its calibration error and its precision.")
-        results = Answering(store, catalogue, Request(NEIGHBOURS)).to_vectors(images.vectors, images.own_rows)
+        if stored_count := int((images.own_rows >= 0).sum()):
+            say(
+                f"{stored_count:,} of the queries are in the index. Each is left out while it is "
+                "answered, but new images would still be harder."
+            )
+        calibration = store.selection(catalogue).calibration
+        if calibration.origin == images.origin:
+            warn(
+                "The index was calibrated on these images, so its calibration error and its "
+                "precision look better here than they would on new images."
+            )
+        answering = Answering(store, catalogue, Request(NEIGHBOURS))
+        results = answering.to_vectors(images.vectors, images.own_rows)
         return Assessment(images.samples, results, in_index, calibration, images.skipped)
 
     return store.read(work)

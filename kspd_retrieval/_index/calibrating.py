@@ -1,4 +1,8 @@
-"""Calibrating an index: on held-out images, or on its own, each of which leaves itself out."""
+"""Calibrates an index, and decides when it must be calibrated again.
+
+Held-out images, which are not in the index, give the best calibration. Without them, the index
+uses its own images as queries, and leaves each one out while it is answered.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -8,19 +12,32 @@ import numpy as np
 from .._console import warn
 from .._errors import KSPDError
 from .calibration import PRECISION, Calibration, Outcomes
-from .catalogue import AnyCatalogue, Catalogue, Gallery
-from .labelled import Labelled, stored_selves
+from .catalogue import AnyCatalogue, Catalogue
+from .gallery import Gallery
+from .labelled import Labelled, stored_queries
 from .naming import NEIGHBOURS, Namer, Shortlist, fit_damping
 
 FEWEST_IMAGES = 30
+# A calibration that answers a smaller share of its queries than this causes a warning.
 _FEW_ANSWERED = 0.1
-_MOST_IMAGES, _MOST_VALUES = 2048, 2**24
-# An index calibrates itself again when this share of it has changed. A fit on held-out images is worth keeping longer.
-_CHANGED_SHARE, _CHANGED_SHARE_AFTER_HELD_OUT = 0.05, 0.25
-# Where the images include no unknown class, this share of the queries to come is taken to be unknown.
-_UNKNOWN_AFTER_OWN, _UNKNOWN_AFTER_HELD_OUT = 0.2, 0.05
-# A model names the images that it was trained on all too well. So they count as a few queries, of which some fail.
-_TRAINED_COUNT_AS, _TRAINED_RIGHT = 5, 0.9
+
+# The limits on a sample of the index's own images: in images, and in the values of their vectors.
+_MOST_IMAGES = 2048
+_MOST_VALUES = 2**24
+
+# An index calibrates itself again when this share of its images has changed. A calibration on
+# held-out images is better than the one that would replace it, so it is kept for longer.
+_CHANGED_SHARE = 0.05
+_CHANGED_SHARE_AFTER_HELD_OUT = 0.25
+
+# If the images include no unknown class, this share of future queries is assumed to be unknown.
+_UNKNOWN_SHARE_FOR_OWN = 0.2
+_UNKNOWN_SHARE_FOR_HELD_OUT = 0.05
+
+# A model recognises its training images far better than new ones. So all the images of the classes
+# that it was trained on count together as only a few queries, and never as wholly right.
+_TRAINED_TOTAL_WEIGHT = 5
+_TRAINED_CREDIT = 0.9
 
 
 def _sample_size(dim: int) -> int:
@@ -28,118 +45,170 @@ def _sample_size(dim: int) -> int:
 
 
 def damping_of(catalogue: Catalogue) -> np.ndarray:
-    vectors = catalogue.vectors(catalogue.sample(_sample_size(catalogue.settings.dim)))[1]
+    """Return `fit_damping` of a sample of the index, or no directions if the index is empty."""
+    _, vectors = catalogue.vectors(catalogue.sample(_sample_size(catalogue.settings.dim)))
     return fit_damping(vectors) if len(vectors) else vectors
 
 
 def _outcomes(
-    shortlist: Shortlist, labels: np.ndarray, unknown_share: float, weights: np.ndarray, at_most: np.ndarray | float = 1
+    shortlist: Shortlist,
+    labels: np.ndarray,
+    unknown_share: float,
+    weights: np.ndarray,
+    credit: np.ndarray | float = 1,
 ) -> Outcomes:
-    """Each query counts a second time, by `unknown_share`, as one of a class that the index lacks."""
-    right = (shortlist.labels[:, 0] == labels) * at_most
-    pairs = zip(vars(shortlist).values(), vars(shortlist.without(labels)).values(), strict=True)
+    """Compare the answers with the true `labels`, and add simulated queries of unknown classes.
+
+    Each query appears twice. The second time, its own class is removed from its shortlist, so that
+    it stands for a class that the index lacks, and any answer is wrong.
+
+    Args:
+        unknown_share: The share of each query's weight that goes to its second appearance.
+        weights: How much each query counts, (queries,).
+        credit: What a right answer is worth, from 0 to 1.
+    """
+    right = (shortlist.labels[:, 0] == labels) * credit
     return Outcomes(
-        Shortlist(*map(np.concatenate, pairs)),
-        np.concatenate([right, np.zeros_like(right)]),
-        np.concatenate([(1 - unknown_share) * weights, unknown_share * weights]),
+        shortlist=shortlist.followed_by(shortlist.without(labels)),
+        right=np.concatenate([right, np.zeros_like(right)]),
+        weights=np.concatenate([(1 - unknown_share) * weights, unknown_share * weights]),
     )
 
 
 def _shortlist(catalogue: Catalogue, gallery: Gallery, namer: Namer, images: Labelled) -> Shortlist:
     neighbours = gallery.search(catalogue, images.vectors, NEIGHBOURS, left_out=images.own_rows)
-    return namer.shortlist(catalogue, images.vectors, neighbours, stored_selves(catalogue, images.own_rows))
+    stored = stored_queries(catalogue, images.own_rows)
+    return namer.shortlist(catalogue, images.vectors, neighbours, stored)
 
 
 def on_own_images(catalogue: Catalogue, gallery: Gallery, namer: Namer, precision: float) -> Calibration:
-    """Only an image whose class has another can be asked about.
-
-    A class counts as one query, since its photographs are often shots of one scene.
-    """
+    """Fit a calibration on a sample of the index's own images, if there are enough."""
+    # An image that is alone in its class cannot be recognised once it is left out.
     rows = catalogue.sample(_sample_size(catalogue.settings.dim), with_classmates=True)
     if len(rows) < FEWEST_IMAGES or catalogue.count_classes() < 2:
         return Calibration.unfitted(precision)
     images = Labelled.stored(catalogue, rows)
+    labels = images.labels
     trained = set(catalogue.trained_classes())
-    is_trained = np.array([label in trained for label in images.labels])
-    _, classes, sizes = np.unique(images.labels, return_inverse=True, return_counts=True)
-    weights = np.where(is_trained, _TRAINED_COUNT_AS / max(1, is_trained.sum()), 1 / sizes[classes]).clip(max=1)
-    shortlist, at_most = _shortlist(catalogue, gallery, namer, images), np.where(is_trained, _TRAINED_RIGHT, 1)
-    outcomes = _outcomes(shortlist, images.labels, _UNKNOWN_AFTER_OWN, weights, at_most)
+    is_trained = np.array([label in trained for label in labels])
+
+    # A class that the model was not trained on counts as one query, since its photographs are
+    # often shots of one scene.
+    _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    trained_weight = _TRAINED_TOTAL_WEIGHT / max(1, is_trained.sum())
+    weights = np.where(is_trained, trained_weight, 1 / class_sizes[classes]).clip(max=1)
+    credit = np.where(is_trained, _TRAINED_CREDIT, 1)
+
+    shortlist = _shortlist(catalogue, gallery, namer, images)
+    outcomes = _outcomes(shortlist, labels, _UNKNOWN_SHARE_FOR_OWN, weights, credit)
     return Calibration.fit(outcomes, "own images", precision)
 
 
 def on_held_out(
     catalogue: Catalogue, gallery: Gallery, namer: Namer, precision: float, images: Labelled
 ) -> Calibration:
-    share = _UNKNOWN_AFTER_HELD_OUT if images.known_to(catalogue).all() else 0
-    outcomes = _outcomes(_shortlist(catalogue, gallery, namer, images), images.labels, share, np.ones(len(images)))
+    """Fit a calibration on labelled images that are not in the index."""
+    all_known = images.known_to(catalogue).all()
+    unknown_share = _UNKNOWN_SHARE_FOR_HELD_OUT if all_known else 0
+    shortlist = _shortlist(catalogue, gallery, namer, images)
+    outcomes = _outcomes(shortlist, images.labels, unknown_share, np.ones(len(images)))
     calibration = Calibration.fit(outcomes, "held-out images", precision)
-    probabilities = calibration.probabilities(outcomes.shortlist)[: len(images), 0]
-    if (answered := np.mean(probabilities >= calibration.threshold)) < _FEW_ANSWERED:
+
+    probabilities = calibration.probabilities(shortlist)[:, 0]
+    answered = np.mean(probabilities >= calibration.threshold)
+    if answered < _FEW_ANSWERED:
         warn(
-            f"To be right {precision:.0%} of the time, the index may answer only {answered:.0%} of such queries. "
-            "Lower --precision, or add the classes that it mistakes: `kspd index evaluate --html` shows them."
+            f"To be right {precision:.0%} of the time, the index may answer only {answered:.0%} "
+            "of such queries. Lower --precision, or add images of the classes that it gets wrong. "
+            "`kspd index evaluate --html` shows which those are."
         )
     return replace(calibration, origin=images.origin)
 
 
 def usable(catalogue: Catalogue, images: Labelled | None) -> Labelled | None:
-    """Those that are held out, if they are enough. Too few do not replace an earlier fit on held-out images."""
-    has_better = (catalogue.settings.calibration or {}).get("source") == "held-out images"
+    """Return the images that are held out, or None if the index must use its own images instead.
+
+    Raises:
+        KSPDError: If too few are held out and the index has a calibration on held-out images,
+            which is then kept. Also if the index's model has changed since they were embedded.
+    """
+    current = catalogue.settings.calibration or {}
+    has_held_out_calibration = current.get("source") == "held-out images"
     if images is None:
-        if has_better:
-            warn("This replaces a calibration on held-out images. To keep its benefit, give that DATA again.")
+        if has_held_out_calibration:
+            warn(
+                "This replaces a calibration on held-out images with a rougher one on the index's "
+                "own images. To get the better one back, calibrate with that DATA again."
+            )
         return None
     if images.model != catalogue.settings.model:
-        raise KSPDError("The index got another model while DATA was embedded. Nothing was changed. Try again.")
+        raise KSPDError(
+            "The index was rebuilt with another model while DATA was being embedded. Nothing was changed. Try again."
+        )
+
     held_out = images.only(images.own_rows < 0)
-    if len(held_out) < len(images):
-        warn(f"Left out {len(images) - len(held_out):,} images that are in the index, and so are not held out.")
+    if left_out := len(images) - len(held_out):
+        warn(f"Left out {left_out:,} images that are in the index, and so are not held out.")
     if len(held_out) >= FEWEST_IMAGES:
         return held_out
-    cause = f"DATA has too few images to calibrate on: {len(held_out)}, where {FEWEST_IMAGES} are needed."
-    if has_better:
+    cause = f"DATA has too few images to calibrate on: {len(held_out)} of the {FEWEST_IMAGES} needed."
+    if has_held_out_calibration:
         raise KSPDError(f"{cause} The earlier calibration stays. Give more images.")
-    warn(f"{cause} Using the index's own.")
+    warn(f"{cause} The index uses its own images instead.")
     return None
 
 
 def calibrate(
     catalogue: Catalogue, gallery: Gallery, precision: float, held_out: Labelled | None = None
 ) -> Calibration:
-    """It counts once the writer's transaction is committed."""
-    catalogue.set_damping(damping := damping_of(catalogue))
-    tools = catalogue, gallery, Namer.of(catalogue, gallery, damping)
-    calibration = on_held_out(*tools, precision, held_out) if held_out else on_own_images(*tools, precision)
-    catalogue.settings.calibration, catalogue.settings.uncalibrated = asdict(calibration), 0
+    """Fit the damping and the calibration, and put both in a writer's catalogue.
+
+    Readers see them once the writer's change is stored.
+    """
+    damping = damping_of(catalogue)
+    catalogue.set_damping(damping)
+    namer = Namer.of(catalogue, gallery, damping)
+    if held_out:
+        calibration = on_held_out(catalogue, gallery, namer, precision, held_out)
+    else:
+        calibration = on_own_images(catalogue, gallery, namer, precision)
+    catalogue.settings.calibration = asdict(calibration)
+    catalogue.settings.uncalibrated = 0
     return calibration
 
 
 def warn_if_unfitted(calibration: Calibration) -> None:
     if calibration.source == "too few images":
         warn(
-            f"The index has too few images to calibrate: that takes {FEWEST_IMAGES} in classes of two or more, and two "
-            "classes. Its probabilities are a rough guess until it grows, or `kspd index calibrate` gets DATA."
+            f"The index has too few images to calibrate. It needs two classes, and {FEWEST_IMAGES} "
+            "images in classes of two or more. Its probabilities are a rough guess until you add "
+            "images, or run `kspd index calibrate` with held-out DATA."
         )
 
 
 def calibrate_if_due(
     catalogue: AnyCatalogue, gallery_of: Callable[[AnyCatalogue], Gallery], new_model: bool = False
 ) -> None:
-    """When the index first has labels, and whenever it has changed much."""
+    """Calibrate on the index's own images if it first has labels, or if it has changed much.
+
+    Args:
+        gallery_of: Returns the gallery of all images. It is called only if a calibration is due.
+        new_model: Whether the index has just got another model, which always makes one due.
+    """
     settings = catalogue.settings
-    before = Calibration(**settings.calibration) if settings.calibration else None
-    if before is None and not catalogue.count_classes():
+    if not settings.calibration:
+        if catalogue.count_classes():
+            warn_if_unfitted(calibrate(catalogue, gallery_of(catalogue), PRECISION))
         return
-    held_out = before is not None and before.source == "held-out images"
-    share = _CHANGED_SHARE_AFTER_HELD_OUT if held_out else _CHANGED_SHARE
-    if before and not new_model and settings.uncalibrated <= share * settings.count:
+
+    previous = Calibration(**settings.calibration)
+    was_held_out = previous.source == "held-out images"
+    share = _CHANGED_SHARE_AFTER_HELD_OUT if was_held_out else _CHANGED_SHARE
+    if not new_model and settings.uncalibrated <= share * settings.count:
         return
-    after = calibrate(catalogue, gallery_of(catalogue), before.precision if before else PRECISION)
-    if before is None:
-        warn_if_unfitted(after)
-    elif held_out:
+    calibrate(catalogue, gallery_of(catalogue), previous.precision)
+    if was_held_out:
         warn(
-            "The index has changed much, so its calibration on held-out images has lapsed. "
+            "The index has changed so much that its calibration on held-out images was dropped. "
             "Run `kspd index calibrate` with your held-out DATA again."
         )

@@ -1,4 +1,7 @@
-"""From the classes' scores to probabilities, and to the choice between answering and not."""
+"""Turns the classes' scores into probabilities, and decides whether a query counts as known.
+
+This module has the mathematics. `calibrating.py` chooses the images to fit it on, and the time.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,19 +13,30 @@ import numpy as np
 from .naming import CROWDING, NONE, Shortlist
 from .results import Candidate, Match, Result, many
 
-PRECISION = 0.9
-CANDIDATES = 5
-# How far each of an index's five `adjustments` is expected to lie from 0.
-# Its own images differ too much from its queries to say more than how much to doubt.
-_SPREADS = {"held-out images": np.array([0.3, 0.5, 1.5, 5.0, 2.0]), "own images": np.array([0, 0, 1.5, 0, 0])}
-_USUAL_CROWDING, _USUAL_SMALLNESS = 0.4, 0.3
+PRECISION = 0.9  # The default share of the answers that should be right.
+CANDIDATES = 5  # How many classes a result lists.
+
+# A fit draws each of the five `Calibration.adjustments` towards 0, by a normal prior with these
+# standard deviations. An index's own images are unlike real queries, so they fit only the offset.
+_PRIOR_DEVIATIONS = {
+    "held-out images": np.array([0.3, 0.5, 1.5, 5.0, 2.0]),
+    "own images": np.array([0, 0, 1.5, 0, 0]),
+}
+# The two slopes among the adjustments have no effect at these typical values.
+_USUAL_CROWDING = 0.4
+_USUAL_SMALLNESS = 0.3
 
 Source = Literal["held-out images", "own images", "too few images"]
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Queries, with how far each answer was `right`, from 0 to 1. Each counts as `weights` queries in a fit."""
+    """The answers to labelled queries, on which a calibration is fitted.
+
+    Attributes:
+        right: Whether each query's best class was right, (queries,). It may lie between 0 and 1.
+        weights: How much each query counts in the fit, (queries,).
+    """
 
     shortlist: Shortlist
     right: np.ndarray
@@ -31,14 +45,17 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What the catalogue records.
+    """How an index turns scores into probabilities. The catalogue stores these fields.
 
     Attributes:
         source: What it was fitted on.
         precision: The share of the answers that should be right.
-        threshold: The least probability that counts as an answer.
-        adjustments: See `probabilities`. With zeros, the scores are taken for log odds as they are.
-        origin: The DATA and the split of any held-out images.
+        threshold: The lowest probability at which a result is `known`.
+        adjustments: Five numbers. The first two are the logarithms of the softmax's sharpness,
+            among the classes and against "none of the classes". The others change the score of
+            "none": an offset, a slope in the crowding, and a slope in 1/√n, where n is the size of
+            the best class. With all zeros, the scores are used as log odds unchanged.
+        origin: The DATA and the split of the held-out images, if it was fitted on any.
     """
 
     source: Source
@@ -49,63 +66,108 @@ class Calibration:
 
     @classmethod
     def unfitted(cls, precision: float) -> Self:
-        """If the probabilities are spread evenly, those above this threshold have the mean `precision`."""
-        return cls("too few images", precision, max(2 * precision - 1, min(0.5, precision)))
+        """Return the calibration with no adjustments, for an index with too few images to fit."""
+        # If the probabilities are spread evenly, those above 2p - 1 have the mean p.
+        threshold = max(2 * precision - 1, _lowest_threshold(precision))
+        return cls("too few images", precision, threshold)
 
     @classmethod
     def fit(cls, outcomes: Outcomes, source: Source, precision: float) -> Self:
-        """The likeliest adjustments, given which answers were right."""
+        """Fit the most probable adjustments, given their prior and which answers were right."""
         from scipy.optimize import minimize
 
         start = replace(cls.unfitted(precision), source=source)
-        spreads = _SPREADS[source]
+        deviations = _PRIOR_DEVIATIONS[source]
 
         def loss(steps: np.ndarray) -> float:
-            tried = replace(start, adjustments=steps * spreads)
+            """The negative log posterior. `steps` is the adjustments in standard deviations."""
+            tried = replace(start, adjustments=steps * deviations)
             best = tried.probabilities(outcomes.shortlist)[:, 0].clip(1e-9, 1 - 1e-9)
-            likelihoods = outcomes.right * np.log(best) + (1 - outcomes.right) * np.log(1 - best)
-            return steps @ steps / 2 - outcomes.weights @ likelihoods
+            right = outcomes.right
+            log_likelihoods = right * np.log(best) + (1 - right) * np.log(1 - best)
+            return steps @ steps / 2 - outcomes.weights @ log_likelihoods
 
-        found = minimize(loss, np.zeros(len(spreads)), bounds=[(-10, 10)] * len(spreads))
-        fitted = replace(start, adjustments=(found.x * spreads).tolist())
-        if source == "own images":  # They are too unlike its queries to place the threshold.
+        optimum = minimize(loss, np.zeros(len(deviations)), bounds=[(-10, 10)] * len(deviations))
+        fitted = replace(start, adjustments=(optimum.x * deviations).tolist())
+        if source == "own images":  # They are too unlike real queries to choose the threshold.
             return fitted
-        threshold = _threshold(fitted.probabilities(outcomes.shortlist)[:, 0], outcomes, precision)
-        return replace(fitted, threshold=max(min(0.5, precision), threshold))
+        best = fitted.probabilities(outcomes.shortlist)[:, 0]
+        threshold = _threshold_for(precision, best, outcomes)
+        return replace(fitted, threshold=max(_lowest_threshold(precision), threshold))
 
     def summary(self) -> dict[str, Any]:
         return {"calibrated_on": self.source, "precision": self.precision, "threshold": self.threshold}
 
     def probabilities(self, shortlist: Shortlist) -> np.ndarray:
-        """Of the shortlisted classes. What a row lacks of 1 is the probability that none is right."""
-        against_rivals, against_none, doubt, by_crowding, by_smallness = self.adjustments
-        best = np.nan_to_num(shortlist.scores[:, 0], neginf=0)
-        none = NONE + CROWDING * shortlist.crowding + doubt
-        none += by_crowding * (shortlist.crowding - _USUAL_CROWDING)
-        none += by_smallness * (shortlist.sizes[:, 0] ** -0.5 - _USUAL_SMALLNESS)
-        odds = np.exp(np.exp(against_rivals) * (shortlist.scores - best[:, None]))
-        odds_of_none = np.exp((np.exp(against_none) * (none - best)).clip(-100, 100))
+        """Return the probabilities of the shortlisted classes, (queries, SHORTLIST).
+
+        They are a softmax over the classes and "none of the classes". So a row sums to less than 1,
+        and the remainder is the probability that none of them is right.
+        """
+        log_sharpness, log_none_sharpness, offset, crowding_slope, smallness_slope = self.adjustments
+        best_score = np.nan_to_num(shortlist.scores[:, 0], neginf=0)
+        none_score = NONE + CROWDING * shortlist.crowding + offset
+        none_score += crowding_slope * (shortlist.crowding - _USUAL_CROWDING)
+        none_score += smallness_slope * (shortlist.sizes[:, 0] ** -0.5 - _USUAL_SMALLNESS)
+
+        # All odds are relative to the best class.
+        odds = np.exp(np.exp(log_sharpness) * (shortlist.scores - best_score[:, None]))
+        log_odds_of_none = np.exp(log_none_sharpness) * (none_score - best_score)
+        odds_of_none = np.exp(log_odds_of_none.clip(-100, 100))
         return odds / (odds.sum(1) + odds_of_none)[:, None]
 
     def results(self, matches: Sequence[list[Match]], shortlist: Shortlist) -> list[Result]:
+        """Combine each query's matches and its shortlist into a `Result`."""
         probabilities = self.probabilities(shortlist)
-        confidences = probabilities[:, 0] / probabilities.sum(1).clip(np.finfo(float).tiny)
-        labels, chances = shortlist.labels[:, :CANDIDATES], probabilities[:, :CANDIDATES]
-        filled = np.isfinite(shortlist.scores[:, :CANDIDATES])
-        in_a_row = many(Candidate, labels[filled].tolist(), chances[filled].tolist(), count=filled.sum())
-        candidates = [in_a_row[start:end] for start, end in pairwise([0, *filled.sum(1).cumsum().tolist()])]
-        columns = labels[:, 0], confidences, chances[:, 0], chances[:, 0] >= self.threshold
-        return many(Result, matches, *(column.tolist() for column in columns), candidates, count=len(matches))
+        best = probabilities[:, 0]
+        confidences = best / probabilities.sum(1).clip(np.finfo(float).tiny)
+        known = best >= self.threshold
+        return many(
+            Result,
+            matches,
+            shortlist.labels[:, 0].tolist(),
+            confidences.tolist(),
+            best.tolist(),
+            known.tolist(),
+            _candidates(shortlist, probabilities),
+            count=len(matches),
+        )
 
 
-def _threshold(probabilities: np.ndarray, outcomes: Outcomes, precision: float) -> float:
-    """The lowest at which the answers reach `precision`, both as they turned out and by their own probabilities.
+def _candidates(shortlist: Shortlist, probabilities: np.ndarray) -> list[list[Candidate]]:
+    """Return each query's candidates. For speed, all are created at once and then split up."""
+    is_class = np.isfinite(shortlist.scores[:, :CANDIDATES])
+    labels = shortlist.labels[:, :CANDIDATES][is_class]
+    chances = probabilities[:, :CANDIDATES][is_class]
+    candidates = many(Candidate, labels.tolist(), chances.tolist(), count=len(labels))
+    ends = is_class.sum(1).cumsum().tolist()
+    return [candidates[start:end] for start, end in pairwise([0, *ends])]
 
-    It is at most halfway from `precision` to 1. Mistakes above that are wrong labels, which no threshold mends.
+
+def _lowest_threshold(precision: float) -> float:
+    """An answer that is more likely wrong than right counts only if `precision` is as low."""
+    return min(0.5, precision)
+
+
+def _threshold_for(precision: float, probabilities: np.ndarray, outcomes: Outcomes) -> float:
+    """Return the lowest threshold at which the answers reach `precision`.
+
+    They must reach it in two ways: by the share that was right, and by their mean probability.
+    The result is at most halfway from `precision` to 1. A mistake with a higher probability than
+    that is most likely a wrong label, which no threshold can exclude.
     """
-    (counted,) = np.nonzero(outcomes.weights)
+    counted = np.flatnonzero(outcomes.weights)
     order = counted[np.argsort(-probabilities[counted])]
-    weights, ranked = outcomes.weights[order], probabilities[order]
-    found, expected = (np.cumsum(weights * right) / np.cumsum(weights) for right in (outcomes.right[order], ranked))
-    (enough,) = np.nonzero(np.minimum(found, expected) >= precision)
-    return min(float(ranked[enough[-1]]) if len(enough) else 1, (1 + precision) / 2)
+    weights = outcomes.weights[order]
+    thresholds = probabilities[order]
+
+    # Element i of each array describes the answers that the threshold `thresholds[i]` would allow.
+    answered = np.cumsum(weights)
+    observed = np.cumsum(weights * outcomes.right[order]) / answered
+    expected = np.cumsum(weights * thresholds) / answered
+    sufficient = thresholds[np.minimum(observed, expected) >= precision]
+
+    highest = (1 + precision) / 2
+    if len(sufficient) == 0:
+        return highest
+    return min(float(sufficient[-1]), highest)

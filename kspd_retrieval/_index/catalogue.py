@@ -1,4 +1,4 @@
-"""What every store offers: a catalogue of images with their vectors, and a gallery in which to search them."""
+"""The interface through which a store's images and vectors are found and changed."""
 
 import json
 import os
@@ -15,24 +15,26 @@ from .._files import file_of
 from .class_sums import ClassSums
 from .results import Match
 
-LOOK_AHEAD = 500  # How many images to name in one `Catalogue.look_ahead`.
+LOOK_AHEAD = 500  # How many images to ask a catalogue for at once, as in `Catalogue.look_ahead`.
 
 Key = Literal["id", "path", "label", "digest", "source"]
 """The fields by which an item can be found."""
 
-Entry = Sequence[Any]
-"""An item's id, path, label and columns."""
+Entry = tuple[str, str, str | None, dict[str, str]]
+"""An item's id, path, label and columns. It is a plain tuple, as a search creates one per match."""
 
 
 @dataclass(kw_only=True)
 class Settings:
-    """What an index knows of itself.
+    """The facts that an index stores about itself.
 
     Attributes:
-        model: "model-" and the model's fingerprint.
-        preset: As the user gave it.
-        calibration: The fields of its `Calibration`.
-        uncalibrated: Images added, removed or given another label since the calibration.
+        model: "model-" followed by the model's fingerprint.
+        dim: The number of values in a vector.
+        preset: The preset as the user gave it, so it may be "auto".
+        count: The number of images.
+        calibration: The fields of the index's `Calibration`, if it has one.
+        uncalibrated: How many images were added, removed or relabelled since the calibration.
     """
 
     model: str
@@ -45,9 +47,16 @@ class Settings:
 
 
 class Item(NamedTuple):
-    """One stored image. `stamp` and `digest` tell whether its file has changed, and `source` is the DATA it came from.
+    """The record of one image in an index, without its vector.
 
-    `row` is the store's own number for it, which is never negative.
+    Attributes:
+        row: The store's own number for the image. It is never negative, so -1 can mean "no image".
+        id: The name by which users refer to the image.
+        path: The file's path, from `os.fsencode`. For a box in a photograph, it ends with the box.
+        meta: The image's other columns as JSON, or None if it has none.
+        stamp: The file's size and modification time, which show cheaply that it has not changed.
+        digest: A hash of the file's bytes, which recognises the file after a copy or a move.
+        source: The DATA that the image was last added from. See `Listing.source`.
     """
 
     row: int
@@ -68,48 +77,49 @@ class Item(NamedTuple):
         return json.loads(self.meta or "{}")
 
 
-class Ranking(NamedTuple):
-    """One query's matches, best first, and their rows."""
-
-    rows: list[int]
-    matches: list[Match]
-
-    def at(self, positions: Sequence[int] | np.ndarray) -> "Ranking":
-        return Ranking([self.rows[i] for i in positions], [self.matches[i] for i in positions])
-
-
 class Catalogue(ABC):
-    """An index's contents, for the time of one reading or one change."""
+    """A catalogue is an index's contents: its settings, its items and their vectors.
+
+    One object serves one read or one change. Get it from `Store.read` or `Store.writing`.
+    Most items refer to a file of the user's. A "copy" is an image that the store keeps itself.
+    """
 
     settings: Settings
 
     @property
     @abstractmethod
     def revision(self) -> object:
-        """Differs between two catalogues of one index that have different contents."""
+        """A value that changes whenever the index's contents do. Caches use it as their key."""
 
     @abstractmethod
     def find(self, key: Key, value: str | bytes | None) -> Iterator[Item]:
-        """The items that have this value."""
+        """Return the items whose field `key` equals `value`. The value None finds nothing."""
 
     def look_ahead(self, key: Key, values: Iterable[str | bytes | None]) -> None:  # noqa: B027
-        """Say what `find` will be asked next, so that a distant store can fetch it all at once."""
+        """Announce the next calls of `find`, so that a remote store can fetch them in one call."""
 
     @abstractmethod
     def under(self, folder: Path) -> Iterator[Item]:
-        """The items whose files are anywhere in this folder."""
+        """Return the items whose files are in this folder, at any depth."""
 
     @abstractmethod
     def boxes_in(self, file: Path) -> Iterator[Item]:
-        """The items that are parts of this photograph."""
+        """Return the items that are boxes in this photograph."""
 
     @abstractmethod
     def listed(self, label: str | None, after: int, limit: int) -> list[Item]:
-        """The first items after the row `after`, in the order of their rows. With `label`, only that class's."""
+        """Return a page of items: the first `limit` after the row `after`, in the order of rows.
+
+        If `label` is given, only the items of that class are listed.
+        """
 
     def one_of_each(self, labels: Collection[str]) -> dict[str, str]:
-        """For each of the labels that has images, the id of one."""
-        return {label: item.id for label in labels for item in self.listed(label, -1, 1)}
+        """Return the id of one image for each label. Labels without images are left out."""
+        ids = {}
+        for label in labels:
+            if items := self.listed(label, after=-1, limit=1):
+                ids[label] = items[0].id
+        return ids
 
     def all_items(self) -> Iterator[Item]:
         after = -1
@@ -119,133 +129,96 @@ class Catalogue(ABC):
 
     @abstractmethod
     def entries(self, rows: np.ndarray) -> dict[int, Entry]:
-        """Of those of the rows that exist."""
+        """Return the entry of each row. Rows that do not exist are left out."""
 
     @abstractmethod
     def vectors(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the rows that exist, ascending and each once, and their vectors."""
+        """Return the distinct rows that exist, (n,) and sorted, and their vectors, (n, dim)."""
 
     def vectors_in_order(self, rows: np.ndarray) -> np.ndarray:
-        """One for each of the rows, which must exist."""
-        ascending, vectors = self.vectors(rows)
-        return vectors[np.searchsorted(ascending, rows)]
+        """Return the vectors, (len(rows), dim), in the order of `rows`. Every row must exist."""
+        sorted_rows, vectors = self.vectors(rows)
+        return vectors[np.searchsorted(sorted_rows, rows)]
 
     @abstractmethod
     def sample(self, count: int, with_classmates: bool = False) -> np.ndarray:
-        """Up to `count` rows, the same each time. `with_classmates` takes only those whose class has another."""
+        """Return a random sample of up to `count` rows. The same contents yield the same sample.
+
+        With `with_classmates`, only images whose class has at least two images are drawn.
+        """
 
     @abstractmethod
     def class_sizes(self) -> dict[str, int]:
-        """How many images each label has."""
+        """Return the number of images of each label."""
 
     @abstractmethod
     def count_classes(self) -> int: ...
 
     @abstractmethod
     def class_sums(self, labels: Collection[str] | None = None) -> ClassSums:
-        """Of all labels, or of those of `labels` that some image has."""
+        """Return the sums of these classes, or of all. Labels without images are left out."""
 
     @abstractmethod
     def trained_classes(self) -> Collection[str]:
-        """Those that the model was trained on."""
+        """Return the classes that the index's model was trained on."""
 
     @abstractmethod
     def columns(self) -> list[str]:
-        """The names of the images' columns, besides `id` and `label`."""
+        """Return the names of the images' columns, apart from `id` and `label`."""
 
     @abstractmethod
     def values_of(self, column: str) -> set[str]:
-        """`column` is "label", "id" or one of `columns`. A very large store may give only some."""
+        """Return the values of "label", "id" or one of `columns`. A store may return only some."""
 
     @abstractmethod
     def damping(self) -> np.ndarray:
-        """See `naming.fit_damping`. It has no rows before the first calibration."""
+        """Return the stored result of `naming.fit_damping`, (directions, dim).
+
+        There are no directions before the first calibration.
+        """
 
     @abstractmethod
     def set_damping(self, directions: np.ndarray) -> None: ...
 
     @abstractmethod
     def insert(self, item: Item, vector: np.ndarray) -> None:
-        """Under a new row, whatever `item.row` is."""
+        """Add an image. The store chooses its row, and ignores `item.row`."""
 
     @abstractmethod
     def insert_copy(self, item: Item, vector: np.ndarray, content: bytes) -> None:
-        """`insert`, for an image that the store keeps itself. `item.path` is a bare name for its file."""
+        """Add an image and keep its file's `content`. `item.path` is a name without a folder."""
 
     @abstractmethod
-    def update(self, old: Item, new: Item) -> None: ...
+    def update(self, old: Item, new: Item) -> None:
+        """Replace the fields of the stored item `old` with those of `new`. Its vector stays."""
 
     @abstractmethod
     def delete(self, rows: Collection[int]) -> None: ...
 
     @abstractmethod
     def is_copy(self, item: Item) -> bool:
-        """Whether it came through `insert_copy`."""
+        """Return whether the item was added with `insert_copy`."""
 
     @abstractmethod
     def picture_of(self, item: Item) -> Path | bytes:
-        """Where its file is now, or the bytes that the store keeps."""
+        """Return the current path of the item's file, or the bytes that the store keeps for it."""
 
     def has_picture(self, item: Item) -> bool:
+        """Return whether the item is a copy, or its file still exists."""
         return self.is_copy(item) or file_of(item.file).exists()
 
     def spellings(self, path: Path) -> list[str]:
-        """The paths under which the store may know this file."""
+        """Return the paths under which the store may have recorded this file."""
         return [str(path), str(path.resolve())]
 
     def pictures_of(self, matches: Sequence[Match]) -> list[ImageSource]:
-        """`picture_of` for each match. One that has been removed since keeps its path."""
+        """Return `picture_of` for each match, or the match's own path if it was removed since."""
         self.look_ahead("id", (match.id for match in matches))
-        items = [next(self.find("id", match.id), None) for match in matches]
-        return [self.picture_of(item) if item else match._picture for item, match in zip(items, matches, strict=True)]
+        pictures: list[ImageSource] = []
+        for match in matches:
+            item = next(self.find("id", match.id), None)
+            pictures.append(self.picture_of(item) if item else match._picture)
+        return pictures
 
 
 AnyCatalogue = TypeVar("AnyCatalogue", bound=Catalogue)
-
-
-class Gallery(ABC):
-    """The images that a query may match: all of an index, or those that pass a filter. Any thread may use it.
-
-    Its methods take a catalogue of the revision for which it was made.
-    """
-
-    @property
-    @abstractmethod
-    def is_empty(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def is_exact(self) -> bool:
-        """Whether a deeper search begins with the same matches."""
-
-    @abstractmethod
-    def holds(self, catalogue: Any, rows: np.ndarray) -> np.ndarray:
-        """For each of the index's rows, whether it is in the gallery."""
-
-    @abstractmethod
-    def class_sums(self, catalogue: Any, most_classes: int) -> ClassSums | None:
-        """Of the gallery's images. It may give None for more than `most_classes`, or for too many images to read."""
-
-    @abstractmethod
-    def search(
-        self,
-        catalogue: Any,
-        queries: np.ndarray,
-        k: int,
-        one_per_label: bool = False,
-        left_out: np.ndarray | None = None,
-    ) -> list[Ranking]:
-        """Each query's `k` best matches, or all that there are.
-
-        Args:
-            one_per_label: Keep only each label's best match.
-            left_out: For each query a row that may not match, or -1.
-        """
-
-
-def first_of_each_label(matches: Sequence[Match]) -> list[int]:
-    """Their positions. Every match with no label counts."""
-    firsts: dict[object, int] = {}
-    for position, match in enumerate(matches):
-        firsts.setdefault(position if match.label is None else match.label, position)
-    return list(firsts.values())

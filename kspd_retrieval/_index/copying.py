@@ -1,4 +1,4 @@
-"""Copying an index from one store to another, with no embedding."""
+"""Copies a whole index from one store to another, without embedding anything."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,33 +13,37 @@ from .copies import file_name
 from .store import Store
 
 
-def _with_vectors(catalogue: Catalogue) -> Iterator[tuple[Item, np.ndarray]]:
+def _items_with_vectors(catalogue: Catalogue) -> Iterator[tuple[Item, np.ndarray]]:
     items = catalogue.all_items()
-    while part := list(islice(items, LOOK_AHEAD)):
-        rows, vectors = catalogue.vectors(np.array([item.row for item in part]))
+    while batch := list(islice(items, LOOK_AHEAD)):
+        rows, vectors = catalogue.vectors(np.array([item.row for item in batch]))
         vector_of = dict(zip(rows.tolist(), vectors, strict=True))
-        yield from ((item, vector_of[item.row]) for item in part if item.row in vector_of)
+        for item in batch:
+            if item.row in vector_of:  # In Milvus, another writer may have removed it meanwhile.
+                yield item, vector_of[item.row]
 
 
 def _copy_item(old: Catalogue, new: Catalogue, item: Item, vector: np.ndarray) -> None:
+    picture = old.picture_of(item)
     if old.is_copy(item):
-        picture = old.picture_of(item)
         content = picture.read_bytes() if isinstance(picture, Path) else picture
         new.insert_copy(item._replace(path=file_name(content, item.id)), vector, content)
     else:
-        new.insert(item._replace(path=bytes(old.picture_of(item))), vector)
+        new.insert(item._replace(path=bytes(picture)), vector)
 
 
 def copy_index(source: Store, target: Store, preset: str) -> None:
-    """The images with their ids, labels and columns, and the calibration."""
+    """Create an index in `target` with the images, ids, labels and calibration of `source`."""
 
     def work(old: Catalogue) -> None:
-        like = replace(old.settings, preset=preset)
-        with target.creating(like, old.trained_classes(), lambda: source.load_model(like.model)) as new:
-            for item, vector in progress(_with_vectors(old), "Copying", like.count):
+        settings = replace(old.settings, preset=preset)
+        trained = old.trained_classes()
+        with target.creating(settings, trained, lambda: source.load_model(settings.model)) as new:
+            for item, vector in progress(_items_with_vectors(old), "Copying", settings.count):
                 _copy_item(old, new, item, vector)
-            if like.calibration:
+            if settings.calibration:
                 new.set_damping(old.damping())
-                new.settings.calibration, new.settings.uncalibrated = like.calibration, like.uncalibrated
+                new.settings.calibration = settings.calibration
+                new.settings.uncalibrated = settings.uncalibrated
 
     source.read(work)

@@ -1,4 +1,4 @@
-"""What `index info` tells."""
+"""Collects the facts that `kspd index info` prints."""
 
 from typing import Any
 
@@ -7,14 +7,21 @@ from .store import Store
 
 
 def describe(store: Store) -> dict[str, Any]:
-    """See `Index.info`."""
+    """Check the index's model, and return the facts that `Index.info` lists."""
 
     def work(catalogue: Catalogue) -> dict[str, Any]:
         settings = catalogue.settings
         store.check_model(settings.model)
-        facts = {"count": settings.count, "labels": catalogue.count_classes(), "dim": settings.dim}
-        facts |= store.search_facts(catalogue)
-        names = {"fingerprint": settings.model.removeprefix("model-"), "format_version": settings.format_version}
-        return facts | names | (store.selection(catalogue).calibration.summary() if facts["labels"] else {})
+        facts = {
+            "count": settings.count,
+            "labels": catalogue.count_classes(),
+            "dim": settings.dim,
+            **store.search_facts(catalogue),
+            "fingerprint": settings.model.removeprefix("model-"),
+            "format_version": settings.format_version,
+        }
+        if facts["labels"]:
+            facts |= store.selection(catalogue).calibration.summary()
+        return facts
 
     return store.read(work)

@@ -1,78 +1,19 @@
-"""Bringing a catalogue's items into line with a listing of DATA."""
+"""Works out which items of a catalogue to add, update or remove."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
-from .._console import say
-from .._data import Dataset, DataSource, Sample, as_data, as_label, read_data, require_real_classes
-from .._embedding import VectorFile
+from .._data import Sample, as_label
 from .._errors import KSPDError
 from .._files import StrPath, absolute, as_on_disk, box_of, digest_of, file_of, stamp_of, unicode_forms
 from .catalogue import LOOK_AHEAD, Catalogue, Item, Key
-
-
-@dataclass(frozen=True)
-class Listing:
-    """DATA, as an index takes it."""
-
-    root: Path
-    split: str | None
-    samples: Sequence[Sample]
-    columns: Sequence[str] = ()
-    vectors: VectorFile | None = None
-
-    @classmethod
-    def read(cls, data: DataSource, split: str | None, label: str | None = None, measured: bool = False) -> Self:
-        root = absolute(data := as_data(data))
-        if root.suffix.lower() == ".npz" and not root.is_dir():
-            if split is not None:
-                raise KSPDError(f"{data} has no splits. Give the split to `kspd embed`.")
-            file = VectorFile.read(root)
-            dataset = Dataset(root, file.samples, [])
-        else:
-            file, dataset = None, read_data(data, split)
-        if measured:
-            require_real_classes(dataset)
-        samples = dataset.samples
-        if label is not None:
-            samples = [replace(sample, label=as_label(label)) for sample in samples]
-        return cls(root, split, samples, dataset.columns, file and replace(file, samples=samples))
-
-    @classmethod
-    def of_queries(cls, data: object, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
-        """With no `split`, the first of `preferred` that DATA has, or else all of it."""
-        if data is None:
-            raise KSPDError(
-                f"The split {split!r} is of DATA, and there is none. Give a folder, a table or a .npz file."
-            )
-        listing = cls.read(data := as_data(data), split, measured=True)
-        if split is None and (queries := [sample for sample in listing.samples if sample.role in ("query", "both")]):
-            say(f"Using the queries of {data}.")
-            return replace(listing, split="query", samples=queries)
-        for name in preferred if split is None else ():
-            if samples := [sample for sample in listing.samples if sample.split == name]:
-                say(f"Using the {name} split of {data}.")
-                return replace(listing, split=name, samples=samples)
-        return listing
-
-    @property
-    def source(self) -> bytes:
-        return os.fsencode(self.root) + (b"\0" + self.split.encode() if self.split else b"")
-
-
-def require_same_model(file: VectorFile, name: str) -> None:
-    if f"model-{file.fingerprint}" != name:
-        raise KSPDError(
-            f"{file.file} was written by another model than the index's. Build with the --model that wrote it, "
-            "or embed again with the index itself as MODEL."
-        )
+from .listing import Listing
 
 
 @dataclass
@@ -85,173 +26,276 @@ class Changes:
     skipped: list[str] = field(default_factory=list)
 
 
-def _ids_for(path: bytes) -> Iterator[str]:
-    """Ids to try in turn. They come from the path's last parts, and so do not depend on where the photographs lie."""
-    parts = path.split(os.sep.encode())
-    seed = b"/".join(parts[-3:])
-    del parts[-3:]
+def _candidate_ids(path: bytes) -> Iterator[str]:
+    """Yield ids for an image, without end. The caller takes the first one that is free.
+
+    The first is a hash of the last three components of the path, so it does not depend on where
+    the whole collection lies. Each later one takes in one more parent folder.
+    """
+    components = path.split(os.sep.encode())
+    seed = b"/".join(components[-3:])
+    parents = components[:-3]
     while True:
         yield hashlib.sha256(seed).hexdigest()[:12]
-        seed = (parts.pop() if parts else b"") + b"/" + seed
+        parent = parents.pop() if parents else b""
+        seed = parent + b"/" + seed
+
+
+def _first_choice_of_id(sample: Sample) -> str:
+    return sample.id or next(_candidate_ids(os.fsencode(sample.path)))
 
 
 class Update:
-    """One listing's changes to a catalogue: `plan`, then `put` for what must be embedded."""
+    """Applies one listing to a catalogue, and counts what it did in `changes`.
+
+    Call `plan`, embed the samples that it returns, and pass them to `put`. A listing that brings
+    its own vectors needs only `put`.
+    """
 
     def __init__(self, catalogue: Catalogue, listing: Listing) -> None:
-        self._catalogue, self._listing, self.changes = catalogue, listing, Changes()
+        self.changes = Changes()
+        self._catalogue = catalogue
+        self._listing = listing
         self._source = listing.source
-        self._stamps: dict[Path, str | None] = {}
+        self._stamps: dict[Path, str | None] = {}  # Taken by `plan`, before a file is embedded.
         self._digests: dict[Path, str | None] = {}
 
-    def _digest_once(self, path: Path) -> str | None:
-        """Kept for `put`, so that a file is hashed once."""
-        if path not in self._digests:
-            self._digests[path] = digest_of(path)
-        return self._digests[path]
-
-    def _has_digest(self, path: Path, digest: str | None) -> bool:
-        return bool(digest) and self._digest_once(path) == digest
-
-    def _find(self, key: Key, value: str | bytes) -> Item | None:
-        return next(self._catalogue.find(key, value), None)
-
-    def _new_id(self, path: bytes) -> str:
-        return next(id for id in _ids_for(path) if not self._find("id", id))
-
-    def _looked_ahead(self, samples: Sequence[Sample]) -> Iterator[Sample]:
-        """The samples, with the catalogue told in advance what will be asked about them."""
-        catalogue, file = self._catalogue, self._listing.vectors
-        for start in range(0, len(samples), LOOK_AHEAD):
-            part = samples[start : start + LOOK_AHEAD]
-            catalogue.look_ahead("path", (os.fsencode(sample.path) for sample in part))
-            catalogue.look_ahead("id", (sample.id or next(_ids_for(os.fsencode(sample.path))) for sample in part))
-            if catalogue.settings.count:
-                paths = (s.path for s in part if not s.id and (file is None or s.path in file.stamps))
-                new = (path for path in paths if not self._find("path", os.fsencode(path)))
-                catalogue.look_ahead("digest", map(self._digest_once, new))
-            yield from part
-
-    def _item(self, sample: Sample, old: Item | None) -> Item:
-        """What the catalogue should hold. Only an empty cell removes a label, and only their own table the columns."""
-        path, label, meta = os.fsencode(sample.path), sample.label, json.dumps(sample.meta) if sample.meta else None
-        if old is None:
-            return Item(0, sample.id or self._new_id(path), path, label, meta, None, None, self._source)
-        if "label" not in self._listing.columns:
-            label = label or old.label
-        if not self._listing.columns or old.source != self._source:
-            meta = meta or old.meta
-        return old._replace(id=sample.id or old.id, path=path, label=label, meta=meta, source=self._source)
-
-    def _holder(self, sample: Sample) -> Item | None:
-        """The other image that has this sample's id, and may give it up."""
-        holder = self._find("id", sample.id) if sample.id else None
-        if holder is None or holder.path == os.fsencode(sample.path):
-            return None
-        if holder.source != self._source and self._catalogue.has_picture(holder):
-            raise KSPDError(
-                f"The id {sample.id!r} of {sample.path} already names {holder.file}, which came from other DATA. "
-                "Nothing was changed. Give it another id, or remove that image first."
-            )
-        return holder
-
-    def _moved_here(self, sample: Sample) -> Item | None:
-        """The item whose file has gone, and had this sample's bytes. A table's id says that by itself."""
-        if sample.id or not self._catalogue.settings.count:
-            return None
-        twins = self._catalogue.find("digest", self._digest_once(sample.path))
-        return next((item for item in twins if not self._catalogue.has_picture(item)), None)
-
-    def _keep(self, old: Item, new: Item) -> None:
-        if new != old:
-            self._catalogue.update(old, new)
-            self.changes.updated += new._replace(stamp=old.stamp, source=old.source) != old
-
     def plan(self) -> list[Sample]:
-        """Update whatever needs no embedding, and return the samples that do."""
+        """Update the images whose files are unchanged, and return those that must be embedded."""
         pending = []
-        for sample in self._looked_ahead(self._listing.samples):
-            holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
-            stamp = self._stamps[sample.path] = stamp_of(sample.path)
-            old = old or self._moved_here(sample)
-            # A copy changes a file's time and not its bytes.
-            if old and stamp and not holder and (stamp == old.stamp or self._has_digest(sample.path, old.digest)):
-                self._keep(old, self._item(sample, old)._replace(stamp=stamp))
+        for sample in self._with_look_ahead(self._listing.samples):
+            id_owner = self._other_owner_of_id(sample)
+            old = self._find("path", os.fsencode(sample.path))
+            stamp = stamp_of(sample.path)
+            self._stamps[sample.path] = stamp
+            if old is None:
+                old = self._find_moved(sample)
+            if old and stamp and not id_owner and self._file_is_unchanged(old, sample.path, stamp):
+                self._update_fields(old, self._item_for(sample, old)._replace(stamp=stamp))
             else:
                 pending.append(sample)
         return pending
 
     def put(self, samples: Sequence[Sample], vectors: np.ndarray) -> None:
-        file = self._listing.vectors
-        for sample, vector in zip(self._looked_ahead(samples), vectors, strict=True):
-            holder, old = self._holder(sample), self._find("path", os.fsencode(sample.path))
-            stamp = (file.stamps if file else self._stamps).get(sample.path)
-            if file and stamp:
-                old = old or self._moved_here(sample)
-            item = self._item(sample, old)
-            if file and old and not holder and self._holds(old, vector):
-                self._keep(old, item)
+        """Store the samples with their vectors, (samples, dim).
+
+        Each replaces any item that has its path or its id.
+        """
+        vector_file = self._listing.vectors
+        stamps = vector_file.stamps if vector_file else self._stamps
+        for sample, vector in zip(self._with_look_ahead(samples), vectors, strict=True):
+            id_owner = self._other_owner_of_id(sample)
+            old = self._find("path", os.fsencode(sample.path))
+            stamp = stamps.get(sample.path)
+            # `plan` does not run for a `.npz` file, so its moved and unchanged images show here.
+            if vector_file and stamp and old is None:
+                old = self._find_moved(sample)
+            item = self._item_for(sample, old)
+            if vector_file and old and not id_owner and self._has_vector(old, vector):
+                self._update_fields(old, item)
                 continue
-            digest = stamp and (self._digests.pop(sample.path, None) or digest_of(sample.path))
-            # The digest of a file that changed since it was listed may not be that of what was embedded.
-            item = item._replace(stamp=stamp, digest=digest if digest and stamp_of(sample.path) == stamp else None)
-            if replaced := [other.row for other in (holder, old) if other]:
-                self._catalogue.delete(replaced)
+
+            item = item._replace(stamp=stamp, digest=self._digest_to_store(sample.path, stamp))
+            replaced_rows = [other.row for other in (id_owner, old) if other]
+            if replaced_rows:
+                self._catalogue.delete(replaced_rows)
                 self.changes.updated += 1
             else:
                 self.changes.added += 1
             self._catalogue.insert(item, vector)
 
-    def _holds(self, item: Item, vector: np.ndarray) -> bool:
-        return np.allclose(self._catalogue.vectors(np.array([item.row]))[1], vector, 0, 1e-6)
-
     def prune(self, everything: bool = False) -> None:
-        """Drop the items that this DATA once held and now lacks, or with `everything` all that it lacks."""
+        """Remove the items that are no longer in DATA.
+
+        If DATA is a file, these are the items that were last added from it and that it no longer
+        lists. If it is a folder, they are the items from it or under it whose files have gone.
+
+        Args:
+            everything: Remove every item that DATA does not list, wherever it came from.
+        """
         listing = self._listing
-        listed = {os.fsencode(sample.path) for sample in listing.samples}
-        items = list(self._catalogue.all_items() if everything else self._catalogue.find("source", self._source))
+        listed_paths = {os.fsencode(sample.path) for sample in listing.samples}
+        if everything:
+            candidates = list(self._catalogue.all_items())
+        else:
+            candidates = list(self._catalogue.find("source", self._source))
+
         if listing.root.is_dir() and not everything:
-            # A file that the listing passed over has not gone. One renamed in its case has, even if it still opens.
-            spelled = {path.lower() for path in listed}
-            items += self._catalogue.under(listing.root)
-            items = [item for item in items if item.path.lower() in spelled or _has_gone(item, self._source)]
-        gone = {item.row for item in items if item.path not in listed}
+            candidates += self._catalogue.under(listing.root)
+            # A file that still exists is kept, even if the listing passed over it. The exception is
+            # a name whose case was changed, since some file systems still open the old name.
+            lowercase_paths = {path.lower() for path in listed_paths}
+            candidates = [
+                item for item in candidates if item.path.lower() in lowercase_paths or _has_gone(item, self._source)
+            ]
+        gone = {item.row for item in candidates if item.path not in listed_paths}
         self._catalogue.delete(gone)
         self.changes.removed += len(gone)
 
+    def _with_look_ahead(self, samples: Sequence[Sample]) -> Iterator[Sample]:
+        """Yield the samples, and tell the catalogue before each batch what will be looked up."""
+        catalogue = self._catalogue
+        for start in range(0, len(samples), LOOK_AHEAD):
+            batch = samples[start : start + LOOK_AHEAD]
+            catalogue.look_ahead("path", (os.fsencode(sample.path) for sample in batch))
+            catalogue.look_ahead("id", map(_first_choice_of_id, batch))
+            if catalogue.settings.count:
+                # These are generators, so no file is hashed for a store that does not look ahead.
+                paths = (sample.path for sample in batch if self._may_have_moved(sample))
+                catalogue.look_ahead("digest", map(self._cached_digest, paths))
+            yield from batch
+
+    def _may_have_moved(self, sample: Sample) -> bool:
+        """Return whether `_find_moved` will look this sample up by its digest."""
+        if sample.id:
+            return False
+        vector_file = self._listing.vectors
+        if vector_file is not None and sample.path not in vector_file.stamps:
+            return False
+        return self._find("path", os.fsencode(sample.path)) is None
+
+    def _find(self, key: Key, value: str | bytes) -> Item | None:
+        return next(self._catalogue.find(key, value), None)
+
+    def _find_moved(self, sample: Sample) -> Item | None:
+        """Return an item that has the sample's bytes, and whose own file has gone.
+
+        A sample with an id from a table is not looked up, since its id already identifies it.
+        """
+        if sample.id or not self._catalogue.settings.count:
+            return None
+        for item in self._catalogue.find("digest", self._cached_digest(sample.path)):
+            if not self._catalogue.has_picture(item):
+                return item
+        return None
+
+    def _other_owner_of_id(self, sample: Sample) -> Item | None:
+        """Return the item at another path that has the sample's id. The sample will replace it.
+
+        Raises:
+            KSPDError: If that item came from other DATA and its image still exists.
+        """
+        if not sample.id:
+            return None
+        owner = self._find("id", sample.id)
+        if owner is None or owner.path == os.fsencode(sample.path):
+            return None
+        if owner.source != self._source and self._catalogue.has_picture(owner):
+            raise KSPDError(
+                f"The id {sample.id!r} of {sample.path} already names {owner.file}, "
+                "which came from other DATA. "
+                "Nothing was changed. Give it another id, or remove that image first."
+            )
+        return owner
+
+    def _item_for(self, sample: Sample, old: Item | None) -> Item:
+        """Return the item to store for a sample. `old` is the image's present item, if any."""
+        path = os.fsencode(sample.path)
+        label = sample.label
+        meta = json.dumps(sample.meta) if sample.meta else None
+        if old is None:
+            id = sample.id or self._free_id(path)
+            return Item(0, id, path, label, meta, stamp=None, digest=None, source=self._source)
+
+        # Only an empty cell in a table's label column removes a label.
+        if not label and "label" not in self._listing.columns:
+            label = old.label
+        # Only the table that the image was last added from can remove its columns.
+        is_own_table = self._listing.columns and old.source == self._source
+        if not meta and not is_own_table:
+            meta = old.meta
+        id = sample.id or old.id
+        return old._replace(id=id, path=path, label=label, meta=meta, source=self._source)
+
+    def _free_id(self, path: bytes) -> str:
+        return next(id for id in _candidate_ids(path) if not self._find("id", id))
+
+    def _update_fields(self, old: Item, new: Item) -> None:
+        if new == old:
+            return
+        self._catalogue.update(old, new)
+        # A new stamp or source is only bookkeeping, and is not reported as an update.
+        if new._replace(stamp=old.stamp, source=old.source) != old:
+            self.changes.updated += 1
+
+    def _has_vector(self, item: Item, vector: np.ndarray) -> bool:
+        _, stored = self._catalogue.vectors(np.array([item.row]))
+        return np.allclose(stored, vector, rtol=0, atol=1e-6)
+
+    def _file_is_unchanged(self, item: Item, path: Path, stamp: str) -> bool:
+        if stamp == item.stamp:
+            return True
+        # Copying a file changes its modification time, but not its bytes.
+        return bool(item.digest) and self._cached_digest(path) == item.digest
+
+    def _cached_digest(self, path: Path) -> str | None:
+        """Return the file's digest, and keep it for `put`, so that each file is hashed once."""
+        if path not in self._digests:
+            self._digests[path] = digest_of(path)
+        return self._digests[path]
+
+    def _digest_to_store(self, path: Path, stamp: str | None) -> str | None:
+        """Return the file's digest, if the file still has the `stamp` from before it was embedded.
+
+        If it has changed since, its present bytes may not be the ones that were embedded.
+        """
+        if not stamp:
+            return None
+        digest = self._digests.pop(path, None) or digest_of(path)
+        if digest and stamp_of(path) == stamp:
+            return digest
+        return None
+
 
 def _has_gone(item: Item, source: bytes) -> bool:
-    """A box that its table lists no more has gone, though its file is there."""
-    return not file_of(item.file).exists() or (box_of(item.file) is not None and item.source == source)
+    """Return whether an item that the DATA `source` no longer lists counts as deleted."""
+    if not file_of(item.file).exists():
+        return True
+    # A box exists only in the DATA that lists it, so it has gone even though its file is there.
+    return box_of(item.file) is not None and item.source == source
 
 
-def _at_path(catalogue: Catalogue, path: Path) -> list[Item]:
-    """The items of that file or those in that folder, however its accents are spelled."""
+def _items_at(catalogue: Catalogue, path: Path) -> list[Item]:
+    """Return the items of a file, or those in a folder, however the path's accents are encoded."""
     for spelling in [as_on_disk(path), *map(Path, unicode_forms(str(path)))]:
-        if found := [
+        items = [
             *catalogue.find("path", os.fsencode(spelling)),
             *catalogue.boxes_in(spelling),
             *catalogue.under(spelling),
-        ]:
-            return found
+        ]
+        if items:
+            return items
     return []
 
 
 def rows_to_remove(
     catalogue: Catalogue, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]
 ) -> set[int]:
-    """A path may be a folder, or failing that an id. Whatever names nothing is an error."""
-    found: dict[str, list[Item]] = {}
-    for name in paths:
-        if not str(name).strip():
-            raise KSPDError("An empty path names no image. Nothing was removed.")
-        with_id = catalogue.find("id", as_label(str(name)))
-        found[f"the path {name}"] = _at_path(catalogue, absolute(name)) or list(with_id)
-    found |= {f"the id {id!r}": [*catalogue.find("id", id), *catalogue.find("id", as_label(id))] for id in ids}
-    found |= {f"the label {label!r}": list(catalogue.find("label", as_label(label))) for label in labels}
+    """Return the rows of the images that have any of these paths, ids or labels.
+
+    A path may be a file or a folder. If no image is at a path, it is tried as an id.
+
+    Raises:
+        KSPDError: If nothing was given, or if any path, id or label matches no image.
+    """
+    found: dict[str, list[Item]] = {}  # The keys describe what was asked for, for the message.
+    for path in paths:
+        if not str(path).strip():
+            raise KSPDError("One of the paths is empty, so nothing was removed. Give a file or a folder.")
+        items = _items_at(catalogue, absolute(path))
+        if not items:
+            items = list(catalogue.find("id", as_label(str(path))))
+        found[f"the path {path}"] = items
+    for id in ids:
+        found[f"the id {id!r}"] = [*catalogue.find("id", id), *catalogue.find("id", as_label(id))]
+    for label in labels:
+        found[f"the label {label!r}"] = list(catalogue.find("label", as_label(label)))
     if not found:
         raise KSPDError("Name what to remove: a path, an id or a label.")
-    for what, items in found.items():
+
+    rows: set[int] = set()
+    for description, items in found.items():
         if not items:
-            raise KSPDError(f"No image in the index has {what}, so nothing was removed. Check the spelling.")
-    return {item.row for items in found.values() for item in items}
+            raise KSPDError(f"No image in the index has {description}, so nothing was removed. Check the spelling.")
+        rows.update(item.row for item in items)
+    return rows

@@ -1,4 +1,4 @@
-"""Which store INDEX names."""
+"""Chooses the kind of store from an index's path or address."""
 
 from .._errors import KSPDError
 from .._files import StrPath, absolute
@@ -8,7 +8,7 @@ from .store import Store
 
 
 def open_store(index: StrPath, device: str | None = None, model: ModelSource | None = None) -> Store:
-    """`index` is a folder, or `milvus://HOST:PORT/NAME`."""
+    """Return the store for `index`, which is a folder or `milvus://HOST:PORT/NAME`."""
     if not str(index).lower().startswith("milvus:"):
         return FolderStore(absolute(index), device, model)
     try:

@@ -202,7 +202,7 @@ def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, 
     assert max(abs(match.rerank_score - match.score) for match in second if match.rerank_score is not None) > 1e-3
     if name not in ("reciprocal", "qe"):
         assert (second[1], len(scores)) == (first[1], 8)
-        assert "first-stage rank" in caplog.text
+        assert "keeps its rank" in caplog.text
 
 
 def test_auto_changes_the_preset_where_the_manual_says():

@@ -1,4 +1,4 @@
-"""Each label's count and the sum of its vectors, kept in SQLite so that no query reads a whole class."""
+"""Keeps the class sums of `class_sums.py` in the catalogue's table `classes`."""
 
 import json
 import sqlite3
@@ -8,55 +8,61 @@ import numpy as np
 
 from ..class_sums import ClassSums, RunningSums
 
-_HELD_BACK = 4096
+_MAX_PENDING_CLASSES = 4096
 
 
 class ClassTable:
-    """The catalogue's table `classes`. Changes are gathered in memory, and written by `flush`."""
+    """The table `classes`. Changes are collected in memory, and written before the next read."""
 
     def __init__(self, connection: sqlite3.Connection, dim: int) -> None:
-        self._sql, self._dim, self._changes = connection, dim, RunningSums()
+        self._sql = connection
+        self._dim = dim
+        self._pending = RunningSums()
 
     def __len__(self) -> int:
         self.flush()
         return self._sql.execute("SELECT COUNT(*) FROM classes").fetchone()[0]
 
     def read(self, labels: Collection[str] | None = None) -> ClassSums:
-        """Of all labels, or of those of `labels` that some image has."""
+        """Return the sums of these classes, or of all. Labels without images are left out."""
         self.flush()
         if labels is None:
             found = self._sql.execute("SELECT * FROM classes").fetchall()
         else:
+            # In SQLite, CROSS JOIN fixes the order of the loops, so each label is one lookup.
             query = "SELECT classes.* FROM json_each(?) AS wanted CROSS JOIN classes ON label = wanted.value"
             found = self._sql.execute(query, [json.dumps(list(labels))]).fetchall()
         found.sort()
+        found_labels = [label for label, _, _ in found]
+        counts = np.array([count for _, count, _ in found], np.int64)
         totals = np.frombuffer(b"".join([total for _, _, total in found]), "<f4")
         if len(totals) != len(found) * self._dim:
             raise sqlite3.DatabaseError("a class's sum has the wrong size")
-        counts = np.array([count for _, count, _ in found], np.int64)
-        return ClassSums([label for label, _, _ in found], counts, totals.reshape(len(found), self._dim))
+        return ClassSums(found_labels, counts, totals.reshape(len(found), self._dim))
 
     def sizes(self) -> dict[str, int]:
         self.flush()
         return dict(self._sql.execute("SELECT label, count FROM classes"))
 
-    def enter(self, label: str | None, vector: np.ndarray) -> None:
+    def add_image(self, label: str | None, vector: np.ndarray) -> None:
         self._change(label, vector, 1)
 
-    def leave(self, label: str | None, vector: np.ndarray) -> None:
+    def remove_image(self, label: str | None, vector: np.ndarray) -> None:
         self._change(label, -vector, -1)
 
     def _change(self, label: str | None, total: np.ndarray, count: int) -> None:
-        self._changes.add(label, total, count)
-        if len(self._changes.counts) >= _HELD_BACK:
+        self._pending.add(label, total, count)
+        if len(self._pending.counts) >= _MAX_PENDING_CLASSES:
             self.flush()
 
     def flush(self) -> None:
-        sums, self._changes = self._changes, RunningSums()
+        """Add the pending changes to the table. A class with no images left is deleted."""
+        sums = self._pending
         if not sums.counts:
             return
-        before = self.read(sums.counts)
-        for label, count, total in zip(before.labels, before.counts.tolist(), before.totals, strict=True):
+        self._pending = RunningSums()  # This comes first, since `read` flushes too.
+        old = self.read(sums.counts)
+        for label, count, total in zip(old.labels, old.counts.tolist(), old.totals, strict=True):
             sums.add(label, total, count)
         for label, count in sums.counts.items():
             if count:
@@ -65,9 +71,10 @@ class ClassTable:
             else:
                 self._sql.execute("DELETE FROM classes WHERE label = ?", [label])
 
-    def start_again(self, images: Iterable[tuple[str | None, np.ndarray]], dim: int) -> None:
-        """Count from nothing, which also clears the rounding of many changes."""
+    def recompute(self, images: Iterable[tuple[str | None, np.ndarray]], dim: int) -> None:
+        """Replace the table with the sums of `images`. This also clears the rounding errors."""
         self._sql.execute("DELETE FROM classes")
-        self._dim, self._changes = dim, RunningSums()
+        self._dim = dim
+        self._pending = RunningSums()
         for label, vector in images:
-            self.enter(label, vector)
+            self.add_image(label, vector)

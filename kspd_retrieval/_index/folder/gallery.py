@@ -1,4 +1,4 @@
-"""The images of a folder's index that pass a filter."""
+"""The `Gallery` of an index in a folder."""
 
 import json
 from dataclasses import dataclass
@@ -7,28 +7,31 @@ import numpy as np
 import torch
 
 from ..._files import unicode_forms
-from ..catalogue import Gallery, Ranking
 from ..class_sums import ClassSums
 from ..filters import OWN_COLUMNS, Filter
+from ..gallery import Gallery, Ranking
 from .catalogue import IS_AMONG, FolderCatalogue
 from .searcher import Searcher
 
+_META_MATCHES = f"EXISTS (SELECT 1 FROM json_each(meta) WHERE key {IS_AMONG} AND value {IS_AMONG})"
+
 
 def rows_that_pass(catalogue: FolderCatalogue, only: Filter) -> np.ndarray:
-    tests, values = [], []
-    for column, names in only.conditions:
+    """Return the sorted rows that pass the filter, however the accents in its texts are encoded."""
+    conditions, parameters = [], []
+    for column, values in only.conditions:
         if column in OWN_COLUMNS:
-            tests.append(f"{column} {IS_AMONG}")
+            conditions.append(f"{column} {IS_AMONG}")
         else:
-            tests.append(f"EXISTS (SELECT 1 FROM json_each(meta) WHERE key {IS_AMONG} AND value {IS_AMONG})")
-            values.append(json.dumps(unicode_forms(column)))
-        values.append(json.dumps([form for name in names for form in unicode_forms(name)]))
-    return catalogue.rows(" AND ".join(tests), *values)
+            conditions.append(_META_MATCHES)
+            parameters.append(json.dumps(unicode_forms(column)))
+        parameters.append(json.dumps([form for value in values for form in unicode_forms(value)]))
+    return catalogue.rows(" AND ".join(conditions), *parameters)
 
 
 @dataclass(frozen=True)
 class FolderGallery(Gallery):
-    """`rows` is None for all. Any others are searched exactly."""
+    """`rows` has the rows that pass the filter, which are searched exactly, or is None for all."""
 
     searcher: Searcher
     rows: np.ndarray | None = None
@@ -41,13 +44,18 @@ class FolderGallery(Gallery):
     def is_exact(self) -> bool:
         return self.rows is not None or self.searcher.is_exact
 
-    def holds(self, catalogue: FolderCatalogue, rows: np.ndarray) -> np.ndarray:
-        return np.ones(len(rows), bool) if self.rows is None else np.isin(rows, self.rows)
+    def contains(self, catalogue: FolderCatalogue, rows: np.ndarray) -> np.ndarray:
+        if self.rows is None:
+            return np.ones(len(rows), bool)
+        return np.isin(rows, self.rows)
 
     def class_sums(self, catalogue: FolderCatalogue, most_classes: int) -> ClassSums | None:
-        if self.rows is not None or not catalogue.is_current:
+        # The stored sums are those of all images, and format version 1 has none.
+        if self.rows is not None or not catalogue.has_latest_format:
             return ClassSums.of(catalogue.labelled_vectors(self.rows), catalogue.settings.dim)
-        return catalogue.class_sums() if catalogue.count_classes() <= most_classes else None
+        if catalogue.count_classes() > most_classes:
+            return None
+        return catalogue.class_sums()
 
     def search(
         self,
@@ -61,5 +69,8 @@ class FolderGallery(Gallery):
 
 
 def whole_gallery(catalogue: FolderCatalogue) -> FolderGallery:
-    """For a writer, who sees rows that no reader may."""
+    """Return a writer's gallery of all images.
+
+    It does not share the store's searcher, since it has uncommitted rows that readers must not see.
+    """
     return FolderGallery(Searcher.of(catalogue, None, torch.device("cpu")))

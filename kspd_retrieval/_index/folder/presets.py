@@ -1,4 +1,7 @@
-"""Which kind of FAISS index a PRESET means."""
+"""Turns a preset into an empty FAISS index.
+
+A preset is "auto", the name of a TOML file in `indexes/`, or a FAISS factory string.
+"""
 
 import functools
 import math
@@ -11,46 +14,69 @@ from ..._files import shipped
 from ..._search.faiss_library import faiss
 
 AUTO = "auto"
-POINTS_IN_A_LIST = 39  # What FAISS wants for each centroid that it trains.
+POINTS_PER_CENTROID = 39  # FAISS warns if it has fewer training vectors than this for a centroid.
+PQ_CENTROIDS = 256  # A product quantiser has this many centroids for each one-byte code.
+_MAX_PQ_CODES = 64
 
 
 @functools.cache
 def _presets() -> dict[str, dict[str, Any]]:
-    return {name: tomllib.loads(file.read_text(encoding="utf-8")) for name, file in shipped("indexes").items()}
+    files = shipped("indexes")
+    return {name: tomllib.loads(file.read_text(encoding="utf-8")) for name, file in files.items()}
 
 
 def choose(preset: str, count: int) -> str:
-    """`auto` becomes the preset for `count` images; any other stays."""
+    """Return the preset that "auto" means for `count` images. Any other is returned unchanged."""
     if preset != AUTO:
         return preset
-    return max((p["auto_from"], name) for name, p in _presets().items() if p.get("auto_from", math.inf) <= count)[1]
+    suitable = []
+    for name, definition in _presets().items():
+        auto_from = definition.get("auto_from", math.inf)
+        if auto_from <= count:
+            suitable.append((auto_from, name))
+    _, name = max(suitable)
+    return name
 
 
-def _factory(preset: str, count: int, dim: int) -> str:
+def _factory_string(preset: str, count: int, dim: int) -> str:
     preset = choose(preset, count)
     if preset not in _presets():
         return preset
-    lists = max(1, min(2 * math.isqrt(count), count // POINTS_IN_A_LIST))
-    codes = max(size for size in range(1, 65) if dim % size == 0)
+    # `lists` is the number of IVF clusters. `codes` is the number of pieces into which a product
+    # quantiser splits a vector, so it must divide the vector's size.
+    lists = max(1, min(2 * math.isqrt(count), count // POINTS_PER_CENTROID))
+    codes = max(number for number in range(1, _MAX_PQ_CODES + 1) if dim % number == 0)
     return _presets()[preset]["factory"].format(lists=lists, codes=codes)
 
 
 def fewest_images(preset: str, count: int, dim: int) -> int:
-    """Training needs a vector for each list, and for each of a product quantiser's 256 codes."""
-    factory = _factory(preset, count, dim)
-    lists = [int(number) for number in re.findall(r"IVF(\d+)", factory)]
-    return max([1, *lists, 256 if "PQ" in factory else 1])
+    """Return how many vectors FAISS needs to train this preset: one for each centroid."""
+    factory = _factory_string(preset, count, dim)
+    centroids = [int(number) for number in re.findall(r"IVF(\d+)", factory)]
+    if "PQ" in factory:
+        centroids.append(PQ_CENTROIDS)
+    return max([1, *centroids])
 
 
 def empty_index(preset: str, count: int, dim: int) -> Any:
-    """An untrained index for `count` vectors, or the reason that there can be none."""
+    """Return an untrained FAISS index for `count` vectors of `dim` values.
+
+    Raises:
+        KSPDError: If the preset is unknown, does not suit `dim`, or needs more images.
+    """
     try:
-        index = faiss.index_factory(dim, _factory(preset, count, dim), faiss.METRIC_INNER_PRODUCT)
+        factory = _factory_string(preset, count, dim)
+        index = faiss.index_factory(dim, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError:
+        cause = unknown("preset", preset, [AUTO, *_presets()])
+        raise KSPDError(f"{cause} Or give a FAISS factory string that suits {dim} values.") from None
+    fewest = fewest_images(preset, count, dim)
+    if count < fewest:
         raise KSPDError(
-            f"{unknown('preset', preset, [AUTO, *_presets()])} Or give a FAISS factory string that suits {dim} values."
-        ) from None
-    if count < (fewest := fewest_images(preset, count, dim)):
-        raise KSPDError(f"The preset {preset} needs {fewest:,} images or more, and there are {count:,}. Use exact.")
-    # The wrapper gives any index our ids. It is wrong after a removal, which a snapshot never has.
-    return index if isinstance(index, faiss.IndexIDMap) else faiss.IndexIDMap(index)
+            f"The preset {preset} needs {fewest:,} images or more, and there are {count:,}. Use the preset exact."
+        )
+    if isinstance(index, faiss.IndexIDMap):
+        return index
+    # The wrapper lets any index use the catalogue's rows as its ids. It returns wrong ids after a
+    # removal, but nothing is ever removed from a snapshot.
+    return faiss.IndexIDMap(index)

@@ -1,4 +1,4 @@
-"""The nearest living items of an index: its snapshot, plus what was added since, minus what was removed."""
+"""Searches an index as it is now: its snapshot, plus later additions, minus later removals."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,65 +10,95 @@ import torch
 
 from ..._files import BOX_MARK, PixelBox, box_of, file_of
 from ..._search.neighbours import Found, merge, nearest, scan
-from ..catalogue import Ranking, first_of_each_label
+from ..gallery import Ranking
 from ..results import Match, many
 from .catalogue import FolderCatalogue, locate
 from .snapshot import Snapshot, SnapshotInfo
 
-# Past this depth one exact pass over the catalogue is cheaper than asking FAISS again.
-_DEEPEST = 4096
+# A search's depth is how many candidates it fetches for each query. Past `_MAX_DEPTH`, one exact
+# scan of the catalogue is cheaper than asking FAISS again.
+_MAX_DEPTH = 4096
+_DEPTH_GROWTH = 4
 _CANDIDATES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
 class Searcher:
-    """Never changed, so any thread may use it.
+    """A loaded snapshot, with the changes since it was written. It is immutable and thread-safe.
 
     Attributes:
-        added: The rows and vectors that the snapshot lacks.
+        model: The name of the model that the vectors come from.
+        added_rows: The rows that were added after the snapshot, (n,). Some may have been removed.
+        added_vectors: Their vectors, (n, dim), which are searched exactly.
+        last_row: The newest row that the snapshot and `added_rows` cover.
         touched: The snapshot's rows for which its mirror is out of date.
+        revision: The catalogue's revision when `touched` was read.
     """
 
     model: str
     snapshot: Snapshot | None
-    added: tuple[np.ndarray, np.ndarray]
+    added_rows: np.ndarray
+    added_vectors: np.ndarray
     last_row: int
     touched: np.ndarray
     revision: object = None
 
     @classmethod
     def of(cls, catalogue: FolderCatalogue, earlier: Self | None, device: torch.device) -> Self:
-        """A searcher for this transaction, which reads only what `earlier` does not already hold."""
+        """Return a searcher for this transaction. It reuses what `earlier` has already loaded."""
         settings = catalogue.settings
         info = SnapshotInfo(**settings.snapshot) if settings.snapshot else None
-        if earlier and (earlier.model, earlier.snapshot and earlier.snapshot.info) == (settings.model, info):
-            snapshot = earlier.snapshot
+        if earlier is None or not earlier._has_snapshot(info, settings.model):
+            snapshot = Snapshot.load(catalogue, info, device) if info else None
+            searcher = cls._without_changes(catalogue, snapshot)
+        elif earlier.last_row > settings.last_row:
+            # `earlier` is from a later transaction. Its additions may lack rows that were removed
+            # by then, and that still exist in this one.
+            searcher = cls._without_changes(catalogue, earlier.snapshot)
         else:
-            earlier, snapshot = None, Snapshot.load(catalogue, info, device) if info else None
-        # A later transaction's additions may lack rows that are still alive in this one.
-        if earlier is None or earlier.last_row > settings.last_row:
-            no_rows, no_vectors = np.empty(0, np.int64), np.empty((0, settings.dim), np.float32)
-            earlier = cls(settings.model, snapshot, (no_rows, no_vectors), info.last_row if info else 0, no_rows)
-        if earlier.last_row < settings.last_row:
-            rows, vectors = zip(earlier.added, *catalogue.all_vectors(after=earlier.last_row), strict=True)
-            added = np.concatenate(rows), np.concatenate(vectors)
-            earlier = replace(earlier, added=added, last_row=settings.last_row)
-        if snapshot and snapshot.mirror and earlier.revision != catalogue.revision:
-            earlier = replace(earlier, touched=catalogue.touched(), revision=catalogue.revision)
-        return earlier
+            searcher = earlier
+
+        if searcher.last_row < settings.last_row:
+            searcher = searcher._with_new_rows(catalogue)
+        has_mirror = searcher.snapshot and searcher.snapshot.mirror
+        if has_mirror and searcher.revision != catalogue.revision:
+            searcher = replace(searcher, touched=catalogue.touched(), revision=catalogue.revision)
+        return searcher
+
+    @classmethod
+    def _without_changes(cls, catalogue: FolderCatalogue, snapshot: Snapshot | None) -> Self:
+        return cls(
+            model=catalogue.settings.model,
+            snapshot=snapshot,
+            added_rows=np.empty(0, np.int64),
+            added_vectors=np.empty((0, catalogue.settings.dim), np.float32),
+            last_row=snapshot.info.last_row if snapshot else 0,
+            touched=np.empty(0, np.int64),
+        )
+
+    def _has_snapshot(self, info: SnapshotInfo | None, model: str) -> bool:
+        own_info = self.snapshot.info if self.snapshot else None
+        return self.model == model and own_info == info
+
+    def _with_new_rows(self, catalogue: FolderCatalogue) -> Self:
+        rows = [self.added_rows]
+        vectors = [self.added_vectors]
+        for chunk_rows, chunk_vectors in catalogue.all_vectors(after=self.last_row):
+            rows.append(chunk_rows)
+            vectors.append(chunk_vectors)
+        return replace(
+            self,
+            added_rows=np.concatenate(rows),
+            added_vectors=np.concatenate(vectors),
+            last_row=catalogue.settings.last_row,
+        )
 
     @property
     def is_exact(self) -> bool:
-        """Whether a deeper search begins with the same matches."""
-        return self.snapshot is None or not (self.snapshot.info.parameters or self.snapshot.info.refine)
-
-    def _candidates(self, catalogue: FolderCatalogue, queries: np.ndarray, depth: int) -> Found:
-        parts = [self.snapshot.search(catalogue, queries, depth)] if self.snapshot else []
-        rows, vectors = self.added
-        if len(rows):
-            scores, positions = nearest(queries, vectors, depth)
-            parts.append((scores, rows[positions]))
-        return parts[0] if len(parts) == 1 else merge([scan(queries, [], depth), *parts], depth)
+        """Whether a search with a larger k is sure to begin with the same matches."""
+        if self.snapshot is None:
+            return True
+        return not self.snapshot.info.parameters and not self.snapshot.info.refine
 
     def search(
         self,
@@ -79,68 +109,118 @@ class Searcher:
         one_per_label: bool = False,
         left_out: np.ndarray | None = None,
     ) -> list[Ranking]:
-        """Look deeper for each query until it has k matches, or there are no more.
+        """Return each query's `k` best matches. See `Gallery.search`.
+
+        A candidate is dropped if it has been removed, is left out, or repeats a label. So a query
+        may get too few matches. It is then searched again with a greater depth.
 
         Args:
             among: The only rows that may match. They are searched exactly.
-            left_out: For each query a row that may not match, or -1.
         """
+        count = catalogue.settings.count
         rankings = [Ranking([], [])] * len(queries)
-        spare = int(left_out is not None)
-        wanted = min(k, catalogue.settings.count if among is None else len(among))
-        short, depth, exact = list(range(len(queries))) if wanted else [], wanted + spare, among is not None
-        while short:
-            step, exhausted = max(1, _CANDIDATES_AT_ONCE // depth), False
-            for part in (short[start : start + step] for start in range(0, len(short), step)):
-                if exact:
-                    scores, rows = scan(queries[part], catalogue.all_vectors(among=among), depth)
-                    exhausted = rows.shape[1] < depth
+        wanted = min(k, count if among is None else len(among))
+        if not wanted:
+            return rankings
+
+        first_depth = wanted if left_out is None else wanted + 1
+        depth = first_depth
+        scan_exactly = among is not None
+        unfinished = list(range(len(queries)))
+        while unfinished:
+            saw_every_row = False
+            batch_size = max(1, _CANDIDATES_AT_ONCE // depth)
+            for start in range(0, len(unfinished), batch_size):
+                batch = unfinished[start : start + batch_size]
+                if scan_exactly:
+                    scores, rows = scan(queries[batch], catalogue.all_vectors(among=among), depth)
+                    saw_every_row = rows.shape[1] < depth
                 else:
-                    scores, rows = self._candidates(catalogue, queries[part], depth)
+                    scores, rows = self._candidates(catalogue, queries[batch], depth)
                 if left_out is not None:
-                    rows = np.where(rows == left_out[part, None], -1, rows)
+                    rows = np.where(rows == left_out[batch, None], -1, rows)
                 found = self._rankings(catalogue, scores, rows, wanted, one_per_label)
-                for query, ranking in zip(part, found, strict=True):
+                for query, ranking in zip(batch, found, strict=True):
                     rankings[query] = ranking
-            if one_per_label and depth == wanted + spare:
-                wanted = min(wanted, sum(catalogue.count_labels(among)))
-            short = [] if exhausted else [query for query in short if len(rankings[query].rows) < wanted]
-            exact = exact or depth * 4 > _DEEPEST or depth > catalogue.settings.count
-            depth *= 4
+            if saw_every_row:
+                break
+
+            if one_per_label and depth == first_depth:
+                # No depth can find more than one match for each label and each unlabelled image.
+                counts = catalogue.count_labels(among)
+                wanted = min(wanted, counts.labels + counts.unlabelled_items)
+            unfinished = [query for query in unfinished if len(rankings[query].rows) < wanted]
+            if depth * _DEPTH_GROWTH > _MAX_DEPTH or depth > count:
+                scan_exactly = True
+            depth *= _DEPTH_GROWTH
         return rankings
+
+    def _candidates(self, catalogue: FolderCatalogue, queries: np.ndarray, depth: int) -> Found:
+        """Search the snapshot and the added vectors. The result may include removed rows."""
+        results = []
+        if self.snapshot:
+            results.append(self.snapshot.search(catalogue, queries, depth))
+        if len(self.added_rows):
+            scores, positions = nearest(queries, self.added_vectors, depth)
+            results.append((scores, self.added_rows[positions]))
+        if len(results) == 1:
+            return results[0]
+        no_candidates = scan(queries, [], depth)  # `merge` needs at least one result.
+        return merge([no_candidates, *results], depth)
 
     def _matches(
         self, catalogue: FolderCatalogue, scores: np.ndarray, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """In the shape of `rows`: a match for each, and whether that row is alive."""
-        matches, alive, scores = np.empty(rows.shape, object), np.zeros(rows.shape, bool), scores.clip(-1, 1)
+        """Look the candidates up, in the mirror where it is up to date and otherwise in SQLite.
 
-        def fill(places: np.ndarray, columns: Iterable[Sequence[Any]]) -> None:
-            ids, paths, labels, metas = columns
-            if (home := catalogue.settings.home) != str(catalogue.folder):
-                paths = [locate(path, home, catalogue.folder) for path in paths]
-            boxes: Iterable[PixelBox | None] = repeat(None)
-            if BOX_MARK in "".join(paths):
-                boxes, paths = list(map(box_of, paths)), [str(file_of(path)) for path in paths]
-            made = many(Match, ids, paths, scores[places].tolist(), labels, metas, repeat(None), boxes, count=len(ids))
-            matches[places], alive[places] = np.fromiter(made, object), True
+        Returns:
+            An array of `Match` objects, and a mask of the candidates that still exist. Both are
+            (queries, depth), like `scores` and `rows`.
+        """
+        matches = np.empty(rows.shape, object)
+        exists = np.zeros(rows.shape, bool)
+        scores = scores.clip(-1, 1)
 
-        if self.snapshot and (mirror := self.snapshot.mirror):
-            mirrored = (rows >= 0) & (rows <= self.snapshot.info.last_row) & ~np.isin(rows, self.touched)
-            fill(mirrored, mirror.entries(rows[mirrored]))
-        if entries := catalogue.entries(rows[~alive]):
-            fetched = ~alive & np.isin(rows, list(entries))
-            fill(fetched, zip(*map(entries.__getitem__, rows[fetched].tolist()), strict=True))
-        return matches, alive
+        def fill(mask: np.ndarray, fields: Iterable[Sequence[Any]]) -> None:
+            created = _create_matches(catalogue, fields, scores[mask].tolist())
+            matches[mask] = np.fromiter(created, object)
+            exists[mask] = True
+
+        if self.snapshot and self.snapshot.mirror:
+            in_snapshot = (rows >= 0) & (rows <= self.snapshot.info.last_row)
+            in_mirror = in_snapshot & ~np.isin(rows, self.touched)
+            fill(in_mirror, self.snapshot.mirror.entries(rows[in_mirror]))
+        if entry_of := catalogue.entries(rows[~exists]):
+            in_catalogue = ~exists & np.isin(rows, list(entry_of))
+            entries = map(entry_of.__getitem__, rows[in_catalogue].tolist())
+            fill(in_catalogue, zip(*entries, strict=True))
+        return matches, exists
 
     def _rankings(
         self, catalogue: FolderCatalogue, scores: np.ndarray, rows: np.ndarray, k: int, one_per_label: bool
     ) -> list[Ranking]:
-        matches, alive = self._matches(catalogue, scores, rows)
-        if alive[:, :k].all() and not one_per_label:
+        """Turn the candidates, (queries, depth), into up to `k` matches for each query."""
+        matches, exists = self._matches(catalogue, scores, rows)
+        if exists[:, :k].all() and not one_per_label:  # The usual case needs no loop in Python.
             return list(map(Ranking, rows[:, :k].tolist(), matches[:, :k].tolist()))
-        each = zip(rows, matches, alive, strict=True)
-        rankings = [Ranking(ranked[kept].tolist(), found[kept].tolist()) for ranked, found, kept in each]
-        if one_per_label:
-            rankings = [ranking.at(first_of_each_label(ranking.matches)) for ranking in rankings]
-        return [Ranking(ranking.rows[:k], ranking.matches[:k]) for ranking in rankings]
+        rankings = []
+        for query_rows, query_matches, kept in zip(rows, matches, exists, strict=True):
+            ranking = Ranking(query_rows[kept].tolist(), query_matches[kept].tolist())
+            if one_per_label:
+                ranking = ranking.best_of_each_label()
+            rankings.append(ranking.top(k))
+        return rankings
+
+
+def _create_matches(catalogue: FolderCatalogue, fields: Iterable[Sequence[Any]], scores: list[float]) -> list[Match]:
+    """Create a match for each score. `fields` is their ids, paths, labels and columns."""
+    ids, paths, labels, metas = fields
+    home = catalogue.settings.home
+    if home != str(catalogue.folder):
+        paths = [locate(path, home, catalogue.folder) for path in paths]
+    boxes: Iterable[PixelBox | None] = repeat(None)
+    if BOX_MARK in "".join(paths):  # One test for all paths is quicker, and most have no box.
+        boxes = list(map(box_of, paths))
+        paths = [str(file_of(path)) for path in paths]
+    rerank_scores = repeat(None)
+    return many(Match, ids, paths, scores, labels, metas, rerank_scores, boxes, count=len(ids))

@@ -1,12 +1,15 @@
-"""The FAISS file of an index: written once, tuned against exact search, and never changed."""
+"""Writes, tunes and searches the snapshot: a FAISS index of the catalogue's vectors at one moment.
+
+A snapshot is never changed after it is written, so readers can search it without a lock. `Searcher`
+corrects its results for later changes, until there are enough of them to write a new snapshot.
+"""
 
 import hashlib
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,27 +22,34 @@ from ..._search.neighbours import Found, merge, scan
 from .catalogue import FolderCatalogue
 from .mirror import Mirror, MirrorInfo, write_mirror
 from .on_gpu import MAX_K, GpuCopy
-from .presets import POINTS_IN_A_LIST, choose, empty_index
+from .presets import POINTS_PER_CENTROID, PQ_CENTROIDS, choose, empty_index
 
-TARGET_RECALL = 0.95
-# Tuning aims higher, since it sees only a sample, and real queries lie further from the stored vectors.
-_AIM = 0.97
-_QUERIES, _K = 300, 10
-_MAX_REFINE, _MAX_EF = 64, 2048
-_MAPPED_FROM = 2**26
-_MIRRORED_FROM = 10_000
+TARGET_RECALL = 0.95  # A lower recall causes a warning.
+# Tuning aims higher, since it sees only a sample, and real queries are harder than stored vectors.
+_TUNING_RECALL = 0.97
+_TUNING_QUERIES = 300
+_TUNING_K = 10
+_MAX_REFINE = 64
+_MIN_EF_SEARCH = 16
+_MAX_EF_SEARCH = 2048
+
+_MAPPED_FROM = 2**26  # A file of this many bytes or more is mapped into memory, and not read.
+_MIRRORED_FROM = 10_000  # A snapshot of this many images or more gets a mirror.
+_RESCORED_VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
 class SnapshotInfo:
-    """What the catalogue records of its snapshot.
+    """What the catalogue records about its snapshot.
 
     Attributes:
-        last_row: The newest row that it can hold.
-        parameters: FAISS's `nprobe` or `efSearch`.
-        refine: 0 if its scores are exact. Otherwise it fetches this many times k, to be scored exactly.
-        recall: Of the 10 nearest neighbours, against exact search.
-        mirror: The fields of its `MirrorInfo`, if it is large.
+        file: The file's name. `size` and `checksum` show whether it is damaged.
+        last_row: The catalogue's newest row when the snapshot was written.
+        parameters: The tuned value of FAISS's `nprobe` or `efSearch`, if the index has either.
+        refine: 0 if FAISS's scores are exact. Otherwise a search fetches `refine` times k
+            candidates, and scores them again with the exact vectors.
+        recall: The share of the ten true nearest neighbours that a search finds.
+        mirror: The fields of its `MirrorInfo`, if it has a mirror.
     """
 
     file: str
@@ -53,154 +63,243 @@ class SnapshotInfo:
     mirror: dict[str, Any] | None = None
 
 
-def verify(folder: Path, info: SnapshotInfo) -> None:
-    """FAISS reads a damaged file without a word, or crashes on it."""
-    file = folder / info.file
+def _read_index(file: Path, info: SnapshotInfo) -> Any:
+    # The file is checked first, since FAISS either accepts a damaged file or crashes on it.
     if file.stat().st_size != info.size or checksum(file) != info.checksum:
         raise KSPDError(f"{file} is damaged. The vectors are safe: `kspd index rebuild` writes it again.")
+    with file.open("rb") as stream:
+        # On Windows, FAISS can open only ASCII paths. Reading through Python has no such limit.
+        if info.size < _MAPPED_FROM or not str(file).isascii():
+            return faiss.read_index(faiss.PyCallbackIOReader(stream.read))
+        try:
+            return faiss.read_index(str(file), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
+        except RuntimeError:
+            file.stat()  # If a writer has just deleted the file, raise FileNotFoundError instead.
+            raise
 
 
 class Snapshot:
-    """Safe to search from many threads."""
+    """A loaded snapshot, whose FAISS index is `index`. Many threads may search it at once."""
 
     def __init__(self, index: Any, info: SnapshotInfo, catalogue: FolderCatalogue) -> None:
-        self.index, self.info = index, info
+        self.index = index
+        self.info = info
         self.mirror = None
         if info.mirror:
             self.mirror = Mirror(catalogue.folder, MirrorInfo(**info.mirror), catalogue.settings.dim)
-        self._twins = catalogue.twins() if catalogue.is_current else {}
+        self._twins = catalogue.twins() if catalogue.has_latest_format else {}
         self._on_gpu: GpuCopy | None = None
         for name, value in info.parameters.items():
             faiss.ParameterSpace().set_index_parameter(index, name, value)
 
     @classmethod
     def load(cls, catalogue: FolderCatalogue, info: SnapshotInfo, device: torch.device) -> Self:
-        verify(catalogue.folder, info)
-        file = catalogue.folder / info.file
-        with file.open("rb") as stream:
-            # On Windows FAISS opens only ASCII paths; Python's own files have no such limit.
-            if info.size >= _MAPPED_FROM and str(file).isascii():
-                try:
-                    index = faiss.read_index(str(file), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
-                except RuntimeError:
-                    file.stat()  # Raises if a writer has just replaced it.
-                    raise
-            else:
-                index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
+        index = _read_index(catalogue.folder / info.file, info)
         snapshot = cls(index, info, catalogue)
         snapshot._on_gpu = GpuCopy.of(index, device)
         return snapshot
 
     def search(self, catalogue: FolderCatalogue, queries: np.ndarray, k: int) -> Found:
-        """Exact cosines. Rows that have been removed may be among them."""
+        """Return up to `k` neighbours per query, with exact cosines. Some may be removed rows."""
         depth = min(k * max(1, self.info.refine), self.index.ntotal)
-        searched = self._on_gpu if self._on_gpu and depth <= MAX_K else self.index
-        scores, rows = searched.search(queries, depth)
+        if self._on_gpu and depth <= MAX_K:
+            scores, rows = self._on_gpu.search(queries, depth)
+        else:
+            scores, rows = self.index.search(queries, depth)
+
         if not self.info.refine:
-            return self._with_twins(scores, rows, k) if self._twins else (scores, rows)
+            if self._twins:
+                return self._with_twins(scores, rows, k)
+            return scores, rows
         if self.mirror:
-            return merge([(self.mirror.cosines(queries, rows), rows)], k)
-        step = max(1, 2**20 // (depth * queries.shape[1]))
-        for start in range(0, len(queries), step):
-            part = slice(start, start + step)
-            alive, vectors = catalogue.vectors(rows[part])
-            if not len(alive):
-                rows[part] = -1
-                continue
-            places = np.searchsorted(alive, rows[part]).clip(max=len(alive) - 1)
-            scores[part] = np.einsum("qd,qkd->qk", queries[part], vectors[places])
-            rows[part][alive[places] != rows[part]] = -1
+            scores = self.mirror.cosines(queries, rows)
+        else:
+            _rescore_from_catalogue(catalogue, queries, scores, rows)
         return merge([(scores, rows)], k)
 
     def _with_twins(self, scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
-        """After each row, those that have the same vector."""
-        all_scores, all_rows = np.full((len(rows), k), -np.inf, np.float32), np.full((len(rows), k), -1)
-        for query, found in enumerate(rows.tolist()):
-            filled = 0
-            for score, row in zip(scores[query], found, strict=True):
-                same = [row, *self._twins.get(row, [])[:k]][: k - filled]
-                place = query, slice(filled, filled := filled + len(same))
-                all_scores[place], all_rows[place] = score, same
+        """Insert each row's twins after it, and keep the first `k`. See `_distinct_vectors`."""
+        all_scores = np.full((len(rows), k), -np.inf, np.float32)
+        all_rows = np.full((len(rows), k), -1)
+        for query, query_rows in enumerate(rows.tolist()):
+            start = 0
+            for score, row in zip(scores[query], query_rows, strict=True):
+                twins = self._twins.get(row, [])[:k]
+                group = [row, *twins][: k - start]
+                end = start + len(group)
+                all_scores[query, start:end] = score
+                all_rows[query, start:end] = group
+                start = end
         return all_scores, all_rows
 
 
-def _knob(index: Any) -> tuple[str, int, int] | None:
-    """The parameter that trades time for recall, with its first and its largest value."""
-    if (lists := faiss.try_extract_index_ivf(index)) is not None:
-        return "nprobe", 1, lists.nlist
-    with suppress(RuntimeError):
-        faiss.ParameterSpace().set_index_parameter(index, "efSearch", 16)
-        return "efSearch", 16, _MAX_EF
-    return None
+def _rescore_from_catalogue(
+    catalogue: FolderCatalogue, queries: np.ndarray, scores: np.ndarray, rows: np.ndarray
+) -> None:
+    """Overwrite `scores`, (queries, depth), with exact cosines, and removed `rows` with -1."""
+    depth, dim = rows.shape[1], queries.shape[1]
+    batch_size = max(1, _RESCORED_VALUES_AT_ONCE // (depth * dim))
+    for start in range(0, len(queries), batch_size):
+        batch = slice(start, start + batch_size)
+        batch_rows = rows[batch]  # This is a view, so writing to it changes `rows`.
+        existing_rows, vectors = catalogue.vectors(batch_rows)
+        if not len(existing_rows):
+            batch_rows[:] = -1
+            continue
+        positions = np.searchsorted(existing_rows, batch_rows).clip(max=len(existing_rows) - 1)
+        scores[batch] = np.einsum("qd,qkd->qk", queries[batch], vectors[positions])
+        batch_rows[existing_rows[positions] != batch_rows] = -1
+
+
+class _Parameter(NamedTuple):
+    """A search parameter of FAISS that trades time for recall, with the range to try."""
+
+    name: str
+    lowest: int
+    highest: int
+
+
+def _search_parameter(index: Any) -> _Parameter | None:
+    ivf = faiss.try_extract_index_ivf(index)
+    if ivf is not None:
+        return _Parameter("nprobe", 1, ivf.nlist)
+    try:  # Setting it is the way to learn whether the index has a graph somewhere inside.
+        faiss.ParameterSpace().set_index_parameter(index, "efSearch", _MIN_EF_SEARCH)
+    except RuntimeError:
+        return None
+    return _Parameter("efSearch", _MIN_EF_SEARCH, _MAX_EF_SEARCH)
+
+
+def _has_exact_scores(index: Any, catalogue: FolderCatalogue, queries: np.ndarray) -> bool:
+    """Return whether FAISS's score for each query's first result is the exact cosine."""
+    scores, rows = index.search(queries, 1)
+    exact = []
+    for query_rows, query in zip(rows, queries, strict=True):
+        _, vectors = catalogue.vectors(query_rows)  # It is empty if FAISS found nothing.
+        exact += [vector @ query for vector in vectors]
+    return np.allclose(scores[rows >= 0], exact, atol=2e-6, rtol=0)
+
+
+def _next_steps(info: SnapshotInfo, parameter: _Parameter | None) -> list[SnapshotInfo]:
+    """Return the ways to search more thoroughly: a higher parameter, and more refinement."""
+    steps = []
+    if parameter:
+        value = info.parameters[parameter.name]
+        if value < parameter.highest:
+            raised = min(value + max(1, value // 2), parameter.highest)
+            steps.append(replace(info, parameters={parameter.name: raised}))
+    if 0 < info.refine < _MAX_REFINE:
+        steps.append(replace(info, refine=2 * info.refine))
+    return steps
 
 
 def _tune(index: Any, info: SnapshotInfo, catalogue: FolderCatalogue, sample: np.ndarray) -> SnapshotInfo:
-    """Raise the knob or the refinement, whichever gains more, until the recall is reached."""
-    own, queries = catalogue.vectors(sample)
-    k = min(_K + 1, catalogue.settings.count)
-    truth, _ = scan(queries, catalogue.all_vectors(), k)
+    """Return `info` with the `parameters` and the `refine` that reach the recall, if any do.
 
-    def measured(candidate: SnapshotInfo) -> SnapshotInfo:
+    The stored vectors of the rows `sample` serve as queries. Each round takes whichever of the
+    `_next_steps` gains the most recall against an exact search.
+    """
+    own_rows, queries = catalogue.vectors(sample)
+    # Each query finds its own vector, which is too easy to count. So one more result is fetched.
+    k = min(_TUNING_K + 1, catalogue.settings.count)
+    true_scores, _ = scan(queries, catalogue.all_vectors(), k)
+
+    def with_recall(candidate: SnapshotInfo) -> SnapshotInfo:
         scores, rows = Snapshot(index, candidate, catalogue).search(catalogue, queries, k)
-        # By score, so that a tie counts. A query's own vector is too easy to count.
-        hits = (scores >= truth[:, -1:] - 1e-5) & (rows >= 0) & (rows != own[:, None])
-        return replace(candidate, recall=float(np.minimum(hits.sum(1), k - 1).mean() / (k - 1)) if k > 1 else 1.0)
+        if k <= 1:
+            return replace(candidate, recall=1.0)
+        # Results are compared by score and not by row, so that a tie counts as found.
+        is_near_enough = scores >= true_scores[:, -1:] - 1e-5
+        hits = is_near_enough & (rows >= 0) & (rows != own_rows[:, None])
+        recall = np.minimum(hits.sum(1), k - 1).mean() / (k - 1)
+        return replace(candidate, recall=float(recall))
 
-    scores, rows = index.search(queries, 1)
-    exact = [vector @ query for row, query in zip(rows, queries, strict=True) for vector in catalogue.vectors(row)[1]]
-    lossless = np.allclose(scores[rows >= 0], exact, atol=2e-6, rtol=0)
-    knob = _knob(index)
-    info = measured(replace(info, parameters={knob[0]: knob[1]} if knob else {}, refine=0 if lossless else 1))
-    while info.recall < _AIM:
-        steps = [replace(info, refine=2 * info.refine)] if 0 < info.refine < _MAX_REFINE else []
-        if knob and (value := info.parameters[knob[0]]) < knob[2]:
-            steps.insert(0, replace(info, parameters={knob[0]: min(value + max(1, value // 2), knob[2])}))
+    if not _has_exact_scores(index, catalogue, queries):
+        info = replace(info, refine=1)
+    parameter = _search_parameter(index)
+    if parameter:
+        info = replace(info, parameters={parameter.name: parameter.lowest})
+    info = with_recall(info)
+    while info.recall < _TUNING_RECALL:
+        steps = _next_steps(info, parameter)
         if not steps:
             break
-        info = max(map(measured, steps), key=lambda step: step.recall)
+        info = max(map(with_recall, steps), key=lambda step: step.recall)
     if info.recall < TARGET_RECALL:
-        warn(f"The preset {info.preset} finds only {info.recall:.0%} of the true neighbours. Rebuild with another.")
+        warn(
+            f"The preset {info.preset} finds only {info.recall:.0%} of the true neighbours. "
+            "Choose another with `kspd index rebuild --preset`."
+        )
     return info
 
 
 def _distinct_vectors(catalogue: FolderCatalogue) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each vector once, with its other rows noted as twins. In a graph, copies link only to each other: a trap."""
-    first: dict[bytes, int] = {}
+    """Yield chunks of rows and vectors, with each distinct vector only under its first row.
+
+    The later rows with that vector are its "twins", and are recorded in the catalogue. In an HNSW
+    graph, many equal vectors would link only to each other, and a search could not get out again.
+    """
+    first_row_of: dict[bytes, int] = {}
     for rows, vectors in catalogue.all_vectors():
-        keys = (hashlib.blake2b(vector, digest_size=16).digest() for vector in vectors)
-        firsts = np.array([first.setdefault(key, row) for key, row in zip(keys, rows.tolist(), strict=True)])
-        is_new = firsts == rows
-        catalogue.add_twins(zip(rows[~is_new].tolist(), firsts[~is_new].tolist(), strict=True))
-        yield rows[is_new], vectors[is_new]
+        firsts = []
+        for row, vector in zip(rows.tolist(), vectors, strict=True):
+            digest = hashlib.blake2b(vector, digest_size=16).digest()
+            firsts.append(first_row_of.setdefault(digest, row))
+        first_rows = np.array(firsts)
+        is_twin = first_rows != rows
+        catalogue.add_twins(zip(rows[is_twin].tolist(), first_rows[is_twin].tolist(), strict=True))
+        yield rows[~is_twin], vectors[~is_twin]
+
+
+def _train(index: Any, catalogue: FolderCatalogue, shuffled_rows: np.ndarray) -> None:
+    centroids = PQ_CENTROIDS
+    if ivf := faiss.try_extract_index_ivf(index):
+        centroids = max(centroids, ivf.nlist)
+    _, vectors = catalogue.vectors(shuffled_rows[: POINTS_PER_CENTROID * centroids])
+    index.train(vectors)
+
+
+def _add_vectors(index: Any, catalogue: FolderCatalogue) -> None:
+    is_graph = isinstance(faiss.downcast_index(index.index), faiss.IndexHNSWFlat)
+    chunks = _distinct_vectors(catalogue) if is_graph else catalogue.all_vectors()
+    for rows, vectors in chunks:
+        index.add_with_ids(vectors, rows)
 
 
 def write_snapshot(catalogue: FolderCatalogue) -> None:
-    """Write a snapshot of the transaction's vectors. It counts once the transaction is committed."""
+    """Write a snapshot of the transaction's vectors, and recompute the class sums.
+
+    Readers begin to use it when the transaction is committed. An empty index has no snapshot.
+    """
     settings = catalogue.settings
     catalogue.forget_snapshot()
-    catalogue.sum_classes_again()
+    catalogue.recompute_class_sums()
     if not settings.count:
         return
     index = empty_index(settings.preset, settings.count, settings.dim)
     info = SnapshotInfo(
-        f"snapshot-{uuid.uuid4().hex}.faiss", choose(settings.preset, settings.count), settings.last_row
+        file=f"snapshot-{uuid.uuid4().hex}.faiss",
+        preset=choose(settings.preset, settings.count),
+        last_row=settings.last_row,
     )
-    shuffled = np.random.default_rng(0).permutation(catalogue.rows())
+    # Training takes rows from the front of this order, and tuning takes them from the back.
+    shuffled_rows = np.random.default_rng(0).permutation(catalogue.rows())
     try:
         if not index.is_trained:
-            lists = faiss.try_extract_index_ivf(index)
-            index.train(catalogue.vectors(shuffled[: POINTS_IN_A_LIST * max(256, lists.nlist if lists else 0)])[1])
-        is_graph = isinstance(faiss.downcast_index(index.index), faiss.IndexHNSWFlat)
-        for rows, vectors in _distinct_vectors(catalogue) if is_graph else catalogue.all_vectors():
-            index.add_with_ids(vectors, rows)
+            _train(index, catalogue, shuffled_rows)
+        _add_vectors(index, catalogue)
     except RuntimeError as error:
-        cause = str(error).rpartition("failed: ")[2]
-        raise KSPDError(f"FAISS cannot build {info.preset} on {settings.count:,} images: {cause}. Use exact.") from None
+        _, _, cause = str(error).rpartition("failed: ")
+        raise KSPDError(
+            f"FAISS cannot build {info.preset} on {settings.count:,} images: {cause}. Use the preset exact."
+        ) from None
     if not isinstance(faiss.downcast_index(index.index), faiss.IndexFlat):
-        info = _tune(index, info, catalogue, shuffled[-_QUERIES:])
+        info = _tune(index, info, catalogue, shuffled_rows[-_TUNING_QUERIES:])
+
     file = catalogue.folder / info.file
     with atomically(file) as partial, partial.open("wb") as stream:
         faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
     if settings.count >= _MIRRORED_FROM:
-        info = replace(info, mirror=asdict(write_mirror(catalogue, with_vectors=info.refine > 0)))
+        mirror = write_mirror(catalogue, with_vectors=info.refine > 0)
+        info = replace(info, mirror=asdict(mirror))
     settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=checksum(file)))

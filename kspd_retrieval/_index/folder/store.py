@@ -1,4 +1,4 @@
-"""An index in a folder, which is read while others write to it."""
+"""The `Store` for an index in a folder, which can be read while another process changes it."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -16,7 +16,7 @@ from ..calibrating import damping_of, on_own_images
 from ..calibration import PRECISION
 from ..catalogue import Settings
 from ..filters import Filter
-from ..items import Listing
+from ..listing import Listing
 from ..naming import Namer
 from ..store import Selection, Store
 from . import building
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class FolderStore(Store[FolderCatalogue]):
-    """SQLite holds the truth, and FAISS searches a snapshot of it. The folder has its own copy of the model."""
+    """An index in a folder: a catalogue in SQLite, a FAISS snapshot, and a copy of the model."""
 
     def __init__(self, folder: Path, device: str | None, model: ModelSource | None = None) -> None:
         super().__init__(str(folder), device, model)
@@ -40,36 +40,45 @@ class FolderStore(Store[FolderCatalogue]):
         self._searcher: Searcher | None = None
 
     def read(self, work: Callable[[FolderCatalogue], T]) -> T:
-        """Run `work` in one transaction, and again if a writer has got in its way."""
+        """Call `work` in one transaction, and again if a writer has disturbed that transaction.
+
+        On a read-only mount SQLite cannot lock the file, so a read during a write may return or
+        raise anything. There, an outcome counts only if the file did not change meanwhile.
+        """
+        file = self.folder / CATALOGUE
         while True:
-            before = unguarded_state(self.folder / CATALOGUE)
+            state_before = unguarded_state(file)
             try:
-                result = self._read_guarded(work)
-            except Exception:  # On a read-only mount, what is read during a write can be anything.
-                if unguarded_state(self.folder / CATALOGUE) == before:
+                result = self._read_in_transaction(work)
+            except Exception:
+                if unguarded_state(file) == state_before:
                     raise
             else:
-                if unguarded_state(self.folder / CATALOGUE) == before:
+                if unguarded_state(file) == state_before:
                     return result
             self._searcher = None
-            self.forget()
+            self.forget_selections()
 
-    def _read_guarded(self, work: Callable[[FolderCatalogue], T]) -> T:
-        """A writer may delete a file that an earlier transaction still names."""
+    def _read_in_transaction(self, work: Callable[[FolderCatalogue], T]) -> T:
+        """Call `work`, and again if it failed and the snapshot or the model has been replaced.
+
+        A writer deletes the files that it replaces, even if an older transaction still needs them.
+        """
         while True:
             with transaction(self.folder) as catalogue:
                 try:
                     return work(catalogue)
                 except (FileNotFoundError, KSPDError) as error:
-                    with transaction(self.folder) as now:
-                        old, new = catalogue.settings, now.settings
-                    if (old.snapshot, old.model) != (new.snapshot, new.model):
+                    old = catalogue.settings
+                    with transaction(self.folder) as latest:
+                        new = latest.settings
+                    if old.snapshot != new.snapshot or old.model != new.model:
                         continue
                     if isinstance(error, KSPDError):
                         raise
                     raise KSPDError(
-                        f"The index lacks {error.filename or error}. Restore it, or run `kspd index rebuild`, "
-                        "with --model if the model is what is missing."
+                        f"The index lacks {error.filename or error}. Restore it, or run "
+                        "`kspd index rebuild`, with --model if the model is what is missing."
                     ) from None
 
     def writing(self, bulk: bool = False, patience: float | None = None) -> AbstractContextManager[FolderCatalogue]:
@@ -94,23 +103,30 @@ class FolderStore(Store[FolderCatalogue]):
 
     def gallery(self, catalogue: FolderCatalogue, only: Filter | None = None) -> FolderGallery:
         with self._lock:
-            searcher = self._searcher = Searcher.of(catalogue, self._searcher, Processes.single(self.device).device)
-        return FolderGallery(searcher, rows_that_pass(catalogue, only) if only else None)
+            device = Processes.single(self.device).device
+            searcher = Searcher.of(catalogue, self._searcher, device)
+            self._searcher = searcher
+        if only is None:
+            return FolderGallery(searcher)
+        return FolderGallery(searcher, rows_that_pass(catalogue, only))
 
-    def whole(self, catalogue: FolderCatalogue) -> Selection:
-        if catalogue.is_current:
-            return super().whole(catalogue)
-        # Until a writer upgrades the index, each reader works out what it lacks.
+    def unfiltered_selection(self, catalogue: FolderCatalogue) -> Selection:
+        if catalogue.has_latest_format:
+            return super().unfiltered_selection(catalogue)
+        # Format version 1 stores no damping and no calibration, so each reader fits its own.
         gallery = self.gallery(catalogue)
         namer = Namer.of(catalogue, gallery, damping_of(catalogue))
         return Selection(gallery, namer, on_own_images(catalogue, gallery, namer, PRECISION))
 
     def search_facts(self, catalogue: FolderCatalogue) -> dict[str, Any]:
-        snapshot = catalogue.settings.snapshot or {"preset": choose(catalogue.settings.preset, 0), "recall": 1.0}
+        snapshot = catalogue.settings.snapshot
+        if not snapshot:  # Without a snapshot, every vector is searched exactly.
+            return {"preset": choose(catalogue.settings.preset, 0), "recall": 1.0}
         return {"preset": snapshot["preset"], "recall": snapshot["recall"]}
 
     def load_model(self, name: str) -> PooledNet:
-        if self.given_model is not None:  # Only once, since a rebuild may bring another.
+        # The user's model is checked only once, since a later rebuild may bring another model.
+        if self.given_model is not None:
             self.checked_given_model(name)
             self.given_model = None
         return stored_model(self.folder, name)
@@ -120,7 +136,7 @@ class FolderStore(Store[FolderCatalogue]):
 
 
 def stored_images(catalogue: FolderCatalogue) -> tuple[list[Sample], dict[Path, np.ndarray]]:
-    """The index's labelled images, and their vectors."""
+    """Return the index's labelled images, and their vectors by path."""
     items = list(catalogue.items("label IS NOT NULL"))
     paths = list(map(catalogue.picture_of, items))
     vectors = catalogue.vectors_in_order(np.array([item.row for item in items], np.int64))

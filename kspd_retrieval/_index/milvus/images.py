@@ -1,10 +1,11 @@
-"""One reader's or writer's images: those that it has fetched, and the changes that it has yet to send."""
+"""Caches the image records that one catalogue has fetched, and sends its changes in batches."""
 
 import base64
 import io
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from collections.abc import Collection as Rows
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,139 +28,191 @@ from .layout import (
     tags_of,
 )
 
-_SENT_AT_ONCE, _MOST_REMEMBERED = 500, 20_000
+_SENT_AT_ONCE = 500
+_MAX_CACHED = 20_000  # The cached items and the fetched tags count towards this together.
 _PICTURE_SIDE = 512
-_REST = ["vector", "picture"]  # Of a record, beside what its item has.
+_CONTENT_FIELDS = ["vector", "picture"]  # The fields of a record that an `Item` does not have.
 
 
 def as_picture(content: bytes) -> str:
-    """An image in base64, as a JPEG of the largest size that fits a field."""
+    """Return an image as a JPEG in base64, shrunk to 512 px or until it fits its field."""
     side = _PICTURE_SIDE
     while True:
-        thumbnail(content, side).save(buffer := io.BytesIO(), "JPEG", quality=80)
-        if len(text := base64.b64encode(buffer.getvalue()).decode()) <= MAX_BYTES["picture"]:
+        buffer = io.BytesIO()
+        thumbnail(content, side).save(buffer, "JPEG", quality=80)
+        text = base64.b64encode(buffer.getvalue()).decode()
+        if len(text) <= MAX_BYTES["picture"]:
             return text
         side = side * 3 // 4
 
 
-def _with_changes(current: Item, old: Item, new: Item) -> Item:
-    """`current`, with the fields in which `new` differs from `old`. So another writer's changes to the rest stay."""
-    fields = zip(current, old, new, strict=True)
-    return Item._make(now if before == after else after for now, before, after in fields)
+class _Edit(NamedTuple):
+    """An unsent change to an item: `old` is the item as it was read, and `new` as it should be."""
+
+    old: Item
+    new: Item
+
+    def applied_to(self, current: Item) -> Item:
+        """Change only the edited fields, so that another writer's changes to the others stay."""
+        fields = zip(current, self.old, self.new, strict=True)
+        return Item._make(stored if old == new else new for stored, old, new in fields)
 
 
 class Images:
-    """What it finds includes the changes that it has not sent yet.
+    """One catalogue's access to the partition `images`.
+
+    `with_tag` includes the changes that have not been sent yet.
 
     Args:
-        require_claim: Raises if nothing may be sent any more.
+        classes: Is told which classes change, before their images are sent.
+        require_claim: Is called before sending. It raises if this writer may no longer write.
     """
 
     def __init__(
         self, collection: Collection, classes: ClassRecords, dim: int, require_claim: Callable[[], None]
     ) -> None:
-        self._collection, self._classes, self._dim, self._require_claim = collection, classes, dim, require_claim
-        self._unsent: dict[int, Record | None] = {}  # None removes the row.
-        self._edited: dict[int, tuple[Item, Item]] = {}  # As each was read, and as it should be.
+        self._collection = collection
+        self._classes = classes
+        self._dim = dim
+        self._require_claim = require_claim
+        self._unsent: dict[int, Record | None] = {}  # New records by row. None removes the row.
+        self._edits: dict[int, _Edit] = {}
         self.has_sent = False
-        self._forget_all()
+        self._clear_cache()
 
-    def _forget_all(self) -> None:
+    def _clear_cache(self) -> None:
         self._items: dict[int, Item] = {}
-        self._rows_with: dict[int, set[int]] = defaultdict(set)
-        self._asked: set[int] = set()  # The tags for which `_rows_with` is complete.
+        self._rows_by_tag: dict[int, set[int]] = defaultdict(set)
+        self._fetched_tags: set[int] = set()  # The tags for which `_rows_by_tag` is complete.
 
-    def make_room(self, most: int = _MOST_REMEMBERED) -> None:
-        if len(self._asked) + len(self._items) > most:
+    def make_room(self, limit: int = _MAX_CACHED) -> None:
+        """If the cache has grown past `limit`, send the changes and clear it."""
+        if len(self._fetched_tags) + len(self._items) > limit:
             self.send()
-            self._forget_all()
+            self._clear_cache()
 
     def _remember(self, item: Item) -> None:
         self._forget(item.row)
         self._items[item.row] = item
         for tag in tags_of(item):
-            self._rows_with[tag].add(item.row)
+            self._rows_by_tag[tag].add(item.row)
 
     def _forget(self, row: int) -> None:
         if old := self._items.pop(row, None):
             for tag in tags_of(old):
-                self._rows_with[tag].discard(row)
+                self._rows_by_tag[tag].discard(row)
 
-    def _learn(self, records: Iterable[Record]) -> None:
+    def _remember_fetched(self, records: Iterable[Record]) -> None:
+        """Cache records from Milvus, except for the rows that have newer, unsent changes."""
         for record in records:
-            if record["row"] not in self._unsent and record["row"] not in self._edited:
+            if record["row"] not in self._unsent and record["row"] not in self._edits:
                 self._remember(item_of(record))
 
     def fetch(self, tags: Iterable[int]) -> None:
-        if new := set(tags) - self._asked:
-            self._learn(self._collection.query(IMAGES, has_tag(new), ITEM_FIELDS))
-            self._asked |= new
+        """Cache all items that have any of these tags."""
+        if new_tags := set(tags) - self._fetched_tags:
+            self._remember_fetched(self._collection.query(IMAGES, has_tag(new_tags), ITEM_FIELDS))
+            self._fetched_tags |= new_tags
 
     def with_tag(self, tag: int) -> list[Item]:
-        if tag not in self._asked:
+        """Return the items that have this tag, sorted by row."""
+        if tag not in self._fetched_tags:
             self.fetch([tag])
-        return [self._items[row] for row in sorted(self._rows_with.get(tag, ()))]
+        return [self._items[row] for row in sorted(self._rows_by_tag.get(tag, ()))]
 
     def records(self, rows: Rows[int], fields: list[str]) -> list[Record]:
-        """Of those of the rows that exist. They have at least the row and these fields."""
-        unsent = [self._unsent[row] for row in rows if row in self._unsent]
-        sent = [row for row in rows if row >= 0 and row not in self._unsent]
-        return [*filter(None, unsent), *self._collection.get(IMAGES, sent, fields, self._dim)]
+        """Return the records of the rows that exist, each with at least its row and `fields`."""
+        records = []
+        rows_to_fetch = []
+        for row in rows:
+            if row in self._unsent:
+                if record := self._unsent[row]:
+                    records.append(record)
+            elif row >= 0:
+                rows_to_fetch.append(row)
+        return records + self._collection.get(IMAGES, rows_to_fetch, fields, self._dim)
 
     def put(self, item: Item, vector: np.ndarray, picture: str) -> None:
+        """Add an image, or replace the one that has its id."""
         item = item._replace(row=image_row(item.id))
         record = image_record(item, vector, picture)
-        if (old := self._items.get(item.row)) and old.id != item.id:
-            raise RequestError(f"The ids {item.id!r} and {old.id!r} happen to have one hash. Change either.")
-        self._edited.pop(item.row, None)
+        old = self._items.get(item.row)
+        if old and old.id != item.id:
+            raise RequestError(
+                f"The ids {item.id!r} and {old.id!r} happen to have the same hash, "
+                "so Milvus cannot store both. Change one of them."
+            )
+        self._edits.pop(item.row, None)
         self._unsent[item.row] = record
         self._remember(item)
         self._send_if_full()
 
     def edit(self, old: Item, new: Item) -> None:
-        """Milvus replaces a record whole, so the rest of it is read when this is sent."""
+        """Change an item's fields, and keep its vector and its picture."""
+        # A new id means a new row, and an unsent record has no stored version to edit.
         if new.id != old.id or old.row in self._unsent:
-            for record in self.records([old.row], _REST):
+            for record in self.records([old.row], _CONTENT_FIELDS):
                 self.remove([old.row])
                 self.put(new, np.asarray(record["vector"], np.float32), record["picture"])
             return
-        image_record(new, np.empty(0), "")  # What does not fit is refused now.
-        self._edited[old.row] = self._edited.get(old.row, [old])[0], new
+        image_record(new, np.empty(0), "")  # This raises now if the item is too large to store.
+        if earlier_edit := self._edits.get(old.row):
+            old = earlier_edit.old
+        self._edits[old.row] = _Edit(old, new)
         self._remember(new)
         self._send_if_full()
 
     def remove(self, rows: Rows[int]) -> int:
-        """Returns how many there were. Nothing is sent here, so an image that is put back is never missing."""
-        self._learn(self._collection.get(IMAGES, [row for row in rows if row not in self._items], ITEM_FIELDS))
-        found = set(rows) & self._items.keys()
-        for row in found:
-            self._edited.pop(row, None)
+        """Remove the rows, and return how many of them existed.
+
+        This sends nothing, so readers never miss an image that is removed and then put back.
+        """
+        not_cached = [row for row in rows if row not in self._items]
+        self._remember_fetched(self._collection.get(IMAGES, not_cached, ITEM_FIELDS))
+        existing = set(rows) & self._items.keys()
+        for row in existing:
+            self._edits.pop(row, None)
             self._unsent[row] = None
             self._forget(row)
-        return len(found)
+        return len(existing)
 
     def _send_if_full(self) -> None:
-        if len(self._unsent) + len(self._edited) >= _SENT_AT_ONCE:
+        if len(self._unsent) + len(self._edits) >= _SENT_AT_ONCE:
             self.send()
-            self.make_room(2 * _MOST_REMEMBERED)  # For a writer that never looks ahead.
+            # `look_ahead` usually makes room. This higher limit is for writers that skip it.
+            self.make_room(2 * _MAX_CACHED)
 
     def send(self) -> None:
-        """The stored records are read again first, since another writer may have changed or removed them."""
-        if not (self._unsent or self._edited):
+        """Send the unsent changes to Milvus.
+
+        The stored records are read again first, since another writer may have changed or removed
+        them. Milvus can only replace a whole record, so an edit also needs its vector and picture.
+        """
+        if not self._unsent and not self._edits:
             return
         self._require_claim()
-        labels = {record["label"] for record in self._collection.get(IMAGES, self._unsent, ["label"])}
-        records = list(filter(None, self._unsent.values()))
-        labels.update(record["label"] for record in records)
-        for stored in self._collection.get(IMAGES, self._edited, [*ITEM_FIELDS, *_REST], self._dim):
-            item = _with_changes(item_of(stored), *self._edited[stored["row"]])
-            records.append(image_record(item, np.asarray(stored["vector"], np.float32), stored["picture"]))
-            labels.update([stored["label"], item.label or ""])
-        names = {name for record in records for name in item_of(record).columns}
+        # A change affects the class that the image leaves, and the class that it joins.
+        replaced = self._collection.get(IMAGES, self._unsent, ["label"])
+        records = [record for record in self._unsent.values() if record is not None]
+        changed_labels = {record["label"] for record in [*replaced, *records]}
+
+        all_fields = [*ITEM_FIELDS, *_CONTENT_FIELDS]
+        for stored in self._collection.get(IMAGES, self._edits, all_fields, self._dim):
+            item = self._edits[stored["row"]].applied_to(item_of(stored))
+            vector = np.asarray(stored["vector"], np.float32)
+            records.append(image_record(item, vector, stored["picture"]))
+            changed_labels.update([stored["label"], item.label or ""])
+        changed_labels.discard("")
+
+        columns = {name for record in records for name in item_of(record).columns}
+        zeros = np.zeros(self._dim)
+        column_facts = [fact_record("column", [name], name, zeros) for name in columns]
+        removed_rows = [row for row, record in self._unsent.items() if record is None]
 
         self.has_sent = True
-        self._classes.note(labels - {""})
-        self._collection.upsert(FACTS, [fact_record("column", [name], name, np.zeros(self._dim)) for name in names])
+        self._classes.note(changed_labels)
+        self._collection.upsert(FACTS, column_facts)
         self._collection.upsert(IMAGES, records)
-        self._collection.delete(IMAGES, [row for row, record in self._unsent.items() if record is None])
-        self._unsent, self._edited = {}, {}
+        self._collection.delete(IMAGES, removed_rows)
+        self._unsent = {}
+        self._edits = {}
