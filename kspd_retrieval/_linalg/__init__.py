@@ -1,4 +1,4 @@
-"""Functions of symmetric positive semi-definite matrices, and the kernel matrices they act on."""
+"""Computes kernel matrices, and the powers and logarithms of positive semi-definite matrices."""
 
 from .functions import SOLVERS, matrix_log, matrix_power
 from .gram import gaussian_gram, gram

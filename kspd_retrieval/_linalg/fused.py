@@ -1,6 +1,10 @@
-"""The ladder of `matmul.py` as two operators of torch's, which launch the Triton kernels.
+"""The solver "fused": computes the ladder of `matmul.py` by launching Triton kernels.
 
-They never wait for the device and change no setting, so they work under torch.compile and in a CUDA graph.
+It defines two torch operators. `climb` is the forward pass, which computes the ladder's rungs F_m
+from the first to the last. `descend` is the backward pass, which visits them in reverse. Neither
+waits for the device or changes a setting, so both work under torch.compile and in a CUDA graph.
+
+`kernels` is imported only inside functions, because Triton may not be installed.
 """
 
 import functools
@@ -17,69 +21,92 @@ _BYTES_ON_AN_H100 = 227 * 1024
 
 
 def is_interpreted() -> bool:
-    """Triton then runs its kernels on the CPU, slowly."""
+    """Return whether Triton is set to interpret its kernels, which it does slowly on the CPU."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @functools.cache
 def _shared_bytes(device: torch.device) -> int:
+    """Return how much shared memory one program may use on the device."""
     if device.type != "cuda":
-        return _BYTES_ON_AN_H100  # For the interpreter.
+        return _BYTES_ON_AN_H100  # The interpreter imitates this card.
     from triton.runtime import driver
 
     return driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def _on_device_of(x: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever its arguments are."""
+    """Make the device of `x` current, because Triton launches there whatever its arguments are."""
     return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
 
 def _padded(matrices: Tensor, size: int) -> Tensor:
     extra = size - matrices.shape[-1]
-    return (torch.nn.functional.pad(matrices, (0, extra, 0, extra)) if extra else matrices).contiguous()
+    if extra:
+        matrices = torch.nn.functional.pad(matrices, (0, extra, 0, extra))
+    return matrices.contiguous()
 
 
-def _room_for_rungs(first: Tensor, count: int) -> Tensor:
+def _empty_rungs(first: Tensor, count: int) -> Tensor:
+    """Allocate `count` rungs, each as a pair of fp16 halves: (count, B, 2, size, size)."""
     size = padded_size(int(first.shape[-1]))
     return first.new_empty((count, first.shape[0], 2, size, size), dtype=torch.float16)
 
 
 def _climb_in_steps(first: Tensor, weights: Tensor, rungs: Tensor, tiling: Tiling) -> Tensor:
-    """`rungs` has room for all steps, or for two that take turns."""
+    """Climb with one launch for each rung. `rungs` has room for all, or for two that alternate."""
     from . import kernels
 
-    scaled, out = first * kernels.UNIT.value, first * weights[0]
-    rungs[0, :, 0] = scaled
-    rungs[0, :, 1] = scaled - rungs[0, :, 0]
-    launch, slots = kernels.climb_step[len(first) * tiling.programs,], rungs.unbind()
+    scaled = first * kernels.UNIT.value
+    out = first * weights[0]
+    rungs[0, :, 0] = scaled  # The high half, rounded to fp16.
+    rungs[0, :, 1] = scaled - rungs[0, :, 0]  # The low half, which is what the rounding lost.
+    launch = kernels.climb_step[len(first) * tiling.programs,]
+    slots = rungs.unbind()
     for m in range(1, len(weights)):
-        below, above = slots[(m - 1) % len(slots)], slots[m % len(slots)]
+        below = slots[(m - 1) % len(slots)]
+        above = slots[m % len(slots)]
         launch(below, above, weights, out, m, **tiling.constants, **tiling.options)
-    return out.triu() + out.triu(1).mT
+    return out.triu() + out.triu(1).mT  # The kernel adds only to the upper tiles.
 
 
 @torch.library.custom_op("kspd::climb", mutates_args=())
 def climb(first: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
-    """`Σ weights[m] F_m` for F_0 = `first`, (B, d, d) in fp32, and with `keep` the F_m that its gradient needs."""
+    """Compute `Σ weights[m] F_m`.
+
+    Args:
+        first: F_0, (B, d, d) in fp32.
+        weights: One for each rung.
+        keep: Whether to keep the rungs, which the backward pass needs.
+
+    Returns:
+        The sum (B, d, d), and the rungs, which are empty unless `keep` is set.
+    """
     from . import kernels
 
     batch, d, _ = first.shape
-    tiling, rungs = tiling_for(d, _shared_bytes(first.device)), _room_for_rungs(first, len(weights) if keep else 0)
-    first, weights = _padded(first, tiling.size), weights.contiguous()
+    steps = len(weights)
+    tiling = tiling_for(d, _shared_bytes(first.device))
+    rungs = _empty_rungs(first, steps if keep else 0)
+    first = _padded(first, tiling.size)
+    weights = weights.contiguous()
     with _on_device_of(first):
         if tiling.tile is None:
-            out, launch = torch.empty_like(first), kernels.climb_whole[batch,]
-            launch(first, weights, out, rungs, len(weights), int(keep), **tiling.constants, **tiling.options)
+            out = torch.empty_like(first)
+            launch = kernels.climb_whole[batch,]
+            launch(first, weights, out, rungs, steps, int(keep), **tiling.constants, **tiling.options)
         else:
-            out = _climb_in_steps(first, weights, rungs if keep else _room_for_rungs(first, 2), tiling)
+            slots = rungs if keep else _empty_rungs(first, 2)
+            out = _climb_in_steps(first, weights, slots, tiling)
     return out[:, :d, :d].contiguous(), rungs
 
 
 def _descend_in_steps(grad: Tensor, gains: Tensor, rungs: Tensor, inner: Tensor, tiling: Tiling) -> Tensor:
+    """Descend with one launch for each rung, and return the final state in fp32."""
     from . import kernels
 
-    before, after = torch.zeros_like(rungs[0]), torch.empty_like(rungs[0])
+    before = torch.zeros_like(rungs[0])
+    after = torch.empty_like(rungs[0])
     launch = kernels.descend_step[len(grad) * tiling.programs,]
     for m, rung in reversed(list(enumerate(rungs.unbind()))):
         launch(grad, gains, rung, before, after, inner, m, **tiling.constants, **tiling.options)
@@ -89,34 +116,40 @@ def _descend_in_steps(grad: Tensor, gains: Tensor, rungs: Tensor, inner: Tensor,
 
 @torch.library.custom_op("kspd::descend", mutates_args=())
 def descend(grad: Tensor, weights: Tensor, rungs: Tensor) -> tuple[Tensor, Tensor]:
-    """From the gradient at `climb`'s sum to those at `first` and at `weights`.
+    """From the gradient G of `climb`'s sum, return the gradients of `first` and of `weights`.
 
-    The plain solver's state B can double at each step. The kernels hold `X = B 2^m / (c ‖G‖)` with `c = Σ |w_m| 2^m`,
-    which stays within ±1, and so within the range of fp16.
+    The state B in the backward pass of `matmul.py` can double at each step, and would overflow in
+    fp16. So the kernels keep `X = B 2^m / (c ‖G‖)` with `c = Σ |w_m| 2^m`, which stays within ±1.
     """
     from . import kernels
 
     batch, d, _ = grad.shape
-    tiling, grad = tiling_for(d, _shared_bytes(grad.device)), grad + grad.mT
-    # A bound on the norm that squares nothing, and so cannot underflow.
+    steps = len(weights)
+    tiling = tiling_for(d, _shared_bytes(grad.device))
+    grad = grad + grad.mT
+    # d times the largest entry bounds the norm. It squares nothing, so it cannot underflow.
     norm = torch.linalg.vector_norm(grad, torch.inf, (1, 2), keepdim=True).clamp_min_(1e-35).mul_(d)
     grad = _padded(grad.div_(norm), tiling.size)
-    gains = weights * 2.0 ** torch.arange(len(weights), dtype=torch.float32, device=grad.device)
-    bound = torch.linalg.vector_norm(gains, 1)
-    gains, inner = gains / bound, grad.new_zeros(len(weights), batch, tiling.programs)
+    gains = weights * 2.0 ** torch.arange(steps, dtype=torch.float32, device=grad.device)
+    total_gain = torch.linalg.vector_norm(gains, 1)  # c
+    gains = gains / total_gain
+    inner = grad.new_zeros(steps, batch, tiling.programs)  # Each program's part of ⟨G, F_m⟩.
     with _on_device_of(grad):
         if tiling.tile is None:
-            state, launch = torch.empty_like(grad), kernels.descend_whole[batch,]
-            launch(grad, gains, rungs, state, inner, len(weights), **tiling.constants, **tiling.options)
+            state = torch.empty_like(grad)
+            launch = kernels.descend_whole[batch,]
+            launch(grad, gains, rungs, state, inner, steps, **tiling.constants, **tiling.options)
         else:
             state = _descend_in_steps(grad, gains, rungs, inner, tiling)
-    norm /= 2  # The sum above doubled the gradient.
-    return (state[:, :d, :d] * (norm * bound)).contiguous(), (inner * norm.view(batch, 1)).sum((1, 2))
+    norm /= 2  # Adding the transpose above doubled the gradient.
+    first_grad = (state[:, :d, :d] * (norm * total_gain)).contiguous()
+    weights_grad = (inner * norm.view(batch, 1)).sum((1, 2))
+    return first_grad, weights_grad
 
 
 @climb.register_fake
 def _(first: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
-    return first.new_empty(first.shape), _room_for_rungs(first, weights.shape[0] if keep else 0)
+    return first.new_empty(first.shape), _empty_rungs(first, weights.shape[0] if keep else 0)
 
 
 @descend.register_fake
@@ -125,14 +158,17 @@ def _(grad: Tensor, weights: Tensor, rungs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # Or torch would fill a gradient for the rungs with zeros.
-    ctx.save_for_backward(inputs[1], output[1])
+    _, weights, _ = inputs
+    _, rungs = output
+    ctx.mark_non_differentiable(rungs)
+    ctx.set_materialize_grads(False)  # Otherwise torch allocates a zero gradient for the rungs.
+    ctx.save_for_backward(weights, rungs)
 
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, Tensor, None]:
-    at_first, at_weights = descend(grad, *ctx.saved_tensors)
-    return at_first, at_weights, None
+    weights, rungs = ctx.saved_tensors
+    first_grad, weights_grad = descend(grad, weights, rungs)
+    return first_grad, weights_grad, None
 
 
 climb.register_autograd(_backward, setup_context=_keep_for_backward)

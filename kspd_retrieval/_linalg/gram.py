@@ -1,4 +1,7 @@
-"""Gram matrices between the rows of (B, d, n), with a backward pass of one product in place of two."""
+"""Computes linear and Gaussian kernel matrices (B, d, d) between the rows of a batch (B, d, n).
+
+The backward pass uses the symmetry of the matrix, so it needs one product where autograd needs two.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +14,19 @@ from .products import is_captured, product
 from .threads import over_batch
 
 
-def _apply(function: Callable[..., Tensor], shape: torch.Size, *inputs: Tensor) -> Tensor:
-    """`function` of the inputs, one cache-sized slice at a time on the CPU."""
+def _in_slices(function: Callable[..., Tensor], shape: tuple[int, ...], *inputs: Tensor) -> Tensor:
+    """Return `function(*inputs)`, of the given shape. The CPU takes the batch in small slices."""
     if is_captured() or not inputs[0].is_cpu:
         return function(*inputs)
     out = inputs[0].new_empty(shape)
-    # A view of the right shape tells over_batch the size of the matrices.
-    sizes = out.new_empty(1).expand(shape[0], shape[1], shape[1])
-    over_batch(lambda _, result, *slices: result.copy_(function(*slices)), sizes, out, *inputs)
+
+    def work(_: Tensor, result: Tensor, *slices: Tensor) -> None:
+        result.copy_(function(*slices))
+
+    # `over_batch` reads the matrices' size from its first tensor. This one takes no memory.
+    batch, d, _ = shape
+    placeholder = out.new_empty(1).expand(batch, d, d)
+    over_batch(work, placeholder, out, *inputs)
     return out
 
 
@@ -31,36 +39,47 @@ def _linear_backward(x: Tensor, grad: Tensor) -> Tensor:
 
 
 def _gaussian(x: Tensor) -> Tensor:
+    """Return `exp(-‖x_i - x_j‖² / 2)`, as `exp(⟨x_i, x_j⟩ - ‖x_i‖² / 2 - ‖x_j‖² / 2)`."""
     exponent = product(x, x.mT)
-    half = x.square().sum(-1, keepdim=True) / 2
-    return exponent.sub_(half).sub_(half.mT).exp_()
+    half_squares = x.square().sum(-1, keepdim=True) / 2
+    return exponent.sub_(half_squares).sub_(half_squares.mT).exp_()
 
 
 def _gaussian_backward(x: Tensor, grad: Tensor, kernel: Tensor) -> Tensor:
-    pull = (grad + grad.mT).mul_(kernel)
-    return product(pull, x).sub_(pull.sum(-1, keepdim=True) * x)
+    """Return the gradient of each row x_i, which is `Σ_j weights_ij (x_j - x_i)`."""
+    weights = (grad + grad.mT).mul_(kernel)
+    return product(weights, x).sub_(weights.sum(-1, keepdim=True) * x)
 
 
 class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gaussian: bool) -> Tensor:
-        out = _apply(_gaussian if gaussian else _linear, x.shape[:2] + x.shape[1:2], x)
+        batch, d, _ = x.shape
         ctx.gaussian = gaussian
-        ctx.save_for_backward(x, *([out] if gaussian else []))
-        return out
+        if gaussian:
+            kernel = _in_slices(_gaussian, (batch, d, d), x)
+            ctx.save_for_backward(x, kernel)
+        else:
+            kernel = _in_slices(_linear, (batch, d, d), x)
+            ctx.save_for_backward(x)
+        return kernel
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, *kernel = ctx.saved_tensors
-        return _apply(_gaussian_backward if ctx.gaussian else _linear_backward, x.shape, x, grad, *kernel), None
+        if ctx.gaussian:
+            x, kernel = ctx.saved_tensors
+            return _in_slices(_gaussian_backward, x.shape, x, grad, kernel), None
+        (x,) = ctx.saved_tensors
+        return _in_slices(_linear_backward, x.shape, x, grad), None
 
 
 def gram(x: Tensor) -> Tensor:
-    """`K_ij = ⟨x_i, x_j⟩`."""
+    """Return `K_ij = ⟨x_i, x_j⟩` for the rows of `x`, (B, d, n)."""
     return _Gram.apply(x, False)
 
 
 def gaussian_gram(x: Tensor, theta: Tensor) -> Tensor:
-    """`K_ij = exp(-θ‖x_i - x_j‖²)`. θ scales the rows, so its gradient costs no pass over K."""
+    """Return `K_ij = exp(-θ‖x_i - x_j‖²)` for the rows of `x`, (B, d, n)."""
+    # θ is applied by scaling the rows, so that its gradient needs no pass over K.
     return _Gram.apply(x * (2 * theta).sqrt(), True)

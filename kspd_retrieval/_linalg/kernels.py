@@ -1,11 +1,15 @@
-"""The ladder of `matmul.py` on tensor cores, in Triton. Only `fused.py` imports this, once it needs it.
+"""The Triton kernels that compute the ladder of `matmul.py` on tensor cores, for `fused.py`.
 
-Tensor cores multiply fp16. A matrix whose entries lie within ±1 is scaled by `UNIT` and held as two fp16 halves,
-high + low, which together have 22 bits. A product of two such matrices is three of the halves' products.
+Tensor cores multiply fp16. A matrix whose entries lie within ±1 is therefore scaled by `UNIT`, and
+stored as a pair of fp16 halves, high + low, which together have 22 bits of precision. A product of
+two such matrices takes three products of halves.
 
-Every matrix here is symmetric, contiguous, and padded with zeros to SIZE x SIZE. A pair of halves is (2, SIZE, SIZE).
-Up to a size of 128 one program takes one matrix up or down the whole ladder, without leaving the chip. Above that
-a launch takes one step, and a program one tile on or above the diagonal.
+Every matrix here is symmetric, contiguous, and padded with zeros to SIZE x SIZE. A pair has the
+shape (2, SIZE, SIZE). `places` are the offsets of a tile's entries within one matrix.
+
+In the kernels named `_whole`, one program takes one matrix through all rungs of the ladder, and
+keeps it on the chip. Larger matrices need the kernels named `_step`. There one launch computes one
+rung, and one program computes one tile on or above the diagonal. `tiling.py` chooses between them.
 """
 
 import triton
@@ -38,13 +42,20 @@ def _store_pair(pair, places, high, low, SIZE: tl.constexpr):
 
 @triton.jit
 def _add_product(total, a_high, a_low, b_high, b_low):
-    """The high halves alone would do for the value, but would put the gradients at θ and α off by 1% or more."""
+    """Return `total + a @ b`, leaving out only the product of the two low halves.
+
+    The high halves alone would be enough for the value, but the gradients of θ and α would then be
+    off by 1% or more.
+    """
     return tl.dot(a_high, b_high, tl.dot(a_low, b_high, tl.dot(a_high, b_low, total)))
 
 
 @triton.jit(do_not_specialize=["steps", "keep"])
 def climb_whole(first, weights, out, kept, steps, keep, SIZE: tl.constexpr):
-    """`out = Σ weights[m] F_m`, where F_0 is `first`. With `keep`, each F_m goes to `kept`, (steps, batch, 2, ...)."""
+    """Compute `out = Σ weights[m] F_m`, where F_0 is `first`.
+
+    With `keep`, each F_m is also stored in `kept`, which is (steps, batch, 2, SIZE, SIZE).
+    """
     matrix = tl.program_id(0).to(tl.int64) * SIZE * SIZE
     places = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     pair = kept + 2 * matrix
@@ -63,7 +74,11 @@ def climb_whole(first, weights, out, kept, steps, keep, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["steps"])
 def descend_whole(grad, gains, kept, out, inner, steps, SIZE: tl.constexpr):
-    """`X ← X - (F_m X + X F_m) / 2 + gains[m] G` from the last m down, into `out`. `inner[m]` gets ⟨G, F_m⟩."""
+    """Run the backward pass, from the last rung in `kept` down to the first.
+
+    Each step is `X ← X - (F_m X + X F_m) / 2 + gains[m] G`, where G is `grad`. The final X is
+    stored in `out`, and ⟨G, F_m⟩ in `inner[m]`.
+    """
     number, batch = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     places = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     state = tl.zeros((SIZE, SIZE), tl.float32)
@@ -81,7 +96,7 @@ def descend_whole(grad, gains, kept, out, inner, steps, SIZE: tl.constexpr):
 
 @triton.jit
 def _own_tile(SIZE: tl.constexpr, TILE: tl.constexpr):
-    """Where this program's matrix starts, and its tile's first row and column."""
+    """Return the offset of this program's matrix, and the first row and column of its tile."""
     across: tl.constexpr = SIZE // TILE
     program = tl.program_id(0)
     matrix = (program // (across * across)).to(tl.int64) * SIZE * SIZE
@@ -90,7 +105,10 @@ def _own_tile(SIZE: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _add_tile_product(total, a, b, rows, columns, SIZE: tl.constexpr, DEPTH: tl.constexpr):
-    """A tile of `a @ b`, for two pairs. `b` is symmetric, so it too is read along its rows."""
+    """Return `total` plus one tile of `a @ b`, for two pairs.
+
+    `b` is symmetric, so it too is read along its rows.
+    """
     for start in range(0, SIZE, DEPTH):
         along = start + tl.arange(0, DEPTH)
         a_high, a_low = _load_pair(a, rows * SIZE + along[None, :], SIZE)
@@ -101,7 +119,10 @@ def _add_tile_product(total, a, b, rows, columns, SIZE: tl.constexpr, DEPTH: tl.
 
 @triton.jit
 def _store_mirrored(pair, tile, rows, columns, on_diagonal, SIZE: tl.constexpr):
-    """The result is exactly symmetric. What is not would double at every step."""
+    """Store a tile and its mirror image, so that the matrix is exactly symmetric.
+
+    Any asymmetry would double at every step.
+    """
     if on_diagonal:
         tile = (tile + tl.trans(tile)) * 0.5
     high, low = _halves(tile)
@@ -112,7 +133,10 @@ def _store_mirrored(pair, tile, rows, columns, on_diagonal, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["m"])
 def climb_step(below, above, weights, out, m, SIZE: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr):
-    """F_m goes to `above`, from F_(m-1) in `below`. `weights[m] F_m` is added to the upper tiles of `out`."""
+    """Compute the rung F_m from F_(m-1) in `below`, and store it in `above`.
+
+    `weights[m] F_m` is also added to the tiles of `out` that lie on or above the diagonal.
+    """
     matrix, top, left = _own_tile(SIZE, TILE)
     if top <= left:
         rows, columns = top + tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]
@@ -128,7 +152,10 @@ def climb_step(below, above, weights, out, m, SIZE: tl.constexpr, TILE: tl.const
 def descend_step(
     grad, gains, rungs, before, after, inner, m, SIZE: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """One step of `descend_whole`, from the pairs `before` to `after`. `inner[m]` gets each tile's part."""
+    """Run one step of `descend_whole`, which reads X from `before` and stores it in `after`.
+
+    Each tile's part of ⟨G, F_m⟩ is stored in `inner[m]`.
+    """
     matrix, top, left = _own_tile(SIZE, TILE)
     if top <= left:
         rows, columns = top + tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]

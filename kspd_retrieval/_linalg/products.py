@@ -1,6 +1,7 @@
-"""Matrix products in full fp32, whatever the user has set for the rest of the network.
+"""Multiplies matrices in full fp32, whatever precision the user has set for the network.
 
-A kernel matrix has eigenvalues five orders of magnitude apart. TF32 and bf16 products lose the small ones.
+The eigenvalues of a kernel matrix span five orders of magnitude. A product in TF32 or bf16 would
+lose the small ones.
 """
 
 from typing import Any
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from .._distributed import cpu_capabilities
 
-# MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. Elsewhere MKL is faster.
+# MKL does not use AVX-512 on AMD's processors, so oneDNN is twice as fast there.
+# On other processors MKL is faster.
 _ONEDNN = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "AMD" in cpu_capabilities().get("cpu_name", "")
 )
+# Each faster method is used for matrices with at least this many rows.
 _ONEDNN_FROM = 192
 _BLOCKED_COPY_FROM = 192
 _HALVES_FROM = 384
@@ -24,14 +27,31 @@ _HALVES_FROM = 384
 _TF32_BITS = -(2**13)  # The mask of the sign, the exponent and the ten bits that TF32 keeps.
 
 
+def _truncated_to_tf32(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) & _TF32_BITS).view(torch.float32)
+
+
 def _in_tf32_parts(a: Tensor, b: Tensor) -> Tensor:
-    """Three products that may each round their operands to TF32, and together have fp32's precision."""
-    a_high, b_high = ((x.view(torch.int32) & _TF32_BITS).view(torch.float32) for x in (a, b))
+    """Return `a @ b` to fp32's precision, from three products that may each round to TF32."""
+    a_high = _truncated_to_tf32(a)
+    b_high = _truncated_to_tf32(b)
     return torch.bmm(a_high, b - b_high) + torch.bmm(a - a_high, b_high) + torch.bmm(a_high, b_high)
 
 
+def _through_onednn(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b` by calling oneDNN's linear layer on each pair of matrices."""
+    products = []
+    for left, right in zip(a, b, strict=True):
+        # oneDNN is a thousand times slower on weights with gaps between their rows or columns.
+        weight = right.mT if right.is_contiguous() else right.mT.contiguous()
+        products.append(torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], ""))
+    if len(products) == 1:
+        return products[0][None]  # `stack` would copy it.
+    return torch.stack(products)
+
+
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """torch's settings hold for all threads, so they are stepped around, and never changed."""
+    # torch's precision settings apply to all threads, so this works around them and changes none.
     backends: Any = torch.backends
     with torch.autocast(a.device.type, enabled=False):
         if a.dtype != torch.float32:
@@ -40,51 +60,56 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
             return _in_tf32_parts(a, b)
         if a.is_cpu and backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"):
             return torch.bmm(a.double(), b.double()).float()
-        if not (_ONEDNN and a.is_cpu and a.shape[1] >= _ONEDNN_FROM and len(a)):
-            return torch.bmm(a, b)
-        linear = torch.ops.mkldnn._linear_pointwise
-        # On weights with gaps between their rows or columns, oneDNN is a thousand times slower.
-        weights = (y.mT if y.is_contiguous() else y.mT.contiguous() for y in b)
-        products = [linear(x, weight, None, "none", [], "") for x, weight in zip(a, weights, strict=True)]
-        return products[0][None] if len(products) == 1 else torch.stack(products)
+        if _ONEDNN and a.is_cpu and a.shape[1] >= _ONEDNN_FROM and len(a):
+            return _through_onednn(a, b)
+        return torch.bmm(a, b)
 
 
-# Opaque to torch.compile, which would otherwise lower the product under the user's precision.
+# torch.compile cannot see into a custom operator. Otherwise it would apply the user's precision.
 _opaque_product = torch.library.custom_op("kspd::product", _product, mutates_args=())
-_opaque_product.register_fake(lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))  # `bmm` would follow autocast.
+# The fake result is not computed with `bmm`, whose dtype would follow autocast.
+_opaque_product.register_fake(lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
 
 
 def is_captured() -> bool:
-    """Whether the code is being turned into a graph, by torch.compile, torch.export or the tracer."""
+    """Return whether torch.compile, torch.export or torch.jit.trace is recording this code."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-@torch.compiler.assume_constant_result  # Asked from within torch.compile, torch 2.9 always says that it exports.
+# Without this decorator, torch 2.9 always reports an export while torch.compile is tracing.
+@torch.compiler.assume_constant_result
 def is_exported() -> bool:
-    """Whether the graph is for another runtime, which lacks our operators."""
+    """Return whether this code is being recorded for another runtime, which lacks our operators."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """(B, n, k) times (B, k, m). For use inside an autograd function: it has no gradient of its own."""
+    """Multiply (B, n, k) by (B, k, m) in full precision.
+
+    Autograd cannot differentiate every path. Call it without gradients, or in an autograd function.
+    """
     if is_exported():
         return torch.bmm(a, b)
-    return _opaque_product(a, b) if torch.compiler.is_compiling() else _product(a, b)
+    if torch.compiler.is_compiling():
+        return _opaque_product(a, b)
+    return _product(a, b)
 
 
 def transpose_into(out: Tensor, matrices: Tensor) -> Tensor:
-    """`out[:] = matrices.mT`. On the CPU, torch's blocked copy is thrice as fast, but only a 2-D tensor gets it."""
+    """Write `matrices.mT` into `out`, and return `out`."""
     if not out.is_cpu or out.shape[1] < _BLOCKED_COPY_FROM:
         return out.copy_(matrices.mT)
+    # On the CPU, torch's blocked copy is three times as fast, but is used only for 2-D tensors.
     for target, matrix in zip(out, matrices, strict=True):
         target.copy_(matrix.mT)
     return out
 
 
 def symmetric_product(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    """`out[:] = a @ b.mT`, which is known to be symmetric. On the CPU a large one's lower left quarter is copied."""
+    """Write `a @ b.mT`, which must be symmetric, into `out`, and return `out`."""
     if not a.is_cpu or a.shape[1] < _HALVES_FROM:
         return out.copy_(product(a, b.mT))
+    # Compute three quarters of the matrix, and copy the lower left one from the upper right.
     half = a.shape[1] // 2
     out[:, :half] = product(a[:, :half], b.mT)
     out[:, half:, half:] = product(a[:, half:], b[:, half:].mT)
