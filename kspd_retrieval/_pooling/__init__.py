@@ -1,9 +1,17 @@
-"""Pools: a feature map (B, C, H, W) in, one descriptor (B, out_features) out."""
+"""Defines the pools. A pool turns feature maps (B, C, H, W) into descriptors (B, out_features)."""
 
 from .base import Pool
 from .horde import HORDEPool
 from .kspd import KSPDPool
-from .registry import BASELINES, create_pool, list_pools, package_of_pool, pool_options, register_pool, require_options
+from .registry import (
+    BASELINES,
+    create_pool,
+    list_pools,
+    package_of_pool,
+    pool_options,
+    register_pool,
+    require_options,
+)
 from .vectors import random_signs, signed_sqrt, unit
 
 __all__ = [

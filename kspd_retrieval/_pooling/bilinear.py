@@ -1,4 +1,4 @@
-"""Bilinear pooling: B-CNN (Lin, RoyChowdhury and Maji 2015) and its improved form (Lin and Maji 2017)."""
+"""Bilinear pooling (Lin, RoyChowdhury and Maji 2015) and its improved form (Lin and Maji 2017)."""
 
 from torch import Tensor
 
@@ -9,10 +9,18 @@ from .vectors import signed_sqrt
 
 
 class BilinearPool(Pool):
-    """The mean of `x xᵀ` as a triangle, then the signed square root at unit length.
+    """Averages the outer products of the local descriptors x, as B-CNN does.
+
+        M = mean over positions of x xᵀ
+
+    The output is the upper triangle of M, which has d(d+1)/2 values, after a signed square root
+    and at unit length. Its inner products are the same as if the whole matrix had been kept.
 
     Args:
-        improved: Take the matrix square root first.
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels. d is the number that remain.
+        improved: Whether to replace M by its matrix square root first.
     """
 
     pool_type = "bilinear"
@@ -26,8 +34,11 @@ class BilinearPool(Pool):
     def aggregate(self, x: Tensor) -> Tensor:
         rows = x.flatten(2)
         moment = gram(rows) / rows.shape[2]
-        return self.triangle.isometric(self.triangle(matrix_power(moment, 0.5) if self.improved else moment))
+        if self.improved:
+            moment = matrix_power(moment, 0.5)
+        return self.triangle.isometric(self.triangle(moment))
 
     def normalize(self, pooled: Tensor) -> Tensor:
-        # The root takes the weight √2 to its own root, so it goes on twice: the whole matrix's result.
+        # An entry off the diagonal needs the weight √2 after the square root, and so 2 before it.
+        # `aggregate` has applied √2 once, and this applies it again.
         return signed_sqrt(self.triangle.isometric(pooled))

@@ -1,4 +1,4 @@
-"""Learned scalars that stay within a valid range."""
+"""Keeps a learned scalar within its valid range."""
 
 from typing import Any
 
@@ -7,7 +7,11 @@ from torch import Tensor
 
 
 class _Clamp(torch.autograd.Function):
-    """A clamp that passes the gradient which leads back inside, so a parameter cannot stick at a bound."""
+    """A clamp from which a parameter can return.
+
+    `torch.clamp` has no gradient outside its range, so a parameter that left the range would stay
+    there. This one blocks only the gradients that would move the parameter further out.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, low: float, high: float) -> Tensor:
@@ -18,9 +22,11 @@ class _Clamp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (excess,) = ctx.saved_tensors
-        return grad * (excess * grad >= 0), None, None
+        leads_inside = excess * grad >= 0  # An optimizer steps against the gradient.
+        return grad * leads_inside, None, None
 
 
 def bounded(parameter: Tensor, low: float, high: float) -> Tensor:
-    """A learned scalar, held within its valid range and in at least fp32."""
-    return _Clamp.apply(parameter.to(torch.promote_types(parameter.dtype, torch.float32)), low, high)
+    """Return a learned scalar, clamped to [low, high] and in at least fp32."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    return _Clamp.apply(parameter.to(dtype), low, high)

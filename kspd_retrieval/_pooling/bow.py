@@ -9,7 +9,20 @@ from .vectors import local_descriptors, signed_sqrt, unit
 
 
 class BagOfWordsPool(Pool):
-    """The mean of `h(x)`, a histogram over the codewords, then its square root. See `Codebook` for h."""
+    """Computes a histogram of the local descriptors x over M learned codewords μ_m.
+
+        h(x) = softmax over m of γ⟨x, μ_m⟩        z = mean over positions of h(x)
+
+    Both x and μ_m are scaled to unit length. The output is the square root of z, at unit length.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels.
+        codewords: M, the number of codewords, which is also the size of the output.
+        gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
+        hard: Whether h(x) is one-hot, at the nearest codeword. The gradient stays the softmax's.
+    """
 
     pool_type = "bow"
 

@@ -9,7 +9,19 @@ from .vectors import local_descriptors, signed_sqrt
 
 
 class CompactBilinearPool(Pool):
-    """A Tensor Sketch of the mean of `x ⊗ x` in `dim` values. Its kernel is `⟨x, y⟩²`, in expectation."""
+    """Approximates bilinear pooling of the local descriptors x with a short random sketch.
+
+        z = mean over positions of TensorSketch(x ⊗ x)
+
+    In expectation, the sketches of x and y have the inner product `⟨x, y⟩²`. The output is the
+    signed square root of z, at unit length.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels.
+        dim: The size of the sketch, and so of the output.
+    """
 
     pool_type = "compact_bilinear"
 

@@ -7,10 +7,25 @@ from .spd import SPDPool
 
 
 class CovariancePool(SPDPool):
-    """The KSPD block with `K_ij = ⟨x_i - mean(x_i), x_j - mean(x_j)⟩`, the covariance between channels.
+    """Computes a matrix power of the covariance between channels.
 
-    The options are those of `KSPDPool`. At the default `softness` of 1 all channels share one scale, which
-    is the plain covariance.
+    This is `KSPDPool` with a covariance in place of the kernel. Each of the d channels is a vector
+    `x_i` over the positions, scaled as `softness` says. Then
+
+        K_ij = ⟨x_i - mean(x_i), x_j - mean(x_j)⟩        H = K^α
+
+    The output is the upper triangle of `H / ‖H‖`, which has d(d+1)/2 values.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels. d is the number that remain.
+        softness: How the channels are scaled. At 0, each is divided by its own length. At 1, all
+            are divided by their root mean square length, so K is the plain covariance up to scale.
+        function: "power" for `H = K^α`, or "log" for the matrix logarithm `H = log K`.
+        alpha: The initial value of α. It is learned, and stays within [0.01, 1].
+        eps: This multiple of K's mean eigenvalue is added to its diagonal, to make it definite.
+        solver: How H is computed: "auto", "eigh", "matmul" or "fused". See `matrix_power`.
     """
 
     pool_type = "cov"

@@ -1,4 +1,4 @@
-"""The baselines, which keep one value for each channel."""
+"""The baseline pools, which keep one value for each channel."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,13 @@ from .bounded import bounded
 
 
 class AveragePool(Pool):
-    """The mean over positions."""
+    """Averages each channel of the feature map.
+
+        z_c = mean over positions of x_c
+
+    Args:
+        in_channels: The number of channels in the feature map, and so the size of the output.
+    """
 
     pool_type = "avg"
 
@@ -22,7 +28,13 @@ class AveragePool(Pool):
 
 
 class MaxPool(AveragePool):
-    """The maximum over positions."""
+    """Keeps the largest value in each channel of the feature map.
+
+        z_c = maximum over positions of x_c
+
+    Args:
+        in_channels: The number of channels in the feature map, and so the size of the output.
+    """
 
     pool_type = "max"
 
@@ -31,7 +43,15 @@ class MaxPool(AveragePool):
 
 
 class GeMPool(AveragePool):
-    """`mean(max(x, 0)^p)^(1/p)`, with p learned within [1, 10] (Radenović, Tolias and Chum 2018)."""
+    """Computes the generalised mean of each channel (Radenović, Tolias and Chum 2018).
+
+        z_c = (mean over positions of max(x_c, 0)^p)^(1/p)
+
+    Args:
+        in_channels: The number of channels in the feature map, and so the size of the output.
+        p: The initial power. It is learned, and stays within [1, 10]. At 1 the pool is an average,
+            and a larger power brings it closer to the maximum.
+    """
 
     pool_type = "gem"
 
@@ -43,15 +63,21 @@ class GeMPool(AveragePool):
     def aggregate(self, x: Tensor) -> Tensor:
         p = bounded(self.raw_p, 1.0, 10.0)
         x = x.clamp_min(1e-6)
-        # Relative to the peak, the mean of the powers can neither overflow nor vanish.
+        # After dividing by the peak, the mean of the powers can neither overflow nor vanish.
         peak = x.detach().amax((2, 3), keepdim=True)
-        return ((x / peak).log() * p).exp().mean((2, 3)) ** (1 / p) * peak.flatten(1)
+        powers = ((x / peak).log() * p).exp()
+        return powers.mean((2, 3)) ** (1 / p) * peak.flatten(1)
 
 
 class TokenPool(AveragePool):
-    """The backbone's own embedding: its class token, or its attention pool's output.
+    """Returns the backbone's own embedding: its class token, or its attention pool's output.
 
-    A model hands it that embedding as a map of one position, which the mean leaves as it is.
+        z = token
+
+    The model passes the token as a feature map with one position, whose mean is the token itself.
+
+    Args:
+        in_channels: The size of the token, and so of the output.
     """
 
     pool_type = "cls"

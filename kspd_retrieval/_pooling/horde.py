@@ -9,15 +9,22 @@ from .vectors import inverse_sqrt, local_descriptors, random_signs, unit
 
 
 class HORDEPool(Pool):
-    """The moments of orders 2 to `order`, in `dim` values each: the mean over positions of
+    """Approximates the higher moments of the local descriptors x, for the orders k = 2 to `order`.
 
-        φ_k(x) = W_1ᵀx ⊙ ... ⊙ W_kᵀx
+        φ_k(x) = W_1ᵀx ⊙ ... ⊙ W_kᵀx        z_k = mean over positions of φ_k(x)
 
-    The W start as random signs, where the kernel of order k is `⟨x, y⟩^k` in expectation.
+    The matrices W start as random signs. In expectation, the inner product of `φ_k(x)` and `φ_k(y)`
+    is then proportional to `⟨x, y⟩^k`. The output joins all z_k with equal weight, at unit length.
 
     Args:
-        projections: "cascade" learns one W for each factor, `φ_k = φ_(k-1) ⊙ W_kᵀx`. "trained" learns
-            separate ones for each order. "fixed" is the cascade, left random.
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels.
+        order: The highest order, at least 2.
+        dim: The size of each z_k. The output has `(order - 1) · dim` values.
+        projections: "cascade" learns one W for each factor, and shares it between the orders, so
+            that `φ_k = φ_(k-1) ⊙ W_kᵀx`. "trained" learns separate matrices for each order.
+            "fixed" is the cascade with matrices that stay random.
     """
 
     pool_type = "horde"
@@ -36,11 +43,15 @@ class HORDEPool(Pool):
         require_count("order", order, 2)
         require_count("dim", dim)
         require_choice("kind of projections", projections, ("cascade", "trained", "fixed"))
-        self.order, self.dim, self.separate = order, dim, projections == "trained"
-        count = order * (order + 1) // 2 - 1 if self.separate else order
-        self.set_size((order - 1) * dim, weights=count * self.channels * dim)
-        # Stored at a linear layer's usual scale, so that the usual learning rates move them.
-        factors = random_signs(count, self.channels, dim) / self.channels**0.5
+        self.order = order
+        self.dim = dim
+        self.separate = projections == "trained"
+        # Separate matrices need k factors for each order k.
+        factor_count = order * (order + 1) // 2 - 1 if self.separate else order
+        self.set_size((order - 1) * dim, weights=factor_count * self.channels * dim)
+        # The signs are stored at a linear layer's usual scale, so that usual learning rates suit
+        # them. `aggregate` undoes that scale.
+        factors = random_signs(factor_count, self.channels, dim) / self.channels**0.5
         if projections == "fixed":
             self.register_buffer("factors", factors)
         else:
@@ -49,8 +60,11 @@ class HORDEPool(Pool):
     def aggregate(self, x: Tensor) -> Tensor:
         descriptors = local_descriptors(x) * self.channels**0.5
         projected = (descriptors @ factor.to(x.dtype) for factor in self.factors)
-        moments, features = [], next(projected)
+        moments = []
+        features = next(projected)
         for k in range(2, self.order + 1):
+            # Order k multiplies a product of k - 1 factors by one more. The cascade reuses the
+            # previous order's product, whereas separate matrices start a new one.
             if self.separate and k > 2:
                 features = next(projected)
                 for _ in range(k - 2):
@@ -60,9 +74,12 @@ class HORDEPool(Pool):
         return torch.cat(moments, 1) / self.dim**0.5
 
     def reduce(self, x: Tensor) -> Tensor:
-        # `normalize` undoes any scale of the map. This one keeps its high powers within fp32.
+        # Scale the longest local descriptor to unit length, so that high powers stay within fp32.
+        # This does not change the output, because `normalize` removes any scale.
         x = super().reduce(x)
-        return x * inverse_sqrt(x.detach().square().sum(1, keepdim=True).amax((2, 3), keepdim=True))
+        squared_lengths = x.detach().square().sum(1, keepdim=True)
+        return x * inverse_sqrt(squared_lengths.amax((2, 3), keepdim=True))
 
     def normalize(self, pooled: Tensor) -> Tensor:
-        return unit(pooled.unflatten(1, (self.order - 1, self.dim))).flatten(1) / (self.order - 1) ** 0.5
+        moments = pooled.unflatten(1, (self.order - 1, self.dim))
+        return unit(moments).flatten(1) / (self.order - 1) ** 0.5

@@ -10,10 +10,25 @@ from .vectors import local_descriptors, unit
 
 
 class JCFPool(Pool):
-    """`z_i = mean of (h(x)ᵀ U_i x)(h(x)ᵀ V_i x)`: `dim` rank-one projections of `h ⊗ x ⊗ h ⊗ x`.
+    """Computes second-order statistics by codeword, in a factorised form that stays short.
+
+    Each local descriptor x is assigned to M learned codewords μ_m, by its cosine with them:
+
+        h(x) = softmax over m of γ cos(x, μ_m)
+        z_i = mean over positions of (h(x)ᵀ U_i x)(h(x)ᵀ V_i x)
+
+    U_i and V_i are learned matrices (M, d). Each z_i is a rank-one projection of `h ⊗ x ⊗ h ⊗ x`,
+    which is never formed. The output is z at unit length.
 
     Args:
-        shared: If above 0, the M rows of each U_i and V_i are mixtures of this many shared projectors.
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels. d is the number that remain.
+        dim: The number of values z_i, and so the size of the output.
+        codewords: M, the number of codewords.
+        shared: If this is above 0, the M rows of each U_i and V_i are learned mixtures of this
+            many shared rows. A number below M saves weights.
+        gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
     """
 
     pool_type = "jcf"
@@ -36,7 +51,9 @@ class JCFPool(Pool):
         self.set_size(dim, weights=2 * width * dim)
         self.codebook = Codebook(self.channels, codewords, gamma, hard=False)
         self.projectors = nn.Parameter(torch.randn(2, width, dim) / self.channels**0.5)
-        self.mixtures = nn.Parameter(unit(torch.rand(2, codewords, shared))) if shared else None
+        self.mixtures = None
+        if shared:
+            self.mixtures = nn.Parameter(unit(torch.rand(2, codewords, shared)))
 
     def fit(self, descriptors: Tensor) -> None:
         self.codebook.fit(descriptors)
@@ -44,10 +61,11 @@ class JCFPool(Pool):
     def aggregate(self, x: Tensor) -> Tensor:
         descriptors = local_descriptors(x)
         h = self.codebook(unit(descriptors))
-        sides = []
+        sides = []  # The factor with U, and the factor with V.
         for side, projector in enumerate(self.projectors.to(x.dtype)):
             weights = h if self.mixtures is None else h @ self.mixtures[side].to(x.dtype)
-            sides.append((weights[..., None] * descriptors[..., None, :]).flatten(2) @ projector)
+            coded = (weights[..., None] * descriptors[..., None, :]).flatten(2)  # h ⊗ x
+            sides.append(coded @ projector)
         return (sides[0] * sides[1]).mean(1)
 
     def normalize(self, pooled: Tensor) -> Tensor:

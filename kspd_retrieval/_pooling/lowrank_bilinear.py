@@ -9,9 +9,18 @@ from .vectors import local_descriptors, signed_sqrt
 
 
 class LowRankBilinearPool(Pool):
-    """`z_i = mean of (u_iᵀ x)²` along `dim` learned directions.
+    """Measures the mean square of the local descriptors x along learned directions u_i.
+
+        z_i = mean over positions of (u_iᵀ x)²
 
     A linear layer on z is a low-rank classifier of the bilinear matrix, which is never formed.
+    The output is the square root of z, at unit length.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels.
+        dim: The number of directions, and so the size of the output.
     """
 
     pool_type = "lowrank_bilinear"

@@ -8,9 +8,19 @@ from .vectors import local_descriptors, random_signs, signed_sqrt
 
 
 class MaclaurinPool(Pool):
-    """`z_i = mean of Π_k ⟨w_ki, x⟩` over `order` fixed vectors of random signs, for `dim` values.
+    """Approximates a polynomial kernel between local descriptors x with random features.
 
-    Its kernel is `⟨x, y⟩^order`, in expectation.
+        φ_i(x) = ⟨w_1i, x⟩ · ... · ⟨w_ki, x⟩ / sqrt(dim)        z = mean over positions of φ(x)
+
+    The w are fixed vectors of random signs. In expectation, `φ(x)` and `φ(y)` have the inner
+    product `⟨x, y⟩^k`. The output is the signed square root of z, at unit length.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels.
+        order: k, the degree of the kernel, at least 2.
+        dim: The number of random features, and so the size of the output.
     """
 
     pool_type = "maclaurin"

@@ -1,4 +1,4 @@
-"""The part of the block that `kspd` and `cov` share: from a matrix between channels to a vector."""
+"""Defines the base of the pools `kspd` and `cov`, which pool a matrix between channels."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,12 @@ from .vectors import inverse_sqrt
 
 
 class SPDPool(Pool):
-    """`triangle(H / ‖H‖)` with `H = f(K)`. A subclass defines `matrix`, which gives K."""
+    """Pools a symmetric positive definite (SPD) matrix K between the channels.
+
+        H = K^α or log K        output = upper triangle of H / ‖H‖
+
+    A subclass defines `matrix`, which computes K. `KSPDPool` explains the arguments.
+    """
 
     ALPHA_RANGE = (0.01, 1.0)
 
@@ -33,29 +38,36 @@ class SPDPool(Pool):
         require_between("eps", eps, 1e-6, 1)
         require_between("softness", softness, 0, 1)
         self.set_size(triangle_size(self.channels))
-        self.softness, self.eps, self.solver = softness, eps, solver
+        self.softness = softness
+        self.eps = eps
+        self.solver = solver
         self.raw_alpha = nn.Parameter(torch.tensor(float(alpha))) if function == "power" else None
         self.triangle = Triangle(self.channels)
 
     @property
     def alpha(self) -> Tensor | None:
-        """The learned power; None under the logarithm."""
-        return None if self.raw_alpha is None else bounded(self.raw_alpha, *self.ALPHA_RANGE)
+        """The learned power α, or None if the matrix function is the logarithm."""
+        if self.raw_alpha is None:
+            return None
+        return bounded(self.raw_alpha, *self.ALPHA_RANGE)
 
     def matrix(self, rows: Tensor) -> Tensor:
-        """(B, d, n) to (B, d, d)."""
+        """Compute K, (B, d, d), from the scaled channels, each a row of n positions: (B, d, n)."""
         raise NotImplementedError
 
     def aggregate(self, x: Tensor) -> Tensor:
         rows = x.flatten(2).contiguous()
-        energy = torch.linalg.vector_norm(rows, dim=2, keepdim=True).square()
-        K = self.matrix(rows * inverse_sqrt(energy.lerp(energy.mean(1, keepdim=True), self.softness)))
+        squared_lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True).square()
+        # Softness moves each channel's squared length towards the mean of all channels.
+        softened = squared_lengths.lerp(squared_lengths.mean(1, keepdim=True), self.softness)
+        K = self.matrix(rows * inverse_sqrt(softened))
         alpha = self.alpha
         if alpha is None:
             return self.triangle(matrix_log(K, self.eps, self.solver))
         return self.triangle(matrix_power(K, alpha, self.eps, self.solver))
 
     def normalize(self, pooled: Tensor) -> Tensor:
-        # ‖H‖², from the triangle: half the values to pass over, in both directions.
+        # ‖H‖² is summed over the triangle, where an entry off the diagonal counts twice. That is
+        # half the work of summing over H, in both the forward and the backward pass.
         squares = pooled.square() * (2 - self.triangle.diagonal.to(pooled.dtype))
         return pooled * inverse_sqrt(squares.sum(1, keepdim=True))

@@ -10,10 +10,26 @@ from .vectors import local_descriptors, signed_sqrt, unit
 
 
 class STAPool(Pool):
-    """The mean over x of `Σ_u h(x) ⊗ x ⊗ h(u) ⊗ u`, for unit descriptors u within `radius` positions of x.
+    """Pools the products of neighbouring local descriptors, by codeword.
 
-    Two images match where a descriptor and its neighbours both do. x counts among its own neighbours.
-    The sum is a symmetric matrix of side M·d, kept as a triangle. See `Codebook` for h.
+    Two images are then similar where both a local descriptor and its neighbours match. With the
+    local descriptors x and u, and the M codewords μ_m, all at unit length:
+
+        h(x) = softmax over m of γ⟨x, μ_m⟩
+        Z = mean over x of the sum over its neighbours u of h(x) ⊗ x ⊗ h(u) ⊗ u
+
+    Z is a symmetric matrix with M·d rows. The output is its upper triangle, after a signed square
+    root and at unit length.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels. d is the number that remain.
+        codewords: M, the number of codewords.
+        radius: The neighbours of x are the positions at most this many rows and columns away,
+            including x itself.
+        gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
+        hard: Whether h(x) is one-hot, at the nearest codeword. The gradient stays the softmax's.
     """
 
     pool_type = "sta"
@@ -41,10 +57,14 @@ class STAPool(Pool):
 
     def aggregate(self, x: Tensor) -> Tensor:
         descriptors = unit(local_descriptors(x))
-        coded = (self.codebook(descriptors)[..., None] * descriptors[..., None, :]).flatten(2)
+        h = self.codebook(descriptors)
+        coded = (h[..., None] * descriptors[..., None, :]).flatten(2)  # h ⊗ x, as (B, n, M·d)
         grid = coded.mT.unflatten(2, x.shape[2:])
-        around = nn.functional.avg_pool2d(grid, 2 * self.radius + 1, 1, self.radius, divisor_override=1)
-        return self.triangle.isometric(self.triangle(around.flatten(2) @ coded)) / coded.shape[1]
+        neighbour_sums = nn.functional.avg_pool2d(
+            grid, 2 * self.radius + 1, stride=1, padding=self.radius, divisor_override=1
+        )
+        products = neighbour_sums.flatten(2) @ coded
+        return self.triangle.isometric(self.triangle(products)) / coded.shape[1]
 
     def normalize(self, pooled: Tensor) -> Tensor:
         return signed_sqrt(pooled)

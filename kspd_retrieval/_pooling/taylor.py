@@ -12,17 +12,34 @@ from .vectors import local_descriptors, signed_sqrt, unit
 
 
 class TaylorPool(Pool):
-    """The Gaussian kernel's Taylor series on unit descriptors, from order 1 to `order`:
+    """Approximates a Gaussian kernel between local descriptors of unit length by its Taylor series.
 
         exp(-γ‖x - y‖²) ∝ Σ_k (2γ)^k / k! · ⟨x, y⟩^k
 
-    Order 1 is exact, and each later one is a sketch of `dim` values. The weights start there and are learned.
+    Order 1 is the mean of the local descriptors. Each higher order k is the mean of a Tensor Sketch
+    of `x ⊗ ... ⊗ x`. Each order has a learned weight, which starts at the square root of its
+    coefficient in the series. The output joins the orders, after a signed square root and at unit
+    length. It has `d + (order - 1) · dim` values.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels. d is the number that remain.
+        order: The highest order of the series, at least 2.
+        dim: The size of the sketch of each order above 1.
+        gamma: γ, which sets the initial weights. A larger value favours the higher orders.
     """
 
     pool_type = "taylor"
 
     def __init__(
-        self, in_channels: int, *, reduce_to: int = 0, order: int = 4, dim: int = 4096, gamma: float = 1.0
+        self,
+        in_channels: int,
+        *,
+        reduce_to: int = 0,
+        order: int = 4,
+        dim: int = 4096,
+        gamma: float = 1.0,
     ) -> None:
         super().__init__(in_channels, reduce_to)
         require_count("order", order, 2)
@@ -35,8 +52,9 @@ class TaylorPool(Pool):
 
     def aggregate(self, x: Tensor) -> Tensor:
         descriptors = unit(local_descriptors(x))
-        higher = self.sketch(descriptors) * self.weights[1:, None]
-        return torch.cat([descriptors.mean(1) * self.weights[0], higher.flatten(1)], 1)
+        higher_orders = self.sketch(descriptors) * self.weights[1:, None]
+        first_order = descriptors.mean(1) * self.weights[0]
+        return torch.cat([first_order, higher_orders.flatten(1)], 1)
 
     def normalize(self, pooled: Tensor) -> Tensor:
         return signed_sqrt(pooled)

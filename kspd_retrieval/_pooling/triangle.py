@@ -1,4 +1,4 @@
-"""Packing a symmetric matrix into a vector."""
+"""Packs a symmetric matrix into a vector."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,12 @@ def triangle_size(d: int) -> int:
 
 
 class Triangle(nn.Module):
-    """(..., d, d) to its upper triangle with the diagonal, row by row: (..., d(d+1)/2)."""
+    """Packs matrices (..., d, d) into their upper triangles (..., d(d+1)/2), row by row.
+
+    Attributes:
+        positions: The index of each packed value in the flattened matrix.
+        diagonal: Whether each packed value lies on the diagonal.
+    """
 
     positions: Tensor
     diagonal: Tensor
@@ -22,9 +27,10 @@ class Triangle(nn.Module):
 
     def forward(self, matrices: Tensor) -> Tensor:
         flat = matrices.flatten(-2)
-        # On the CPU, gather and its backward run over the batch in parallel; index_select's does not.
+        # On the CPU, `gather` runs over the batch in parallel in both passes. The backward pass of
+        # `index_select` does not.
         return flat.gather(-1, self.positions.expand(*flat.shape[:-1], -1))
 
     def isometric(self, packed: Tensor) -> Tensor:
-        """Weigh the entries that stand for two, so that inner products are those of the matrices."""
+        """Scale the values off the diagonal by √2, so that inner products equal the matrices'."""
         return torch.where(self.diagonal, packed, packed * 2**0.5)

@@ -1,16 +1,19 @@
-"""Operations on descriptors whose values and gradients stay finite at zero."""
+"""Reshapes and normalises descriptors, with values and gradients that stay finite at zero."""
 
 import torch
 from torch import Tensor
 
 
 def local_descriptors(x: Tensor) -> Tensor:
-    """(B, C, H, W) to (B, H·W, C)."""
+    """Reshape feature maps (B, C, H, W) into the vector at each position, (B, H·W, C)."""
     return x.flatten(2).mT
 
 
 def inverse_sqrt(energy: Tensor) -> Tensor:
-    """`1 / sqrt(energy)`, and 0 for none: a zero vector has no direction, and gets no gradient."""
+    """Return `1 / sqrt(energy)` for squared lengths `energy`, or 0 where they are zero.
+
+    A zero vector has no direction, so scaling it by this leaves it zero, with no gradient.
+    """
     return energy.clamp_min(1e-20).rsqrt() * (energy > 1e-20)
 
 
@@ -20,10 +23,14 @@ def unit(x: Tensor) -> Tensor:
 
 
 def signed_sqrt(x: Tensor) -> Tensor:
-    """`sign(x) sqrt|x|` at unit length. It turns linear near 0, where the root's slope is infinite."""
+    """Return `sign(x) sqrt|x|`, scaled to unit length along the last axis.
+
+    The function is made linear near 0, where the true square root has an infinite slope.
+    """
     x = unit(x)
     return unit(x * (x.abs() + 1e-8).rsqrt())
 
 
 def random_signs(*shape: int) -> Tensor:
+    """Return a tensor of -1.0 and 1.0, drawn from torch's global generator."""
     return torch.randint(2, shape) * 2.0 - 1

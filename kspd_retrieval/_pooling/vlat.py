@@ -11,9 +11,24 @@ from .vectors import local_descriptors, signed_sqrt, unit
 
 
 class VLATPool(Pool):
-    """The mean of `h_m(x) [r, r ⊗ r - T_m]` for each codeword m, with `r = x - μ_m` and x at unit length.
+    """Computes the first and second moments of the local descriptors x around M codewords μ_m.
 
-    `T_m` is the mean of `r ⊗ r` in that cell over the training images. See `Codebook` for h.
+    With x at unit length, and its residual `r = x - μ_m`:
+
+        h(x) = softmax over m of γ cos(x, μ_m)
+        z_m = mean over positions of h_m(x) [r, r ⊗ r - T_m]
+
+    `T_m` is the mean of `r ⊗ r` over the training descriptors that are assigned to codeword m.
+    The output joins all z_m, after a signed square root and at unit length. Only the upper triangle
+    of each matrix is kept, so it has `M · (d + d(d+1)/2)` values.
+
+    Args:
+        in_channels: The number of channels in the feature map.
+        reduce_to: A wider map is first reduced to this many channels, by a learned 1x1
+            convolution. 0 keeps all channels. d is the number that remain.
+        codewords: M, the number of codewords.
+        gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
+        hard: Whether h(x) is one-hot, at the nearest codeword. The gradient stays the softmax's.
     """
 
     pool_type = "vlat"
@@ -36,21 +51,29 @@ class VLATPool(Pool):
         self.register_buffer("cell_tensors", torch.zeros(codewords, triangle_size(self.channels)))
 
     def _sums(self, descriptors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(B, n, d) to the sums of h, h·r and h·(r ⊗ r), each (B, M, ...)."""
+        """Return the sums of h, h·r and h·(r ⊗ r) over the local descriptors (B, n, d).
+
+        Their shapes are (B, M, 1), (B, M, d) and (B, M, d(d+1)/2).
+        """
         descriptors = unit(descriptors)
         h = self.codebook(descriptors).mT[..., None]
         residuals = descriptors[:, None] - self.codebook.centres[:, None]
         weighted = h * residuals
-        return h.sum(2), weighted.sum(2), self.triangle.isometric(self.triangle(weighted.mT @ residuals))
+        counts = h.sum(2)
+        first = weighted.sum(2)
+        second = self.triangle.isometric(self.triangle(weighted.mT @ residuals))
+        return counts, first, second
 
     def fit(self, descriptors: Tensor) -> None:
         self.codebook.fit(descriptors)
-        counts, _, tensors = self._sums(descriptors[None])
-        self.cell_tensors.copy_(tensors[0] / counts[0].clamp_min(1e-6))
+        counts, _, second = self._sums(descriptors[None])
+        self.cell_tensors.copy_(second[0] / counts[0].clamp_min(1e-6))
 
     def aggregate(self, x: Tensor) -> Tensor:
         counts, first, second = self._sums(local_descriptors(x))
-        return torch.cat([first, second - counts * self.cell_tensors], 2).flatten(1) / (x.shape[2] * x.shape[3])
+        centred_second = second - counts * self.cell_tensors
+        positions = x.shape[2] * x.shape[3]
+        return torch.cat([first, centred_second], 2).flatten(1) / positions
 
     def normalize(self, pooled: Tensor) -> Tensor:
         return signed_sqrt(pooled)
