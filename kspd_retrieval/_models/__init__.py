@@ -1,5 +1,6 @@
-"""The model, its names in timm, and its stored forms."""
+"""Defines the model, registers it with timm, and saves, loads and exports it."""
 
+from .classifier import Classifier
 from .cut import cut_before
 from .encoder import Encoder
 from .export import export_onnx
@@ -7,12 +8,21 @@ from .factory import swap_pool
 from .focus import on_grid_of, saliency
 from .head import resolve_head
 from .identity import fingerprint
-from .model import Classifier, PooledNet
+from .model import PooledNet
 from .names import Name, Tensors
 from .neck import shares_of
 from .recomputing import is_batch_norm
 from .stages import front_layers, trained_weights
-from .storage import CATALOGUE, ModelSource, best_model, classes_in, load_model, names_backbone, own_model, save_model
+from .storage import (
+    CATALOGUE,
+    ModelSource,
+    best_model,
+    classes_in,
+    load_model,
+    names_backbone,
+    own_model,
+    save_model,
+)
 from .token import is_transformer
 
 __all__ = [

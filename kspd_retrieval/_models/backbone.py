@@ -1,85 +1,113 @@
-"""Any timm model, cut down to the feature maps of one or two of its layers, and perhaps its own embedding."""
+"""Wraps a timm model so that it returns one or two feature maps, and optionally its token."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from timm.models import get_model_args
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .._errors import KSPDError
 from .names import MAPS, Name, Tensors
-from .recomputing import mixes_images, recomputing_blocks
-from .token import KeepLastAttention, attention_over, has_token, pools_by_attention, token_pooling, use_fused_attention
-
-_CHECKPOINTED_PARTS = 4
+from .recomputing import in_checkpointed_parts, mixes_images, recomputing_blocks
+from .token import (
+    KeepLastAttention,
+    attention_over,
+    has_token,
+    pools_by_attention,
+    token_pooling,
+    use_fused_attention,
+)
 
 
 def default_layers(net: Any, stages: int, token: bool) -> list[int]:
-    """The last stage, and before it the last one with a finer grid.
+    """Return the layers to pool when the user names none, as indices into `net.feature_info`.
 
-    A plain transformer has one grid. There the earlier layer is two thirds up, or beside a token eleven twelfths.
+    The last stage is always pooled. With `stages=2`, so is the latest stage with a finer grid.
+    All blocks of a plain transformer share one grid. Its earlier layer is two thirds of the way
+    through the network, or eleven twelfths if the token is used.
     """
     info = list(net.feature_info)
     last = len(info) - 1
-    if isinstance(dict(net.named_modules()).get(info[last]["module"]), nn.MaxPool2d):
-        last -= 1  # VGG lists its final max-pool as a stage. The paper stops before it, at conv5_3.
-    if finer := [i for i in range(last) if info[i]["reduction"] < info[last]["reduction"]]:
+    last_module = dict(net.named_modules()).get(info[last]["module"])
+    if isinstance(last_module, nn.MaxPool2d):
+        # timm lists VGG's final max-pool as a stage. The paper stops before it, at conv5_3.
+        last -= 1
+
+    finer = [i for i in range(last) if info[i]["reduction"] < info[last]["reduction"]]
+    if finer:
         earlier = finer[-1]
     elif token:
         earlier = last - max(1, len(info) // 12)
     else:
         earlier = (2 * last) // 3
-    return [earlier, last] if stages == 2 and 0 <= earlier < last else [last]
+
+    if stages == 2 and 0 <= earlier < last:
+        return [earlier, last]
+    return [last]
 
 
 def _chosen_layers(net: Any, layers: Sequence[int]) -> list[int]:
+    """Check the layers that the user named, and return them as sorted, non-negative indices."""
     name = net.pretrained_cfg["architecture"]
     if not hasattr(net, "forward_intermediates"):
-        raise KSPDError(f"{name} gives only its last map. Leave out layers, or choose another backbone.")
+        raise KSPDError(f"{name} returns only its last feature map. Leave out layers, or choose another backbone.")
     count = len(list(net.feature_info))
     chosen = sorted({layer % count for layer in layers if -count <= layer < count})
     if len(chosen) < len(layers):
-        raise KSPDError(f"layers is {list(layers)}, but {name} has the layers 0 to {count - 1}. Name each once.")
+        raise KSPDError(
+            f"layers is {list(layers)}, but {name} has the layers 0 to {count - 1}. "
+            "Choose among those, and name each once."
+        )
     return chosen
 
 
-def in_checkpointed_parts(function: Callable[[Tensor], Tensors], x: Tensor) -> Tensors:
-    """Gradient checkpointing by parts of the batch, which works for every architecture, also one without blocks."""
-    parts = [checkpoint(function, part, use_reentrant=False) for part in x.chunk(_CHECKPOINTED_PARTS)]
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
 class Backbone(nn.Module):
-    """Images to the tensors `outputs`: one or two maps, and perhaps "token" and "attention". It takes `net` apart.
+    """Runs a timm model on images (B, 3, H, W), and returns the tensors that the head needs.
+
+    These are one or two feature maps and, if asked for, the token and its attention. `names.py`
+    lists their shapes.
 
     Args:
-        layers: Of `net.feature_info`. They take the place of the default ones for `stages`.
-        token: Give the backbone's own embedding too, if it has one.
+        net: A model from `timm.create_model`. It is changed in place: its classifier and the
+            layers that no output needs are removed.
+        stages: How many feature maps to return, 1 or 2.
+        layers: The layers whose maps to return, as indices into `net.feature_info`. If they are
+            given, `stages` is ignored.
+        token: Whether to also return the backbone's own embedding, if it has one.
 
     Attributes:
         architecture, args: What `timm.create_model` needs to build `net` again.
-        channels: Of each map.
-        token_size: 0 if there is no token.
-        ratio: How many times as fine the earlier map's grid is.
-        token_weights: The names in `net` of the weights that serve the token alone.
+        indices: The layers whose maps are returned. The list is empty if `net` can return only
+            its final map.
+        outputs: The names of the tensors that `forward` returns.
+        channels: The number of channels in each feature map.
+        token_size: The number of values in the token, or 0 if there is no token.
+        ratio: The height of the earlier map divided by the height of the last one.
+        token_weights: The names in `net` of the weights that only the token depends on.
     """
 
     def __init__(self, net: Any, stages: int, layers: Sequence[int] | None = None, token: bool = False) -> None:
         super().__init__()
-        if "architecture" not in getattr(net, "pretrained_cfg", {}) or not hasattr(net, "forward_features"):
-            raise KSPDError(f"A backbone is a whole model from timm.create_model, not a {type(net).__name__}.")
+        is_from_timm = "architecture" in getattr(net, "pretrained_cfg", {})
+        if not is_from_timm or not hasattr(net, "forward_features"):
+            raise KSPDError(f"A backbone must be a whole model from timm.create_model, not a {type(net).__name__}.")
         self.architecture: str = net.pretrained_cfg["architecture"]
         self.args = {key: value for key, value in get_model_args(net).items() if key != "num_classes"}
-        self.net, self.checkpointing, self.ratio = net, False, 1
+        self.net = net
+        self.checkpointing = False
+        self.ratio = 1
+
+        has_intermediates = hasattr(net, "forward_intermediates")
+        token = token and has_token(net) and has_intermediates
         self.indices: list[int] = []
-        token = token and has_token(net) and hasattr(net, "forward_intermediates")
         if layers is not None:
             self.indices = _chosen_layers(net, layers)
-        elif hasattr(net, "forward_intermediates"):
+        elif has_intermediates:
             self.indices = default_layers(net, stages, token)
-        self.outputs: tuple[Name, ...] = MAPS[-(len(self.indices) or 1) :]
+        map_count = max(1, len(self.indices))
+        self.outputs: tuple[Name, ...] = MAPS[-map_count:]
+
         if token:
             self._keep_head()
         else:
@@ -87,13 +115,18 @@ class Backbone(nn.Module):
         self._probe()
 
     def _keep_head(self) -> None:
-        if (pooling := token_pooling(self.net)) is not None:
+        """Keep the part of timm's head that computes the token, and remove its classifier."""
+        pooling = token_pooling(self.net)
+        if pooling is not None:
             self.args["global_pool"] = pooling
-        self.outputs += ("token", "attention") if pools_by_attention(pooling) else ("token",)
+        self.outputs += ("token",)
+        if pools_by_attention(pooling):
+            self.outputs += ("attention",)
         self.net.reset_classifier(0, pooling)
         use_fused_attention(self.net)
 
     def _prune_head(self) -> None:
+        """Remove timm's head, and the layers after the last one that is pooled."""
         self.args.pop("global_pool", None)
         if self.indices:
             self.net.prune_intermediate_layers(self.indices, prune_head=True)
@@ -101,7 +134,12 @@ class Backbone(nn.Module):
             self.net.reset_classifier(0)
 
     def drop_token(self, keep_layers: bool = False) -> None:
-        """Become the backbone that the same `net` gives with no token, by default at that one's own layers."""
+        """Change this backbone, in place, into the one that `token=False` would have created.
+
+        Args:
+            keep_layers: Whether to keep the current layers. Otherwise the backbone changes to
+                the layers that are the default without a token.
+        """
         if not keep_layers:
             self.indices = default_layers(self.net, len(self.indices), token=False)
         self.outputs = MAPS[-len(self.indices) :]
@@ -110,6 +148,7 @@ class Backbone(nn.Module):
 
     @property
     def input_size(self) -> tuple[int, int, int]:
+        """The (channels, height, width) of the images that `net` was created for."""
         channels, height, width = self.net.pretrained_cfg.get("input_size", (3, 224, 224))
         size = self.args.get("img_size", (height, width))
         height, width = (size, size) if isinstance(size, int) else size
@@ -117,53 +156,72 @@ class Backbone(nn.Module):
 
     @property
     def last_stage(self) -> int:
-        """The last one that runs."""
-        return len(list(self.net.feature_info)) - 1 if self.token_size else self.indices[-1]
+        """The index of the last stage that runs."""
+        if self.token_size:  # The token needs the whole network.
+            return len(list(self.net.feature_info)) - 1
+        return self.indices[-1]
 
     @property
     def layers_of_outputs(self) -> dict[Name, int]:
-        """The layer from which each output comes. -1 is the network's end."""
+        """The layer from which each output comes. -1 stands for the end of the network."""
         layers = dict(zip(self.outputs, self.indices, strict=False))
         return {name: layers.get(name, -1) for name in self.outputs}
 
     def _probe(self) -> None:
-        """Measure the outputs, and delete the weights that pruning left off their way, which DDP would wait for."""
-        modes = {module: module.training for module in self.modules()}
+        """Run blank images through the network, to measure its outputs and find unused weights.
+
+        timm's pruning can leave modules that no output depends on. They are removed here, because
+        DDP would wait for their gradients.
+        """
+        was_training = {module: module.training for module in self.modules()}
         parameters = dict(self.net.named_parameters())
-        trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
+        was_trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
+        # The autograd graph shows which weights are used, so every weight must take part in it.
         with torch.inference_mode(False), torch.enable_grad():
-            found = self.eval().requires_grad_()._run(next(self.parameters()).new_zeros(2, *self.input_size))
+            self.eval().requires_grad_()
+            blank_images = next(self.parameters()).new_zeros(2, *self.input_size)
+            found = self._run(blank_images)
         maps = [found[name] for name in MAPS if name in found]
-        if any(m.ndim != 4 for m in maps):
-            raise KSPDError(f"{self.architecture} gives no feature map to pool. Choose another backbone.")
-        used, used_by_maps = _leaves(found.values()), _leaves(maps)
+        if any(feature_map.ndim != 4 for feature_map in maps):
+            raise KSPDError(f"{self.architecture} has no feature map to pool. Choose another backbone.")
+
+        used = _parameters_behind(found.values())
         for name, parameter in parameters.items():
-            parameter.requires_grad_(trainable[name])
-            owner = name.rpartition(".")[0]
-            if parameter not in used and not used.intersection(self.net.get_submodule(owner).parameters()):
-                self.net.set_submodule(owner, nn.Identity())
-        for module, training in modes.items():
+            parameter.requires_grad_(was_trainable[name])
+            if parameter not in used:
+                owner = name.rpartition(".")[0]
+                if used.isdisjoint(self.net.get_submodule(owner).parameters()):
+                    self.net.set_submodule(owner, nn.Identity())
+        for module, training in was_training.items():
             module.training = training
+
+        only_for_token = used - _parameters_behind(maps)
         self.outputs = tuple(found)
-        self.channels = [m.shape[1] for m in maps]
+        self.channels = [feature_map.shape[1] for feature_map in maps]
         self.token_size = found["token"].shape[1] if "token" in found else 0
-        self.token_weights = [name for name, weight in parameters.items() if weight in used - used_by_maps]
+        self.token_weights = [name for name, weight in parameters.items() if weight in only_for_token]
         self.ratio = round(maps[0].shape[2] / maps[-1].shape[2])
 
     def _run(self, x: Tensor, net: Any = None) -> Tensors:
-        net = self.net if net is None else net
+        """Compute the outputs with `net`, which defaults to the backbone's own network."""
+        if net is None:
+            net = self.net
         if not self.indices:
             return {"last_map": net.forward_features(x)}
         if "token" not in self.outputs:
             maps = net.forward_intermediates(x, self.indices, norm=True, stop_early=True, intermediates_only=True)
             return dict(zip(self.outputs, maps, strict=True))
+
         last_attention: dict[str, Any] = {}
         with KeepLastAttention(last_attention):
             final, maps = net.forward_intermediates(x, self.indices, norm=True)
             token = net.forward_head(final, pre_logits=True)
-        found = dict(zip(self.outputs[: len(maps) + 1], [*maps, token], strict=True))
-        if "attention" in self.outputs and (attention := attention_over(maps[-1], last_attention)) is not None:
-            found["attention"] = attention
+        found = dict(zip(self.outputs[: len(maps)], maps, strict=True))
+        found["token"] = token
+        if "attention" in self.outputs:
+            attention = attention_over(maps[-1], last_attention)
+            if attention is not None:
+                found["attention"] = attention
         return found
 
     def forward(self, x: Tensor) -> Tensors:
@@ -174,41 +232,53 @@ class Backbone(nn.Module):
         else:
             found = in_checkpointed_parts(self._run, x)
         if "earlier_map" in found:
+            # Downsampling can drop an odd row or column. Drop it here too, so the grids line up.
             height, width = found["last_map"].shape[2:]
             found["earlier_map"] = found["earlier_map"][:, :, : height * self.ratio, : width * self.ratio]
         return found
 
     @property
     def widths(self) -> list[int]:
-        """The channels of each output."""
+        """The number of channels in each output. The attention has one."""
         return [*self.channels, self.token_size, 1][: len(self.outputs)]
 
     def join(self, found: Tensors) -> Tensor:
-        """The outputs as one tensor on the finer grid, since timm's `forward_features` returns one."""
+        """Pack the outputs into one tensor, since timm's `forward_features` must return one.
+
+        Returns:
+            (B, sum(widths), H, W), on the grid of the first map. The other outputs are repeated
+            to fill that grid.
+        """
         first, *others = (found[name] for name in self.outputs)
+        if not others:
+            return first
         height, width = first.shape[2:]
 
-        def spread(x: Tensor) -> Tensor:
-            if x.ndim == 2:
+        def fill_grid(x: Tensor) -> Tensor:
+            if x.ndim == 2:  # The token has no grid.
                 return x[:, :, None, None].expand(-1, -1, height, width)
-            return x.repeat_interleave(self.ratio, 2).repeat_interleave(self.ratio, 3)[:, :, :height, :width]
+            enlarged = x.repeat_interleave(self.ratio, 2).repeat_interleave(self.ratio, 3)
+            return enlarged[:, :, :height, :width]
 
-        return torch.cat([first, *map(spread, others)], 1) if others else first
+        return torch.cat([first, *map(fill_grid, others)], 1)
 
     def split(self, joined: Tensor) -> Tensors:
-        first, *others = joined.split(self.widths, 1)
-        found = dict(zip(self.outputs, [first, *(x[:, :, :: self.ratio, :: self.ratio] for x in others)], strict=True))
+        """Unpack the result of `join` into the named outputs."""
+        first, *enlarged = joined.split(self.widths, 1)
+        others = [x[:, :, :: self.ratio, :: self.ratio] for x in enlarged]
+        found = dict(zip(self.outputs, [first, *others], strict=True))
         if "token" in found:
             found["token"] = found["token"][:, :, 0, 0]
         return found
 
 
-def _leaves(outputs: Iterable[Tensor]) -> set[Tensor]:
-    """The parameters that the outputs were computed from."""
+def _parameters_behind(outputs: Iterable[Tensor]) -> set[Tensor]:
+    """Return the parameters that the outputs were computed from, by walking the autograd graph."""
     pending = [output.grad_fn for output in outputs]
-    nodes: set[Any] = set()
+    visited: set[Any] = set()
     while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
+        node = pending.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
-    return {node.variable for node in nodes if hasattr(node, "variable")}
+    return {node.variable for node in visited if hasattr(node, "variable")}

@@ -1,4 +1,4 @@
-"""Cutting a backbone in two, so that its frozen front runs once for each image."""
+"""Cuts a backbone in two, so that the output of its frozen front can be cached for each image."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,47 +6,60 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backbone import Backbone, in_checkpointed_parts
+from .backbone import Backbone
 from .names import Tensors
+from .recomputing import in_checkpointed_parts
 from .stages import front_layers, layers_up_to
 from .substitution import substituted
 
 
-class _Skipped(nn.Module):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x
-
-
 class Cut(nn.Module):
-    """A backbone as two modules that share its weights, so that `rest(front(x))` is `backbone(x)`.
+    """A backbone as two modules that share its weights. `rest(front(x))` equals `backbone(x)`.
 
     Attributes:
-        stage: The last one in `front`.
+        front: Runs the frozen first stages, and returns one activation.
+        rest: Computes the backbone's outputs from that activation.
+        stage: The index of the last stage in `front`.
     """
 
     def __init__(self, front: nn.Module, rest: nn.Module, stage: int) -> None:
         super().__init__()
-        self.front, self.rest, self.stage = front, rest, stage
+        self.front = front
+        self.rest = rest
+        self.stage = stage
 
 
-def _sequential_cut(backbone: Backbone, stage: int, probe: Tensor) -> Cut:
-    """For a backbone that only calls its layers in turn."""
+class _Skipped(nn.Module):
+    """Replaces a layer, and returns its input unchanged."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x
+
+
+def _sequential_cut(backbone: Backbone, stage: int) -> Cut:
+    """Cut a backbone that only calls its layers one after another, as a ResNet does."""
     layers = layers_up_to(backbone, stage)
-    return Cut(nn.Sequential(*layers), substituted(backbone, {layer: _Skipped() for layer in layers}), stage)
+    rest = substituted(backbone, {layer: _Skipped() for layer in layers})
+    return Cut(nn.Sequential(*layers), rest, stage)
 
 
-def _twin(backbone: Backbone, substitutes: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """It takes a batch whole, since an activation cannot follow the images into checkpointing's parts."""
-    twin: Any = substituted(backbone, substitutes)
-    twin.checkpointing = False
-    return twin
+def _without_checkpointing(backbone: Backbone, substitutes: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """Return `substituted(backbone, substitutes)`, with gradient checkpointing turned off.
+
+    Checkpointing would split the images into parts, but not an activation that is injected later.
+    """
+    copy: Any = substituted(backbone, substitutes)
+    copy.checkpointing = False
+    return copy
 
 
 class _Reached(Exception):
-    """Carries an activation out of a forward pass, which ends there."""
+    """Ends a forward pass early, and carries an activation out of it."""
 
 
-class _Stop(nn.Module):
+class _StopAfter(nn.Module):
+    """Runs a block, and then ends the forward pass with the block's output."""
+
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
@@ -56,11 +69,11 @@ class _Stop(nn.Module):
 
 
 class _Front(nn.Module):
-    """Runs the backbone as far as `block`."""
+    """Runs the backbone as far as `block`, and returns that block's output."""
 
     def __init__(self, backbone: Backbone, block: nn.Module) -> None:
         super().__init__()
-        self.backbone = _twin(backbone, {block: _Stop(block)})
+        self.backbone = _without_checkpointing(backbone, {block: _StopAfter(block)})
 
     def forward(self, x: Tensor) -> Tensor:
         try:
@@ -70,7 +83,9 @@ class _Front(nn.Module):
         raise LookupError("The backbone never ran this block.")
 
 
-class _Given(nn.Module):
+class _Injected(nn.Module):
+    """Replaces a layer, and returns a stored activation whatever its input is."""
+
     def __init__(self, activation: Tensor) -> None:
         super().__init__()
         self.activation = activation
@@ -80,20 +95,26 @@ class _Given(nn.Module):
 
 
 class _Rest(nn.Module):
-    """Runs the backbone on blank images, skips the `blocks`, and goes on from the last one's stored activation.
+    """Continues a forward pass from the stored output of the last of `blocks`.
 
-    So the backbone works out its grid and its rotary embeddings as always, at the price of one patch embedding.
+    It runs the backbone on blank images, skips the blocks, and injects the activation after them.
+    The backbone therefore computes its grid and its rotary embeddings as usual. The price is one
+    wasted patch embedding.
     """
 
     def __init__(self, backbone: Backbone, blocks: list[nn.Module], images: Tensor) -> None:
         super().__init__()
         skips = {block: _Skipped() for block in blocks}
-        self.backbone, self._checkpointing = _twin(backbone, skips), backbone.checkpointing
-        self._last, self._shape, self._dtype = skips[blocks[-1]], images.shape[1:], images.dtype
+        self.backbone = _without_checkpointing(backbone, skips)
+        self._checkpointing = backbone.checkpointing
+        self._last_skipped = skips[blocks[-1]]
+        self._image_shape = images.shape[1:]
+        self._image_dtype = images.dtype
 
     def _run(self, activation: Tensor) -> Tensors:
-        blank = activation.new_zeros(len(activation), *self._shape, dtype=self._dtype)
-        return substituted(self.backbone, {self._last: _Given(activation)})(blank)
+        blank = activation.new_zeros(len(activation), *self._image_shape, dtype=self._image_dtype)
+        backbone = substituted(self.backbone, {self._last_skipped: _Injected(activation)})
+        return backbone(blank)
 
     def forward(self, activation: Tensor) -> Tensors:
         if self._checkpointing and torch.is_grad_enabled():
@@ -102,27 +123,44 @@ class _Rest(nn.Module):
 
 
 def _transformer_cut(backbone: Backbone, stage: int, probe: Tensor) -> Cut:
-    """For a backbone that works between its layers, as ViT adds its position embedding."""
-    blocks = [backbone.net.get_submodule(info["module"]) for info in list(backbone.net.feature_info)[: stage + 1]]
+    """Cut a backbone that also computes between its layers, as ViT adds its position embedding."""
+    front_stages = list(backbone.net.feature_info)[: stage + 1]
+    blocks = [backbone.net.get_submodule(info["module"]) for info in front_stages]
     return Cut(_Front(backbone, blocks[-1]), _Rest(backbone, blocks, probe), stage)
 
 
-def _is_exact(cut: Cut, probe: Tensor, whole: Tensors) -> bool:
+def _is_exact(cut: Cut, probe: Tensor, expected: Tensors) -> bool:
+    """Return whether the two halves reproduce the whole backbone's outputs for `probe`."""
     try:
-        halves = cut.rest(cut.front(probe))
+        found = cut.rest(cut.front(probe))
     except (RuntimeError, ValueError, AssertionError, LookupError, AttributeError, TypeError):
         return False
-    return all(halves[name].shape == x.shape and torch.allclose(halves[name], x) for name, x in whole.items())
+    return all(found[name].shape == x.shape and torch.allclose(found[name], x) for name, x in expected.items())
 
 
 @torch.no_grad()
 def cut_before(backbone: Backbone, trained_stages: int | None, probe: Tensor) -> Cut | None:
-    """A cut before the trained stages, if there is one whose halves give what the whole gives for the images `probe`.
+    """Cut a backbone between its frozen stages and its trained ones.
 
-    It comes no later than the first pooled layer, whose map must follow from the activation at the cut.
+    The cut comes no later than the first pooled layer, because `rest` must still compute that
+    layer's feature map.
+
+    Args:
+        trained_stages: How many of the last stages are trained. None stands for all of them.
+        probe: Images (B, 3, H, W), on which the cut is checked against the whole backbone.
+
+    Returns:
+        The cut, or None if no stage is frozen, none is trained, or no cut passes the check.
     """
     if not trained_stages or not front_layers(backbone, trained_stages):
         return None
-    stage, whole = min(backbone.last_stage - trained_stages, backbone.indices[0]), backbone(probe)
-    cuts = (make(backbone, stage, probe) for make in (_sequential_cut, _transformer_cut))
-    return next((cut for cut in cuts if _is_exact(cut, probe, whole)), None)
+    stage = min(backbone.last_stage - trained_stages, backbone.indices[0])
+    expected = backbone(probe)
+
+    cut = _sequential_cut(backbone, stage)
+    if _is_exact(cut, probe, expected):
+        return cut
+    cut = _transformer_cut(backbone, stage, probe)
+    if _is_exact(cut, probe, expected):
+        return cut
+    return None

@@ -1,4 +1,4 @@
-"""A model as one ONNX file, from pixels to embedding."""
+"""Exports a model as one ONNX file, which maps images to embeddings."""
 
 import importlib.util
 import json
@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 
 
 class _Embedding(nn.Module):
+    """The module that is exported. It has one input tensor and one output tensor."""
+
     def __init__(self, model: PooledNet) -> None:
         super().__init__()
         self.encoder = Encoder(model)
@@ -28,14 +30,20 @@ class _Embedding(nn.Module):
 
 
 def export_onnx(model: PooledNet, file: StrPath) -> None:
-    """The input `pixels` is (B, 3, H, W) in fp32, prepared as the file's metadata says. B is free."""
+    """Write the model to a new ONNX file. This sets the solver of the model's pools to "auto".
+
+    The graph's input `pixels` is (B, 3, H, W) in fp32, for any B. The images must already be
+    resized and normalised, as the file's metadata describes. The output is `embedding`.
+    """
     if importlib.util.find_spec("onnxscript") is None:
-        raise KSPDError("Exporting needs two more packages. Run: pip install onnx onnxscript")
-    require_new_file(target := absolute(file))
+        raise KSPDError("Exporting needs onnx and onnxscript. Install them with: pip install 'kspd-retrieval[onnx]'")
+    target = absolute(file)
+    require_new_file(target)
     config = resolve_model_data_config(model)
     for pool in model.pools:
         if hasattr(pool, "solver"):
-            pool.solver = "auto"  # type: ignore[assignment]  # ONNX has no eigendecomposition.
+            # ONNX has no eigendecomposition. During an export, "auto" uses matrix products.
+            pool.solver = "auto"  # type: ignore[assignment]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -54,6 +62,7 @@ def export_onnx(model: PooledNet, file: StrPath) -> None:
         ) from error
     assert program is not None
     metadata = config | {"format_version": FORMAT_VERSION, "fingerprint": fingerprint(model)}
-    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    for key, value in metadata.items():
+        program.model.metadata_props[key] = json.dumps(value)
     with atomically(target) as partial:
         partial.write_bytes(program.model_proto.SerializeToString())

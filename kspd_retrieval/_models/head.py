@@ -1,4 +1,4 @@
-"""The settings of everything after the backbone, and the three sets of defaults for them."""
+"""Defines the settings of the head, and their defaults under "paper", "tuned" and "joined"."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
@@ -13,21 +13,25 @@ HORDE_OPTIONS = {"joined": False} | pool_options("horde")
 
 @dataclass(frozen=True)
 class Head:
-    """Every value is spelled out, so that a saved model does not depend on a later release's defaults.
+    """The settings of the head, which is everything after the backbone.
 
-    A new field needs a default here that gives the released behaviour; see `identity`.
+    Every value is explicit, so that a saved model does not depend on a later release's defaults.
+    A new field needs a default here that keeps the released behaviour; see `identity.py`.
 
     Attributes:
-        stages: 1 pools the last stage. 2 pools the one before it too, and joins the descriptors.
-        focus: True weights the earlier stage's positions by how strongly the last one fires there. "attention"
-            weights those of every stage by the token's attention.
-        norm: What follows the pool; see `Neck`.
-        embed_dim: The embedding's size. 0 keeps the whole descriptor.
-        sketch_dim: A longer descriptor is folded to this size before the linear layer. 0 never folds.
-        horde: The options of `HORDE`, or None for no regulariser.
-        layers: The backbone's layers that are pooled, or None for the default ones of `stages`.
-        join: Whether the backbone's own embedding, its token, is joined to the pools' descriptors.
-        weighed: Whether a fit to classes chooses the share of each stage and of the token.
+        pool, pool_options: The name of the pool, and all of its options.
+        stages: 1 pools the last stage. 2 also pools an earlier one, and joins the descriptors.
+        focus: How positions are weighted before pooling. True weights the earlier stage's
+            positions by the strength of the last stage there. "attention" weights every stage's
+            positions by the token's attention. False weights nothing.
+        norm: How the descriptor is normalised; see `Neck`.
+        embed_dim: The size of the embedding. 0 keeps the whole descriptor.
+        sketch_dim: A longer descriptor is folded to this size before the neck's linear layer.
+            0 turns folding off.
+        horde: The options of the `HORDE` regulariser, or None to leave it out.
+        layers: The backbone's layers that are pooled, or None for the default ones.
+        join: Whether the token, the backbone's own embedding, is appended to the descriptor.
+        weighed: Whether a fit with labels chooses the share of each stage and of the token.
     """
 
     pool: str
@@ -49,21 +53,35 @@ class Head:
 
 
 def later_settings(head: Head) -> dict[str, Any]:
-    """Those that version 1 of the model lacks, which have a default here, where they differ from that default."""
-    defaults = {field.name: field.default for field in fields(head) if field.default is not MISSING}
-    return {name: getattr(head, name) for name, default in defaults.items() if getattr(head, name) != default}
+    """Return the settings that version 1 of the model format cannot express.
+
+    These are the fields that have a default in `Head`, and whose value differs from it.
+    """
+    settings = {}
+    for field in fields(head):
+        value = getattr(head, field.name)
+        if field.default is not MISSING and value != field.default:
+            settings[field.name] = value
+    return settings
 
 
 HEAD_SETTINGS = ("head", *(field.name for field in fields(Head)))
 
+# The entry "spd" contains the default options of the pools "kspd" and "cov".
 _HEADS: dict[str, dict[str, Any]] = {
     "paper": {"stages": 1, "norm": "batch", "sketch_dim": 8192, "spd": {"reduce_to": 512}},
-    "tuned": {"stages": 2, "norm": "centre", "sketch_dim": 16384, "spd": {"reduce_to": 128, "softness": 0.8}},
+    "tuned": {
+        "stages": 2,
+        "norm": "centre",
+        "sketch_dim": 16384,
+        "spd": {"reduce_to": 128, "softness": 0.8},
+    },
 }
-_HEADS["joined"] = _HEADS["tuned"]  # But weighed, and with the token and its attention where a backbone has them.
+# `resolve_head` adds what is special to "joined": the token, its attention, and fitted shares.
+_HEADS["joined"] = _HEADS["tuned"]
 
 
-def _layers(layers: Any) -> list[int] | None:
+def _parse_layers(layers: Any) -> list[int] | None:
     if layers is None:
         return None
     listed = list(layers) if isinstance(layers, list | tuple) else [layers]
@@ -73,30 +91,53 @@ def _layers(layers: Any) -> list[int] | None:
 
 
 def resolve_head(settings: Mapping[str, Any]) -> Head:
-    """Fill in whatever `settings` leaves out from the defaults that its `head` names."""
+    """Complete and check the settings of a head.
+
+    `settings["head"]` names the defaults. They fill in every setting that is missing or None.
+    """
     given = {key: value for key, value in settings.items() if value is not None}
     require_choice("head", given["head"], _HEADS)
     defaults = _HEADS[given["head"]]
+    is_joined = given["head"] == "joined"
+
     pool = given.get("pool", "kspd")
-    options = pool_options(pool) | (defaults["spd"] if pool in ("kspd", "cov") else {})
-    joined, layers, focus = given["head"] == "joined", _layers(given.get("layers")), given.get("focus", True)
-    if layers and given.get("stages", len(layers)) != len(layers):
-        raise KSPDError(f"stages is {given['stages']!r}, but layers is {layers}. Leave out stages.")
-    stages = given.get("stages", 1 if pool == "cls" else defaults["stages"])
+    default_options = pool_options(pool)
+    if pool in ("kspd", "cov"):
+        default_options = default_options | defaults["spd"]
+
+    layers = _parse_layers(given.get("layers"))
+    if layers:
+        stages = len(layers)
+        if given.get("stages", stages) != stages:
+            raise KSPDError(f"stages is {given['stages']!r}, but layers is {layers}. Leave out stages.")
+    elif pool == "cls":
+        stages = given.get("stages", 1)
+    else:
+        stages = given.get("stages", defaults["stages"])
+
+    focus = given.get("focus", True)
+    if is_joined and focus is True:
+        focus = "attention"
+
     head = Head(
         pool=pool,
-        pool_options=options | dict(given.get("pool_options", {})),
-        stages=len(layers) if layers else stages,
-        focus="attention" if joined and focus is True else focus,
+        pool_options=default_options | dict(given.get("pool_options", {})),
+        stages=stages,
+        focus=focus,
         norm=given.get("norm", defaults["norm"]),
         embed_dim=given.get("embed_dim", 512),
         sketch_dim=given.get("sketch_dim", defaults["sketch_dim"]),
         horde=dict(given["horde"]) if "horde" in given else None,
         layers=layers,
-        join=given.get("join", joined) and pool not in BASELINES,
-        weighed=given.get("weighed", joined),
+        join=given.get("join", is_joined) and pool not in BASELINES,
+        weighed=given.get("weighed", is_joined),
     )
-    require_options(f"the {pool} pool", head.pool_options, options)
+    _check_head(head, default_options)
+    return head
+
+
+def _check_head(head: Head, default_options: Mapping[str, Any]) -> None:
+    require_options(f"the {head.pool} pool", head.pool_options, default_options)
     require_options("HORDE", head.horde or {}, HORDE_OPTIONS)
     require_choice("norm", head.norm, NORMS)
     require_count("embed_dim", head.embed_dim, 0)
@@ -105,4 +146,3 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
         raise KSPDError(f"stages must be 1 or 2, not {head.stages!r}.")
     if not isinstance(head.focus, bool) and head.focus != "attention":
         raise KSPDError(f"focus must be true or false, not {head.focus!r}.")
-    return head

@@ -1,4 +1,4 @@
-"""HORDE as a regulariser (Jacob, Picard, Histace and Klein, ICCV 2019)."""
+"""Implements the HORDE regulariser (Jacob, Picard, Histace and Klein, ICCV 2019)."""
 
 from typing import Any
 
@@ -9,26 +9,31 @@ from .._pooling import HORDEPool, create_pool, unit
 
 
 class HORDE(nn.Module):
-    """An embedding of each higher moment of the last map, for the metric loss to act on as well.
+    """Computes an embedding of each higher moment of the last feature map, for the metric loss.
 
-    Classes whose means lie apart can still overlap in their local descriptors. Separating the higher
-    moments too pulls the whole distributions apart.
+    Two classes can have distant means while their local descriptors still overlap. Applying the
+    metric loss to the higher moments as well pulls the whole distributions apart.
 
     Args:
-        joined: Whether the model's embedding includes these. If not, they serve training alone.
-        options: Those of the `horde` pool.
+        channels: The number of channels in the last feature map.
+        embed_dim: The size of each moment's embedding.
+        joined: Whether these embeddings are appended to the model's own. If not, they are used
+            only in training.
+        options: The options of the `horde` pool.
     """
 
     def __init__(self, channels: int, embed_dim: int, joined: bool = False, **options: Any) -> None:
         super().__init__()
         pool = create_pool("horde", channels, **options)
         assert isinstance(pool, HORDEPool)
-        self.pool, self.joined, self.embed_dim = pool, joined, embed_dim
+        self.pool = pool
+        self.joined = joined
+        self.embed_dim = embed_dim
         self.projections = nn.ModuleList(nn.Linear(pool.dim, embed_dim, bias=False) for _ in range(pool.order - 1))
         self.out_features = embed_dim * len(self.projections)
 
     def forward(self, last_map: Tensor) -> Tensor:
-        """(B, C, H, W) to (B, order - 1, embed_dim), each at unit length."""
+        """Map (B, C, H, W) to embeddings of unit length, (B, order - 1, embed_dim)."""
         moments = self.pool(last_map).split(self.pool.dim, 1)
         embeddings = [project(moment) for project, moment in zip(self.projections, moments, strict=True)]
         stacked = torch.stack(embeddings, 1)

@@ -1,7 +1,8 @@
-"""A model's fingerprint, by which an index or a file of embeddings knows the model that made its vectors.
+"""Computes a model's fingerprint, a hash that records which model produced a set of embeddings.
 
-Users have stored these, so a model's fingerprint must never change. A setting that is added later must therefore
-have a default that gives the released behaviour, and counts only where it differs from that default.
+Indexes and files of embeddings store it, so a model's fingerprint must never change. A new setting
+must therefore have a default that keeps the released behaviour. The setting is hashed only when
+its value differs from that default.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from .._pooling import pool_options
 from .head import Head, later_settings
 from .model import PooledNet
 
-# The options that version 1 hashes whatever their values. Never add to these.
+# These options are hashed even at their default values, as in version 1. Never add to them.
 _ALWAYS_HASHED = {
     "bilinear": "reduce_to improved",
     "bow": "reduce_to codewords gamma hard",
@@ -35,21 +36,32 @@ _ALWAYS_HASHED = {
 
 
 def _hashed_options(head: Head) -> dict[str, Any]:
-    always, defaults = _ALWAYS_HASHED.get(head.pool, "").split(), pool_options(head.pool)
-    options = {name: value for name, value in head.pool_options.items() if name in always or value != defaults[name]}
+    always_hashed = _ALWAYS_HASHED.get(head.pool, "").split()
+    defaults = pool_options(head.pool)
+    options = {}
+    for name, value in head.pool_options.items():
+        if name in always_hashed or value != defaults[name]:
+            options[name] = value
     options.pop("solver", None)  # Every solver computes the same function.
     return options
 
 
 def fingerprint(model: PooledNet) -> str:
-    """Equal for two models that give the same embeddings: a hash of the weights, the head and the input."""
-    head, config = model.head, resolve_model_data_config(model)
-    inputs = [config[key] for key in ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")]
+    """Return a hash of the model's weights, its head's settings and its preprocessing.
+
+    Two models with the same fingerprint compute the same embeddings. The classifier is left out,
+    because the embeddings do not depend on it.
+    """
+    head = model.head
+    config = resolve_model_data_config(model)
+    input_keys = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+    inputs = [config[key] for key in input_keys]
     settings = [head.pool, _hashed_options(head), head.focus, head.norm, model.embedding_size, inputs]
     if later := later_settings(head):
         settings.append(later)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(model.state_dict().items()):
         if not key.startswith("classifier."):
-            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""The one model class: backbone, pool, neck, classifier."""
+"""Defines `PooledNet`, the one model class: a backbone, its pools, a neck and a classifier."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,46 +9,39 @@ from torch import Tensor, nn
 from .._errors import KSPDError, require_count
 from .._pooling import BASELINES, Pool, create_pool, unit
 from .backbone import Backbone
+from .classifier import Classifier
 from .focus import on_grid_of, saliency, strength
 from .head import HORDE_OPTIONS, Head, later_settings, resolve_head
 from .horde import HORDE
+from .layer_groups import BACKBONE_PREFIX, prefixed_matcher
 from .names import MAPS, Tensors
-from .neck import Neck, keep_inputs, require_room
+from .neck import Neck, keep_inputs
 
 FORMAT_VERSION = 2
 _NEW_IN_VERSION_2 = ("layers", "join", "weighed")
-_LAST_GROUP = (99999,)  # To timm's `group_parameters`, this joins the group before it.
-
-
-class Classifier(nn.Linear):
-    """A linear layer for inputs of about unit length, scaled so that one learning rate suits any width."""
-
-    def __init__(self, in_features: int, out_features: int) -> None:
-        require_room("classifier", in_features, out_features, "Lower embed_dim, or set the softmax weight to 0.")
-        super().__init__(in_features, out_features)
-
-    @property
-    def scale(self) -> float:
-        return min(16.0, 16 * (512 / self.in_features) ** 0.5)
-
-    def forward(self, input: Tensor) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False):
-            return super().forward(input.to(self.weight.dtype) * self.scale)
-
-    def set_linear(self, weight: Tensor, bias: Tensor) -> None:
-        """From now on, the logits are `input @ weight.T + bias`."""
-        self.load_state_dict({"weight": weight / self.scale, "bias": bias})
 
 
 class PooledNet(nn.Module):
-    """A timm model whose feature maps go through one of the registry's pools."""
+    """A timm backbone, followed by one pool for each feature map, a neck and a classifier.
+
+    Create one with `swap_pool`, `load_model` or `timm.create_model("kspd_net", ...)`. It has the
+    usual methods of a timm model, so it also works in timm's `train.py`.
+
+    Args:
+        backbone: Computes the feature maps.
+        head: The settings of the pools and the neck.
+        num_classes: The number of classes. With 0, the model has no classifier.
+        drop_rate: The dropout rate before the classifier.
+    """
 
     pretrained_cfg: dict[str, Any]
     default_cfg: dict[str, Any]
 
     def __init__(self, backbone: Backbone, head: Head, num_classes: int, drop_rate: float = 0.0) -> None:
         super().__init__()
-        self.backbone, self.drop_rate, self.unpooled = backbone, drop_rate, False
+        self.backbone = backbone
+        self.drop_rate = drop_rate
+        self.unpooled = False  # timm's `global_pool=""` sets this, to skip the head.
         self.in_chans = backbone.input_size[0]
         self._build_head(head)
         self.reset_classifier(num_classes)
@@ -56,133 +49,215 @@ class PooledNet(nn.Module):
 
     def _build_head(self, head: Head) -> None:
         backbone = self.backbone
-        if head.pool == "cls" and not backbone.token_size:
-            raise KSPDError(
-                f"The pool cls is a backbone's class token or attention pool, and this {backbone.architecture} has "
-                "neither. Use avg, or a transformer such as vit_small_patch14_dinov2."
-            )
-        *earlier, last = [backbone.token_size] if head.pool == "cls" else backbone.channels
+        channels = backbone.channels
+        if head.pool == "cls":
+            if not backbone.token_size:
+                raise KSPDError(
+                    "The pool cls needs a class token or an attention pool, and this "
+                    f"{backbone.architecture} has neither. "
+                    "Use avg, or a transformer such as vit_small_patch14_dinov2."
+                )
+            channels = [backbone.token_size]
+
         self.head = head
-        self.earlier_pool = create_pool(head.pool, earlier[0], **head.pool_options) if earlier else None
-        self.global_pool = create_pool(head.pool, last, **head.pool_options)
+        pools = [create_pool(head.pool, count, **head.pool_options) for count in channels]
+        self.earlier_pool = pools[0] if len(pools) == 2 else None
+        self.global_pool = pools[-1]
+
         sizes = [pool.out_features for pool in self.pools]
         token_size = backbone.token_size if head.join else 0
         self.neck = Neck(sizes, head.norm, head.embed_dim, head.sketch_dim, token_size, head.weighed)
-        self.horde = None if head.horde is None else HORDE(backbone.channels[-1], head.embed_dim or 512, **head.horde)
+        self.horde = None
+        if head.horde is not None:
+            self.horde = HORDE(backbone.channels[-1], head.embed_dim or 512, **head.horde)
+
         for weight in self.idle_weights:  # DDP would wait for their gradients.
             weight.requires_grad_(False)
         self.to(next(backbone.parameters()).device)
 
     @property
     def num_features(self) -> int:
+        """The number of channels that `forward_features` returns."""
         return sum(self.backbone.widths)
 
     @property
     def head_hidden_size(self) -> int:
+        """The number of values that the neck passes to the classifier."""
         return self.neck.out_features
 
     @property
     def idle_weights(self) -> list[nn.Parameter]:
-        """Those of the backbone that no gradient reaches: the token's, where only its attention is used."""
-        names = [] if self.head.pools_token else self.backbone.token_weights
-        return [self.backbone.net.get_parameter(name) for name in names]
+        """The backbone's weights that get no gradient, because they feed only an unused token."""
+        if self.head.pools_token:
+            return []
+        return [self.backbone.net.get_parameter(name) for name in self.backbone.token_weights]
 
     @property
     def pools(self) -> list[Pool]:
-        """One for each map that `focused` gives."""
+        """The pools, one for each map that `focused` returns."""
         return [pool for pool in (self.earlier_pool, self.global_pool) if pool is not None]
 
     @property
     def joins_orders(self) -> bool:
-        """Whether HORDE's embeddings are part of the model's."""
+        """Whether HORDE's embeddings are appended to the model's own."""
         return self.horde is not None and self.horde.joined
 
     @property
     def embedding_size(self) -> int:
-        return self.neck.out_features + (self.horde.out_features if self.horde and self.joins_orders else 0)
+        """The number of values in an embedding."""
+        if self.horde is not None and self.joins_orders:
+            return self.neck.out_features + self.horde.out_features
+        return self.neck.out_features
 
     @property
     def classes(self) -> list[str] | None:
-        """The names of the classifier's outputs, where they are known."""
+        """The names of the classifier's outputs, or None if they are not known."""
         return self.pretrained_cfg.get("label_names") if self.num_classes else None
 
     def arguments(self) -> dict[str, Any]:
-        """What `timm.create_model("kspd_net", ...)` needs to build this model again."""
+        """Return the arguments that rebuild this model in `timm.create_model("kspd_net", ...)`."""
         head = asdict(self.head)
         if head["horde"] is not None:
             head["horde"] = HORDE_OPTIONS | head["horde"]
         version = FORMAT_VERSION
-        if not later_settings(self.head):  # Then every release can open it.
-            version, head = 1, {name: value for name, value in head.items() if name not in _NEW_IN_VERSION_2}
+        if not later_settings(self.head):  # Prefer version 1, which every release can open.
+            version = 1
+            head = {name: value for name, value in head.items() if name not in _NEW_IN_VERSION_2}
         backbone = {"backbone": self.backbone.architecture, "backbone_args": self.backbone.args}
         return {"format_version": version, **backbone, **head}
 
     def focused(self, found: Tensors) -> list[Tensor]:
-        """From the backbone's outputs, a map for each pool.
+        """From the backbone's outputs, return each pool's map, weighted towards the object.
 
-        An early stage answers to a fence or to gravel as strongly as to the object. The last one knows which is which.
-        In a transformer no layer does, but the token's attention lies on the object.
+        An early stage responds to a fence or to gravel as strongly as to the object, so it is
+        weighted by the last stage, which tells them apart. In a transformer no layer tells them
+        apart, but the token's attention lies on the object.
         """
         if self.head.pool == "cls":
             return [found["token"][:, :, None, None]]
         maps = [found[name] for name in MAPS if name in self.backbone.outputs]
         if self.head.focus == "attention":
-            return [m * on_grid_of(m, saliency(found)) for m in maps]
+            attention = saliency(found)
+            return [feature_map * on_grid_of(feature_map, attention) for feature_map in maps]
         if len(maps) == 1 or not self.head.focus:
             return maps
         earlier, last = maps
         return [earlier * on_grid_of(earlier, strength(last)), last]
 
     def describe(self, found: Tensors) -> Tensor:
-        """The backbone's outputs to the whole descriptor, before the neck."""
-        parts = [pool(m) for pool, m in zip(self.pools, self.focused(found), strict=True)]
+        """Pool the backbone's outputs into the descriptor that the neck takes, (B, size)."""
+        maps = self.focused(found)
+        parts = [pool(feature_map) for pool, feature_map in zip(self.pools, maps, strict=True)]
         if self.head.join:
             parts.append(found["token"].to(parts[0].dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def classify(self, features: Tensor) -> Tensor:
-        """The neck's output to logits."""
+        """Map the neck's output (B, head_hidden_size) to logits (B, num_classes)."""
         return self.classifier(nn.functional.dropout(features, self.drop_rate, self.training))
 
     def embedding_of(self, features: Tensor, orders: Tensor | None) -> Tensor:
-        """The neck's output, and HORDE's where that is joined, at unit length."""
+        """Join the neck's output and any of HORDE's `orders` into embeddings of unit length."""
         embedding = unit(features)
-        return embedding if orders is None else unit(torch.cat([embedding, orders.flatten(1)], 1))
+        if orders is None:
+            return embedding
+        return unit(torch.cat([embedding, orders.flatten(1)], 1))
 
     def from_maps(self, found: Tensors) -> tuple[Tensor, Tensor]:
-        """The backbone's outputs to (logits, embedding). With no classes, both are the embedding."""
+        """Map the backbone's outputs to (logits, embedding).
+
+        A model with no classes returns the embedding twice.
+        """
         features = self.neck(self.describe(found))
-        orders = self.horde(found["last_map"]) if self.horde and self.joins_orders else None
+        orders = None
+        if self.horde is not None and self.joins_orders:
+            orders = self.horde(found["last_map"])
         embedding = self.embedding_of(features, orders)
-        return self.classify(features) if self.num_classes else embedding, embedding
+        if not self.num_classes:
+            return embedding, embedding
+        return self.classify(features), embedding
 
     def embed(self, x: Tensor) -> Tensor:
-        """Normalised images (B, 3, H, W) to embeddings of unit length."""
-        return self.from_maps(self.backbone(x))[1]
+        """Compute the embeddings of a batch of images.
+
+        Args:
+            x: Normalised images, (B, 3, H, W).
+
+        Returns:
+            Embeddings of unit length, (B, embedding_size).
+        """
+        _, embedding = self.from_maps(self.backbone(x))
+        return embedding
 
     def forward(self, x: Tensor, return_embedding: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """Logits, or with no classes the embedding. `return_embedding` gives both from one pass."""
+        """Classify a batch of images.
+
+        Args:
+            x: Normalised images, (B, 3, H, W).
+            return_embedding: Whether to also return the embeddings, from the same pass.
+
+        Returns:
+            The logits (B, num_classes), or with `return_embedding` the pair (logits, embedding).
+            A model with no classes returns the embedding in place of the logits. A model with
+            `global_pool=""` returns only the result of `forward_features`.
+        """
         if self.unpooled:
             return self.forward_features(x)
-        outputs = self.from_maps(self.backbone(x))
-        return outputs if return_embedding else outputs[0]
+        logits, embedding = self.from_maps(self.backbone(x))
+        if return_embedding:
+            return logits, embedding
+        return logits
 
-    # The rest is timm's contract.
+    # The remaining methods are those that timm expects of every model.
 
     def forward_features(self, x: Tensor) -> Tensor:
+        """Run only the backbone.
+
+        Args:
+            x: Normalised images, (B, 3, H, W).
+
+        Returns:
+            A feature map, (B, num_features, h, w). If the head uses two stages or the token,
+            they are stacked along the channels, on the grid of the earlier stage.
+        """
         return self.backbone.join(self.backbone(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        """Run only the head.
+
+        Args:
+            x: The result of `forward_features`.
+            pre_logits: Whether to stop before the classifier.
+
+        Returns:
+            What `forward` returns, or with `pre_logits` the neck's output, (B, head_hidden_size).
+            A model with `global_pool=""` returns `x` unchanged.
+        """
         if self.unpooled:
             return x
         found = self.backbone.split(x)
-        return self.neck(self.describe(found)) if pre_logits else self.from_maps(found)[0]
+        if pre_logits:
+            return self.neck(self.describe(found))
+        logits, _ = self.from_maps(found)
+        return logits
 
     def get_classifier(self) -> nn.Module:
+        """Get the model's last layer.
+
+        Returns:
+            The linear classifier, or `nn.Identity` if the model has no classes.
+        """
         return self.classifier
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        """A new classifier, and with `global_pool` a new pool and neck; "" leaves the map unpooled."""
+        """Replace the classifier with an untrained one, and forget the names of the classes.
+
+        Args:
+            num_classes: The new number of classes. 0 removes the classifier.
+            global_pool: The name of another pool replaces the pools and the neck too, with
+                untrained ones. "" makes the model skip its head, and return the feature map.
+                None leaves the pools as they are.
+        """
         require_count("num_classes", num_classes, 0)
         if global_pool is not None:
             self.unpooled = not global_pool
@@ -190,42 +265,58 @@ class PooledNet(nn.Module):
             options = resolve_head({"head": "paper", "pool": global_pool}).pool_options
             join = self.head.join and global_pool not in BASELINES
             self._build_head(replace(self.head, pool=global_pool, pool_options=options, join=join))
+
         self.num_classes = num_classes
-        self.classifier = Classifier(self.head_hidden_size, num_classes) if num_classes else nn.Identity()
+        if num_classes:
+            self.classifier: nn.Module = Classifier(self.head_hidden_size, num_classes)
+        else:
+            self.classifier = nn.Identity()
         self.classifier.to(next(self.backbone.parameters()))
         for module in (*self.pools, self.neck, self.classifier):
             module.train(self.training)
         getattr(self, "pretrained_cfg", {}).pop("label_names", None)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Save memory in training, by recomputing the backbone's activations in the backward pass.
+
+        Args:
+            enable: Whether to turn gradient checkpointing on or off.
+        """
         self.backbone.checkpointing = enable
 
     def no_weight_decay(self) -> set[str]:
-        names = {f"backbone.net.{name}" for name in getattr(self.backbone.net, "no_weight_decay", set)()}
-        return names | {name for name, _ in self.named_parameters() if "_pool." in name}
+        """List the parameters that an optimizer should not decay.
+
+        Returns:
+            The names of all the pools' parameters, and of those that the backbone itself exempts.
+        """
+        names = {name for name, _ in self.named_parameters() if "_pool." in name}
+        if hasattr(self.backbone.net, "no_weight_decay"):
+            names.update(BACKBONE_PREFIX + name for name in self.backbone.net.no_weight_decay())
+        return names
 
     def group_matcher(self, coarse: bool = False) -> Any:
-        inner = self.backbone.net.group_matcher(coarse)
-        if callable(inner):
-            return lambda name: inner(name[13:]) if name.startswith("backbone.net.") else _LAST_GROUP
+        """Group the parameters by layer, for timm's layer-wise decay of the learning rate.
 
-        def prefixed(pattern: str) -> str:
-            return rf"^backbone\.net\.(?:{pattern.replace('|^', '|').replace('(?:^', '(?:').removeprefix('^')})"
+        Args:
+            coarse: Whether to group by stage and not by block, if the backbone has both.
 
-        return {
-            group: prefixed(spec) if isinstance(spec, str) else [(prefixed(p), order) for p, order in spec]
-            for group, spec in inner.items()
-            if spec is not None
-        }
+        Returns:
+            The backbone's own matcher, adapted to the names that its parameters have here.
+        """
+        return prefixed_matcher(self.backbone.net.group_matcher(coarse))
 
 
 def _take_tuned_weights(model: PooledNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Before `load_state_dict`: weights of a whole tuned head turn a joined head into the tuned one, in place.
+    """Change a "joined" head into a "tuned" one, if `load_state_dict` is given a tuned head.
 
-    Release 0.1.0's `swap_pool` gave the tuned head, and users have stored its `state_dict`.
+    `swap_pool` creates the joined head. In release 0.1.0 it created the tuned one, whose neck has
+    no `shares`, and a `state_dict` saved from that must still load.
     """
-    of_neck = [key.removeprefix(f"{prefix}neck.") for key in state if key.startswith(f"{prefix}neck.")]
-    if model.neck.shares is None or not of_neck or "shares" in of_neck:
+    neck_prefix = f"{prefix}neck."
+    has_neck = any(key.startswith(neck_prefix) for key in state)
+    is_tuned_state = has_neck and f"{neck_prefix}shares" not in state
+    if model.neck.shares is None or not is_tuned_state:
         return
     model.head = replace(model.head, focus=bool(model.head.focus), layers=None, join=False, weighed=False)
     if model.backbone.token_size:

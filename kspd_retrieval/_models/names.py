@@ -1,23 +1,23 @@
-"""The names of the tensors on the way from pixels to a class."""
+"""Names the tensors that a model computes, in order from the pixels to the predicted class."""
 
 from typing import Literal
 
 from torch import Tensor
 
 Name = Literal[
-    "pixels",  # (B, H, W, 3) bytes
-    "images",  # (B, 3, H, W), normalised
-    "front",  # The activation at the cut, after the backbone's frozen stages
-    "earlier_map",  # (B, C, H, W) in the backbone's precision, where two stages are pooled
-    "last_map",
-    "token",  # (B, C): the backbone's own embedding, which is its class token or its attention pool's output
-    "attention",  # (B, 1, H, W): the weight that the token gave to each position of the last map
-    "descriptor",  # What the pools give, joined
+    "pixels",  # (B, H, W, 3): the decoded images, as bytes
+    "images",  # (B, 3, H, W): the normalised images
+    "front",  # The activation after the backbone's frozen stages; see `Cut`
+    "earlier_map",  # (B, C, H, W): the earlier feature map, if two stages are pooled
+    "last_map",  # (B, C, H, W): the last feature map. Both are in the backbone's precision.
+    "token",  # (B, C): the backbone's own embedding, from its class token or attention pool
+    "attention",  # (B, 1, H, W): the token's attention to each position of the last map
+    "descriptor",  # (B, size): the pools' outputs, followed by the token if it is joined
     "orders",  # (B, orders, size): HORDE's embedding of each higher moment
-    "features",  # What the neck gives, and the classifier takes
-    "embedding",
-    "logits",
-    "predicted",  # The number of the likeliest class
+    "features",  # (B, size): the neck's output, which is the classifier's input
+    "embedding",  # (B, size): the vector of unit length that is searched
+    "logits",  # (B, classes)
+    "predicted",  # (B,): the index of the likeliest class
 ]
 Tensors = dict[Name, Tensor]
 

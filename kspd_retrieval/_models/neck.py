@@ -1,4 +1,4 @@
-"""From the pools' descriptor to the embedding: normalise, fold, project."""
+"""Defines the neck, which normalises a descriptor and compresses it to the embedding."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,12 @@ from .._errors import KSPDError
 from .._pooling import random_signs, signed_sqrt, unit
 
 _MOMENTUM = 0.1
-# Room for the paper's frozen pipeline, which projects 131,328 values to 4,096.
+# This leaves room for the paper's frozen pipeline, which projects 131,328 values to 4,096.
 MAX_WEIGHTS = 600_000_000
 
 
 def require_room(layer: str, inputs: int, outputs: int, remedy: str) -> None:
+    """Raise a KSPDError if a linear layer of this size would have too many weights."""
     if inputs * outputs > MAX_WEIGHTS:
         raise KSPDError(
             f"The {layer} would have {inputs:,} x {outputs:,} weights, and the limit is {MAX_WEIGHTS:,}. {remedy}"
@@ -21,24 +22,36 @@ def require_room(layer: str, inputs: int, outputs: int, remedy: str) -> None:
 
 
 def keep_inputs(layer: nn.Linear, count: int) -> None:
-    """Cut a linear layer down to its first inputs, in place."""
-    layer.in_features, layer.weight.data = count, layer.weight.data[:, :count].clone()
+    """Cut a linear layer down to its first `count` inputs, in place."""
+    layer.weight.data = layer.weight.data[:, :count].clone()
+    layer.in_features = count
 
 
 def shares_of(stages: int, earlier: float = 0.5, token: float | None = None) -> list[float]:
-    """Each part's share of a descriptor: `token` of the whole, and `earlier` of what that leaves to the stages."""
-    of_stages = [earlier, 1 - earlier] if stages == 2 else [1.0]
-    return of_stages if token is None else [*((1 - token) * share for share in of_stages), token]
+    """Return the share of each part of a descriptor: the stages first, and then any token.
+
+    Args:
+        stages: The number of stages, 1 or 2.
+        earlier: The earlier stage's fraction of what the token leaves to the stages.
+        token: The token's share of the whole, or None if there is no token.
+    """
+    stage_shares = [earlier, 1 - earlier] if stages == 2 else [1.0]
+    if token is None:
+        return stage_shares
+    return [(1 - token) * share for share in stage_shares] + [token]
 
 
 class Standardise(nn.Module):
-    """Batch normalisation with no affine part, to a mean square length of 1.
+    """Batch normalisation with no affine part. Its outputs have a mean square length of 1.
 
-    A KSPD value varies by about 4e-4, where `BatchNorm1d` would see little but its epsilon and its initial
-    variance. Here the epsilon is relative, and the first batch replaces the initial statistics.
+    A KSPD value varies by only about 4e-4, so `BatchNorm1d` would be dominated by its epsilon and
+    its initial variance. Here the epsilon is relative to the mean variance, and the first batch
+    replaces the initial statistics.
 
     Args:
-        each: Scale each value by its own deviation, and not all by their common one.
+        size: The number of values in a vector.
+        each: Whether each value is divided by its own standard deviation. Otherwise all values
+            are divided by a common one.
     """
 
     mean: Tensor
@@ -47,56 +60,72 @@ class Standardise(nn.Module):
 
     def __init__(self, size: int, each: bool) -> None:
         super().__init__()
+        variance_size = size if each else 1
         self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.full((size if each else 1,), 1 / size))
+        self.register_buffer("variance", torch.full((variance_size,), 1 / size))
         self.register_buffer("batches", torch.tensor(0))
 
     def _variance(self, centred: Tensor) -> Tensor:
         variance = centred.square().sum(0) / max(1, len(centred) - 1)
-        return variance if len(self.variance) > 1 else variance.mean(0, keepdim=True)
+        if len(self.variance) > 1:
+            return variance
+        return variance.mean(0, keepdim=True)
 
     @torch.no_grad()
     def fit(self, x: Tensor) -> None:
-        # With the plain mean, one image would centre to zero, and two to opposites.
+        """Set the running statistics from the vectors `x`, (n, size)."""
+        # With the plain mean, one image would be centred to zero, and two images to opposites.
         self.mean.copy_(x.sum(0) / (len(x) + 1))
         self.variance.copy_(self._variance(x - self.mean))
+        # The next training batch must not replace these statistics, as a first batch would.
         self.batches.fill_(round(1 / _MOMENTUM))
+
+    def _update_running(self, mean: Tensor, variance: Tensor) -> None:
+        with torch.no_grad():
+            momentum = (1 / self.batches.add_(1)).clamp_min(_MOMENTUM)
+            for running, value in ((self.mean, mean), (self.variance, variance)):
+                updated = running + momentum * (value - running)
+                # Training skips a batch that overflowed in fp16, so its values are ignored here.
+                running.copy_(torch.where(value.isfinite(), updated, running))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and len(x) > 1:
             mean = x.mean(0)
             centred = x - mean
             variance = self._variance(centred)
-            with torch.no_grad():
-                momentum = (1 / self.batches.add_(1)).clamp_min(_MOMENTUM)
-                for running, value in ((self.mean, mean), (self.variance, variance)):
-                    # A batch that overflowed in fp16 is skipped, and must leave no trace.
-                    running.copy_(torch.where(value.isfinite(), running + momentum * (value - running), running))
+            self._update_running(mean, variance)
         else:
-            centred, variance = x - self.mean, self.variance.to(x.dtype)
-        return centred * ((variance + 1e-3 * variance.mean()) * x.shape[1] + 1e-12).rsqrt()
+            centred = x - self.mean
+            variance = self.variance.to(x.dtype)
+        floored_variance = variance + 1e-3 * variance.mean()
+        return centred * (floored_variance * x.shape[1] + 1e-12).rsqrt()
 
 
 class Neck(nn.Module):
-    """(B, sum(sizes)) to (B, out_features), at unit length or, under the paper's norms, near it.
+    """Compresses descriptors (B, sum(sizes) + token_size) to (B, out_features).
 
-    `norm` acts on each stage's descriptor:
+    A descriptor consists of parts: one for each pooled stage, and then possibly the token. The
+    neck normalises each part, scales it to its share, folds the stages' parts, and applies a linear
+    layer. The output has unit length if there is a linear layer, or if `norm` is "centre".
 
-        batch    standardise each value, as the paper does
-        centre   scale to unit length, subtract the mean, and scale all values alike
-        sqrt     signed square root, then unit length
-        none     nothing
-
-    A linear layer on 131,328 values would have 67 million weights. So the descriptor is first folded to
-    `sketch_dim` values under fixed random signs: a count sketch, which keeps inner products in expectation.
+    Folding keeps the linear layer small: on 131,328 values it would have 67 million weights. The
+    values are multiplied by fixed random signs and summed into `sketch_dim` buckets. This is a
+    count sketch, which keeps inner products in expectation.
 
     Args:
-        token_size: The descriptor ends in a token of this size. It is normalised as the stages are, and never folded.
-        weighed: Whether the parts have `shares`, which a fit may change. Otherwise they count equally.
+        sizes: The size of each stage's descriptor.
+        norm: How each part is normalised. "batch" standardises each value, as the paper does.
+            "centre" scales to unit length, subtracts the mean, and scales all values alike.
+            "sqrt" takes the signed square root, at unit length. "none" does nothing.
+        embed_dim: The size of the output. With 0, there is no folding and no linear layer.
+        sketch_dim: The size to which a longer descriptor is folded. 0 turns folding off.
+        token_size: The size of the token, or 0 if there is none. The token is never folded.
+        weighed: Whether two stages get `shares` even when there is no token.
 
     Attributes:
-        shares: Of the mean square length, for each stage and any token. They sum to 1.
-        sketch_size: How many values the linear layer takes.
+        shares: Each part's share of the mean square length. The shares sum to 1, and a fit may
+            change them. If this is None, the parts count equally.
+        sketch_size: The number of values that the linear layer takes.
     """
 
     signs: Tensor | None
@@ -112,64 +141,106 @@ class Neck(nn.Module):
         weighed: bool = False,
     ) -> None:
         super().__init__()
-        self.stages, self.has_token = len(sizes), token_size > 0
-        self.sizes, self.norm = [*sizes, token_size] if token_size else list(sizes), norm
-        standardised = self.sizes if norm in ("batch", "centre") else []
-        self.statistics = nn.ModuleList(Standardise(size, norm == "batch") for size in standardised)
-        whole = sum(sizes)
-        self._folded = min(whole, sketch_dim or whole) if embed_dim else whole
+        self.stages = len(sizes)
+        self.has_token = token_size > 0
+        self.norm = norm
+        self.sizes = list(sizes)
+        if self.has_token:
+            self.sizes.append(token_size)
+
+        self.statistics = nn.ModuleList()
+        if norm in ("batch", "centre"):
+            self.statistics.extend(Standardise(size, each=norm == "batch") for size in self.sizes)
+
+        unfolded_size = sum(sizes)
+        self._folded = unfolded_size
+        if embed_dim and sketch_dim:
+            self._folded = min(unfolded_size, sketch_dim)
         self.sketch_size = self._folded + token_size
         self.out_features = embed_dim or self.sketch_size
         require_room("neck", self.sketch_size, embed_dim, "Lower embed_dim or sketch_dim.")
-        self.register_buffer("signs", random_signs(whole).to(torch.int8) if self._folded < whole else None)
-        shares = shares_of(self.stages, token=0.5 if token_size else None)
-        self.register_buffer("shares", torch.tensor(shares) if token_size or (weighed and len(shares) > 1) else None)
+
+        signs = None
+        if self._folded < unfolded_size:
+            signs = random_signs(unfolded_size).to(torch.int8)
+        self.register_buffer("signs", signs)
+
+        shares = None
+        if self.has_token:
+            shares = torch.tensor(shares_of(self.stages, token=0.5))
+        elif weighed and self.stages == 2:
+            shares = torch.tensor(shares_of(self.stages))
+        self.register_buffer("shares", shares)
+
         self.projection = nn.Linear(self.sketch_size, embed_dim, bias=False) if embed_dim else None
 
     def simplify(self) -> None:
-        """Drop the token and the shares. The projection stays the same parameter, for an optimizer's sake."""
-        self.sizes, self.statistics = self.sizes[: self.stages], self.statistics[: self.stages]
-        self.shares, self.has_token, self.sketch_size = None, False, self._folded
+        """Remove the token and the shares, in place.
+
+        The projection keeps its parameter object, because an optimizer may already refer to it.
+        """
+        self.sizes = self.sizes[: self.stages]
+        self.statistics = self.statistics[: self.stages]
+        self.shares = None
+        self.has_token = False
+        self.sketch_size = self._folded
         if self.projection is None:
             self.out_features = self.sketch_size
         else:
             keep_inputs(self.projection, self.sketch_size)
 
     def _parts(self, descriptors: Tensor) -> list[Tensor]:
-        parts = descriptors.to(torch.promote_types(descriptors.dtype, torch.float32)).split(self.sizes, 1)
+        """Split descriptors into parts, and apply the steps of `norm` that need no statistics."""
+        dtype = torch.promote_types(descriptors.dtype, torch.float32)
+        parts = descriptors.to(dtype).split(self.sizes, 1)
         if self.norm == "sqrt":
             return [signed_sqrt(part) for part in parts]
-        return [unit(part) if self.norm == "centre" else part for part in parts]
+        if self.norm == "centre":
+            return [unit(part) for part in parts]
+        return list(parts)
 
     def fit_statistics(self, descriptors: Tensor) -> None:
+        """Set the means and variances that `norm` uses, if any, from a sample of descriptors."""
         for standardise, part in zip(self.statistics, self._parts(descriptors), strict=False):
             assert isinstance(standardise, Standardise)
             standardise.fit(part)
 
     def normalised(self, descriptors: Tensor) -> list[Tensor]:
-        """Each stage's descriptor and any token, under `norm`."""
+        """Return the parts of the descriptors, each normalised as `norm` says."""
         parts = self._parts(descriptors)
         if not self.statistics:
             return parts
         return [standardise(part) for standardise, part in zip(self.statistics, parts, strict=True)]
 
     def sketch(self, descriptors: Tensor) -> Tensor:
-        """What the linear layer takes: (B, sketch_size)."""
+        """Normalise, scale and fold descriptors into the linear layer's input, (B, sketch_size)."""
         parts = self.normalised(descriptors)
-        scales = [len(parts) ** -0.5] * len(parts) if self.shares is None else self.shares.sqrt().unbind()
-        parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+        if self.shares is None:
+            equal_scale = len(parts) ** -0.5
+            parts = [part * equal_scale for part in parts]
+        else:
+            scales = self.shares.sqrt().unbind()
+            parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+
         x = torch.cat(parts[: self.stages], 1)
         if self.signs is not None:
-            padded = nn.functional.pad(x * self.signs, (0, -x.shape[1] % self._folded))
+            padding = -x.shape[1] % self._folded
+            padded = nn.functional.pad(x * self.signs, (0, padding))
             x = padded.unflatten(1, (-1, self._folded)).sum(1)
-        return torch.cat([x, parts[-1]], 1) if self.has_token else x
+        if self.has_token:
+            x = torch.cat([x, parts[-1]], 1)
+        return x
 
     def project(self, descriptors: Tensor) -> Tensor:
-        """The output, before it is scaled to unit length."""
+        """Return the neck's output before it is scaled to unit length."""
         with torch.autocast(descriptors.device.type, enabled=False):
             x = self.sketch(descriptors)
-            return x if self.projection is None else nn.functional.linear(x, self.projection.weight.to(x.dtype))
+            if self.projection is None:
+                return x
+            return nn.functional.linear(x, self.projection.weight.to(x.dtype))
 
     def forward(self, descriptors: Tensor) -> Tensor:
         x = self.project(descriptors)
-        return x if self.projection is None and self.norm != "centre" else unit(x)
+        if self.projection is not None or self.norm == "centre":
+            return unit(x)
+        return x

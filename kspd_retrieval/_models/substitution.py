@@ -1,4 +1,4 @@
-"""Running a network with some of its layers swapped, while the network itself stays as it is."""
+"""Swaps some layers of a network in a cheap copy, and leaves the network itself unchanged."""
 
 import copy
 from collections.abc import Mapping
@@ -7,9 +7,14 @@ from torch import nn
 
 
 def substituted(net: nn.Module, substitutes: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """A twin of `net` that has each substitute in its layer's place, and shares all other layers and weights."""
-    # `deepcopy` takes whatever is in its memo as already copied. So it copies only the modules above a substitute.
-    memo: dict[int, object] = {id(tensor): tensor for tensor in (*net.parameters(), *net.buffers())}
+    """Return a copy of `net` in which each key of `substitutes` is replaced by its value.
+
+    The copy shares all other layers and all weights with `net`.
+    """
+    # `deepcopy` treats whatever is in its memo as already copied. With this memo, it copies only
+    # the modules that contain a substituted layer.
+    tensors = (*net.parameters(), *net.buffers())
+    memo: dict[int, object] = {id(tensor): tensor for tensor in tensors}
     for module in net.modules():
         if module in substitutes:
             memo[id(module)] = substitutes[module]
