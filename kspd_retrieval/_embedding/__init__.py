@@ -1,4 +1,4 @@
-"""Running an encoder over a batch source, on one process or many, and fitting a head in closed form."""
+"""Runs a model over images, in one process or many, and fits its head in closed form."""
 
 from .cache import Cache, cached
 from .fitting import (

@@ -1,5 +1,6 @@
-"""Computing the frozen part of a model once for each view."""
+"""Caches the output of a model's frozen part, so that it is computed only once for each view."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -14,28 +15,34 @@ from .._distributed import Processes, local_processes, to_device
 from .._models import Name, Tensors
 from .runner import Runner
 
-_IN_MEMORY = 2**27
+_BYTES_IN_MEMORY = 2**27
 _SHARE_OF_DISK = 0.8
-_VIEWS_WITHOUT_BACKBONE = 64  # In a batch on the CPU.
+# Without the backbone, a batch can be this large even on the CPU.
+_BATCH_SIZE_WITHOUT_BACKBONE = 64
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    """A map is stored in the order in which the backbone wants it back."""
+    """Move the channels to the last axis. That is the memory layout in which the model runs."""
     return tensor.movedim(1, -1)
 
 
 class Cache:
-    """Named tensors for each view, in memory while small and then in a temporary file, which no kill leaves behind.
+    """Stores named tensors for each view, as one row of bytes.
 
-    Each process stores its own share, and `get` joins them.
+    A small cache stays in memory. A larger one moves to an unnamed temporary file, which disappears
+    even if the process is killed. With several processes, each stores only the views that it
+    computed, and `get` exchanges them.
     """
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._offsets: dict[View, int | None] = {}  # None where another process holds the view.
+        # Where each view's row starts in the file. None means that another process stores it.
+        self._offsets: dict[View, int | None] = {}
+        # Why a view could not be read.
         self._problems: dict[View, str] = {}
+        # Tensors without data, which record the shape and dtype of each tensor in a row.
         self._layout: Tensors = {}
 
     def __contains__(self, view: View) -> bool:
@@ -45,44 +52,64 @@ class Cache:
         return len(self._offsets)
 
     def put(self, views: Sequence[View], share: Batch) -> None:
-        """Store a batch of new views, of which this process holds `share`."""
-        tensors = {name: _channels_last(tensor).contiguous() for name, tensor in share.tensors.items()}
-        self._layout = {name: torch.empty_like(tensor[0], device="meta") for name, tensor in tensors.items()}
-        rows = torch.cat([tensor.flatten(1).view(torch.uint8) for tensor in tensors.values()], 1).cpu().numpy()
+        """Store a batch of new views. `share` contains the rows that this process computed."""
+        as_bytes = []
+        self._layout = {}
+        for name, tensor in share.tensors.items():
+            stored = _channels_last(tensor).contiguous()
+            self._layout[name] = torch.empty_like(stored[0], device="meta")
+            as_bytes.append(stored.flatten(1).view(torch.uint8))
+        rows = torch.cat(as_bytes, 1).cpu().numpy()
+
+        # The share may end in rows of padding, which both loops leave out.
         self._offsets |= dict.fromkeys(views)
-        for view, row in zip(views[self._processes.share(len(views))], rows, strict=False):
-            self._offsets[view] = self._file.seek(0, 2)
+        own_views = views[self._processes.share(len(views))]
+        for view, row in zip(own_views, rows, strict=False):
+            self._offsets[view] = self._file.seek(0, os.SEEK_END)
             self._file.write(row.data)
-        problems = self._processes.gather_lists(share.problems)
-        self._problems |= {view: problem for view, problem in zip(views, problems, strict=False) if problem}
+        for view, problem in zip(views, self._processes.gather_lists(share.problems), strict=False):
+            if problem:
+                self._problems[view] = problem
 
     def get(self, views: Sequence[View]) -> Batch:
-        """This process's share of a batch, on its device."""
+        """Return this process's share of a batch of stored views, on its device."""
         sizes = [like.nbytes for like in self._layout.values()]
         padded = self._processes.padded(views)
         rows = torch.zeros(len(padded), sum(sizes), dtype=torch.uint8)
         for row, view in zip(rows.numpy(), padded, strict=True):
-            if (offset := self._offsets[view]) is not None:
+            offset = self._offsets[view]
+            if offset is not None:
                 self._file.seek(offset)
                 self._file.readinto(row)
-        mine = self._processes.share(len(views))
-        parts = self._processes.total(to_device(rows, self._processes.device))[mine].split(sizes, 1)
-        tensors = {
-            name: part.contiguous().view(like.dtype).view(len(part), *like.shape).movedim(-1, 1)
-            for (name, like), part in zip(self._layout.items(), parts, strict=True)
-        }
-        return Batch(tensors, [self._problems.get(view) for view in padded[mine]])
+
+        # Each row is zero in every process but one, so summing over the processes exchanges them.
+        rows = self._processes.total(to_device(rows, self._processes.device))
+        own = self._processes.share(len(views))
+        tensors = {}
+        for (name, like), part in zip(self._layout.items(), rows[own].split(sizes, 1), strict=True):
+            stored = part.contiguous().view(like.dtype).view(len(part), *like.shape)
+            tensors[name] = stored.movedim(-1, 1)
+        return Batch(tensors, [self._problems.get(view) for view in padded[own]])
 
 
 class CachedSource:
-    """A batch source of the outputs `names` of a runner, each computed once. It takes no random crops."""
+    """A batch source that computes a runner's outputs `names` once, and then reads a cache.
+
+    It is not meant for random crops, since those views never repeat.
+
+    Attributes:
+        planned_bytes: The space that this process will need, to fill the cache and any before it.
+    """
 
     def __init__(self, runner: Runner, names: Sequence[Name], cache: Cache, planned_bytes: int) -> None:
-        self._runner, self._names, self._cache = runner, names, cache
+        self._runner = runner
+        self._names = names
+        self._cache = cache
         self.planned_bytes = planned_bytes
 
     def prepare(self, views: Sequence[View]) -> None:
-        if missing := [view for view in dict.fromkeys(views) if view not in self._cache]:
+        missing = [view for view in dict.fromkeys(views) if view not in self._cache]
+        if missing:
             for batch, share in self._runner.shares(missing, self._names, "Caching"):
                 self._cache.put(batch, share)
 
@@ -91,21 +118,33 @@ class CachedSource:
 
 
 def cached(runner: Runner, names: Sequence[Name], cache: Cache, views: int) -> Runner:
-    """A runner that starts from the stored outputs `names`, or `runner` itself if so many `views` fit on no disk.
+    """Return a runner that computes the tensors `names` once for each view, and starts from them.
 
-    Models that give the same outputs can share one `cache`.
+    If the temporary folder lacks the space, this warns and returns `runner` itself.
+
+    Args:
+        cache: Where the tensors are stored. Models that compute the same ones can share a cache.
+        views: How many views the cache will contain when it is full.
     """
-    processes, folder = runner.processes, tempfile.gettempdir()
-    view_bytes = sum(tensor.nbytes for tensor in runner.encode(runner.blank(1), names).values())
-    needed = (views - len(cache)) * view_bytes // processes.count
-    if isinstance(runner.source, CachedSource):  # That cache is still to be filled too.
+    processes = runner.processes
+    folder = tempfile.gettempdir()
+    one_view = runner.encode(runner.blank(1), names)
+    bytes_per_view = sum(tensor.nbytes for tensor in one_view.values())
+    needed = (views - len(cache)) * bytes_per_view // processes.count
+    if isinstance(runner.source, CachedSource):  # That earlier cache has yet to be filled too.
         needed += runner.source.planned_bytes
-    fits = needed <= _IN_MEMORY or needed * local_processes() < _SHARE_OF_DISK * shutil.disk_usage(folder).free
+
+    needed_on_machine = needed * local_processes()
+    fits = needed <= _BYTES_IN_MEMORY or needed_on_machine < _SHARE_OF_DISK * shutil.disk_usage(folder).free
     if not all(processes.gather_lists([fits])):
         warn(
-            f"A cache would need {needed * local_processes() / 1e9:,.1f} GB, more than {folder} can spare, so the "
-            "frozen layers run in every epoch. To save that time, set TMPDIR to a larger disk."
+            f"A cache would need {needed_on_machine / 1e9:,.1f} GB, more than {folder} can spare, "
+            "so the frozen layers run in every epoch. "
+            "To save that time, set TMPDIR to a larger disk."
         )
         return runner
-    batch_size = runner.batch_size if "front" in names else max(runner.batch_size, _VIEWS_WITHOUT_BACKBONE)
+
+    batch_size = runner.batch_size
+    if "front" not in names:
+        batch_size = max(batch_size, _BATCH_SIZE_WITHOUT_BACKBONE)
     return runner.reading(CachedSource(runner, names, cache, needed), batch_size)

@@ -1,7 +1,8 @@
-"""All that a closed-form fit needs to know of labelled vectors, gathered from a stream in bounded memory.
+"""Gathers the statistics that a closed-form fit needs, from a stream of labelled vectors.
 
-The second moments of 16,384 values would take a gigabyte, and their eigenvectors an hour. So a sample of the
-vectors gives a basis, and every vector is counted within that basis. Where the sample is everything, this is exact.
+The second moments of 16,384 values would take a gigabyte, and their eigenvectors would take an
+hour. So a sample of the vectors provides a basis, and every vector is projected on that basis
+before it is counted. If the sample contains all the vectors, the result is exact.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,47 +13,62 @@ from torch import Tensor
 
 from .._linalg import product
 
-_VALUES_FOR_CLASSES = 2**27  # Past 32,768 classes, this shortens the basis.
+# The most values in the classes' sums. With more than 32,768 classes, this shortens the basis.
+_VALUES_FOR_CLASSES = 2**27
 _ROWS_AT_ONCE = 1024
 
 Labelled = tuple[Tensor, Tensor]
-"""Vectors (n, d), and the number of each one's class."""
+"""Vectors (n, d), and the index of each one's class, (n,)."""
 
 
-def times(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, through the faster product where there is one."""
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b` through `product`, which keeps full precision and is faster on some CPUs."""
     return product(a[None], b[None])[0]
 
 
 def _strongest(scatter: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Up to `most` eigenvalues that are more than rounding, the largest first, and their eigenvectors as rows."""
+    """Return up to `most` eigenvalues, the largest first, and their eigenvectors as rows.
+
+    Eigenvalues that are small enough to be rounding errors are left out.
+    """
     values, vectors = torch.linalg.eigh(scatter.double())
-    k = min(most, int((values > max(values[-1].item() * 1e-6, 1e-12)).sum()))
+    threshold = max(values[-1].item() * 1e-6, 1e-12)
+    k = min(most, int((values > threshold).sum()))
     return values.flip(0)[:k], vectors[:, len(values) - k :].flip(1).T
 
 
 def principal_directions(x: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Up to `most` orthonormal directions (k, d) of the rows of (n, d), and the mean square along each."""
+    """Find up to `most` principal directions of the rows of `x`, (n, d), without centring them.
+
+    Returns:
+        The orthonormal directions (k, d), the strongest first, and the mean square along each.
+    """
     if not x.numel():
         return x[:0], x.new_zeros(0)
-    wide = len(x) < x.shape[1]  # The smaller of `x xᵀ` and `xᵀ x` serves, so one side may be very long.
-    values, vectors = _strongest(times(x, x.T) if wide else times(x.T, x), most)
-    values, vectors = values.to(x.dtype), vectors.to(x.dtype).contiguous()
+    # Only the smaller of `x xᵀ` and `xᵀ x` is decomposed, so either n or d may be very large.
+    is_wide = len(x) < x.shape[1]
+    scatter = _matmul(x, x.T) if is_wide else _matmul(x.T, x)
+    values, vectors = _strongest(scatter, most)
+    values = values.to(x.dtype)
+    vectors = vectors.to(x.dtype).contiguous()
     if not len(values):
         return x[:0], values
-    return times(vectors / values.sqrt()[:, None], x) if wide else vectors, values / len(x)
+    if is_wide:  # The eigenvectors of `x xᵀ` say how to combine the rows into each direction.
+        vectors = _matmul(vectors / values.sqrt()[:, None], x)
+    return vectors, values / len(x)
 
 
 @dataclass(frozen=True)
 class Moments:
-    """The first and second moments of n vectors, along their principal directions.
+    """The first and second moments of labelled vectors, along their k principal directions.
 
     Attributes:
         directions: (k, d), orthonormal, the strongest first.
-        squares: (k,), the sum over the vectors of the squared coordinate. Two coordinates' products sum to zero.
-        sums: (classes, k), the sum of each class's coordinates.
-        counts: (classes,), the size of each class.
-        mean_square: Of the vectors' whole length.
+        squares: (k,), the sum of each squared coordinate over all vectors. These are all the
+            second moments, because the products of two different coordinates sum to zero.
+        sums: (classes, k), the sum of the coordinates of each class's vectors.
+        counts: (classes,), the number of vectors in each class.
+        mean_square: The mean squared length of the vectors, before they were projected.
     """
 
     directions: Tensor
@@ -63,11 +79,12 @@ class Moments:
 
 
 def _in_blocks(batches: Iterable[Labelled]) -> Iterator[Labelled]:
-    """Small batches joined, since a product of few rows is slow."""
-    vectors, targets = list[Tensor](), list[Tensor]()
-    for batch in batches:
-        vectors.append(batch[0])
-        targets.append(batch[1])
+    """Join small batches into larger ones, because a matrix product with few rows is slow."""
+    vectors: list[Tensor] = []
+    targets: list[Tensor] = []
+    for batch_vectors, batch_targets in batches:
+        vectors.append(batch_vectors)
+        targets.append(batch_targets)
         if sum(map(len, targets)) >= _ROWS_AT_ONCE:
             yield torch.cat(vectors), torch.cat(targets)
             vectors, targets = [], []
@@ -75,38 +92,53 @@ def _in_blocks(batches: Iterable[Labelled]) -> Iterator[Labelled]:
         yield torch.cat(vectors), torch.cat(targets)
 
 
-def _add_to_classes(sums: Tensor, z: Tensor, targets: Tensor) -> None:
-    """Unlike `index_add_`, a product adds in the same order in every run on a GPU."""
+def _add_to_classes(sums: Tensor, coordinates: Tensor, targets: Tensor) -> None:
+    """Add each row of `coordinates` to its class's row of `sums`, in place."""
+    # This uses a product, because on a GPU `index_add_` adds in a different order in each run.
     present, places = targets.unique(return_inverse=True)
-    members = places == torch.arange(len(present), device=z.device)[:, None]
-    sums[present] += members.to(z.dtype) @ z
+    is_member = places == torch.arange(len(present), device=coordinates.device)[:, None]
+    sums[present] += is_member.to(coordinates.dtype) @ coordinates
 
 
 def moments_of(sample: Labelled, classes: int, others: Iterable[Labelled] = ()) -> Moments:
-    """The moments of the sample and the others together, on the sample's device."""
+    """Gather the moments of `sample` and `others` together, on the sample's device.
+
+    Args:
+        sample: The vectors that provide the basis.
+        classes: The number of classes.
+        others: Batches of further vectors, which are read once and not kept.
+    """
     vectors, targets = sample
     directions, variances = principal_directions(vectors, max(1, _VALUES_FOR_CLASSES // classes))
     sums = vectors.new_zeros(classes, len(directions))
     counts = targets.new_zeros(classes)
-    length_squares = vectors.new_zeros((), dtype=torch.float64)
+    squared_lengths = vectors.new_zeros((), dtype=torch.float64)
 
-    def count(x: Tensor, numbers: Tensor) -> Tensor:
-        z = times(x, directions.T) if len(directions) else x[:, :0]
-        _add_to_classes(sums, z, numbers)
-        counts.add_(numbers.bincount(minlength=classes))
-        length_squares.add_(x.square().sum())
-        return z
+    def accumulate(block: Tensor, block_targets: Tensor) -> Tensor:
+        """Add a block of vectors to the totals, and return their coordinates in the basis."""
+        coordinates = _matmul(block, directions.T) if len(directions) else block[:, :0]
+        _add_to_classes(sums, coordinates, block_targets)
+        counts.add_(block_targets.bincount(minlength=classes))
+        squared_lengths.add_(block.square().sum())
+        return coordinates
 
     for block in zip(vectors.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True):
-        count(*block)
+        accumulate(*block)
     squares = variances * len(vectors)
+
     scatter = None
     for block in _in_blocks(others):
-        z = count(*block)
-        if z.numel():
-            scatter = torch.diag(squares.double()) if scatter is None else scatter
-            scatter += times(z.T, z)
-    if scatter is not None:  # The sample's principal directions are not those of the whole.
-        squares, turn = (part.to(vectors.dtype).contiguous() for part in _strongest(scatter, len(scatter)))
-        directions, sums = times(turn, directions), times(sums, turn.T)
-    return Moments(directions, squares, sums, counts, length_squares.item() / int(counts.sum()))
+        coordinates = accumulate(*block)
+        if coordinates.numel():
+            if scatter is None:
+                scatter = torch.diag(squares.double())
+            scatter += _matmul(coordinates.T, coordinates)
+
+    if scatter is not None:
+        # Rotate the basis, from the sample's principal directions to those of all the vectors.
+        squares, rotation = _strongest(scatter, len(scatter))
+        squares = squares.to(vectors.dtype).contiguous()
+        rotation = rotation.to(vectors.dtype).contiguous()
+        directions = _matmul(rotation, directions)
+        sums = _matmul(sums, rotation.T)
+    return Moments(directions, squares, sums, counts, squared_lengths.item() / int(counts.sum()))

@@ -1,4 +1,4 @@
-"""Running an encoder over a batch source, with no gradient: for fitting, evaluation, indexing and queries."""
+"""Defines the runner, which computes a model's outputs for many images, without gradients."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import torch
 from timm.data import resolve_model_data_config
 
 from .._console import progress, say, warn_once
-from .._data import Batch, BatchSource, PixelSource, Preprocessing, View
+from .._data import Augmentation, Batch, BatchSource, PixelSource, Preprocessing, View
 from .._distributed import Arriving, Processes
 from .._errors import KSPDError, is_out_of_memory
 from .._models import Encoder, Name, PooledNet, Tensors
@@ -16,15 +16,25 @@ from .half import HalfPrecision
 
 T = TypeVar("T")
 
-# On the CPU a small batch keeps its activations in the cache; a GPU needs a large one to be busy.
-_PIXELS_ON_CPU, _PIXELS_ON_GPU = 8 * 224**2, 256 * 224**2
+# The number of pixels in a batch. On the CPU, a small batch keeps its activations in the
+# processor's cache. A GPU needs a large batch to be busy.
+_PIXELS_ON_CPU = 8 * 224**2
+_PIXELS_ON_GPU = 256 * 224**2
 _LARGEST_BATCH = 1024
-_FEW_LOST, _SHARE_LOST = 8, 0.02
+# `run_checked` tolerates this many unreadable views, or this fraction of them if that is more.
+_TOLERATED_COUNT = 8
+_TOLERATED_FRACTION = 0.02
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """The results for the views that could be read, whose places among all views are `positions`."""
+    """A runner's results for a batch of views.
+
+    Attributes:
+        positions: The index of each readable view, in the list that the runner was given.
+        tensors: The outputs by name, with one row for each of `positions`.
+        problems: An error message for each view that could not be read.
+    """
 
     positions: list[int]
     tensors: Tensors
@@ -32,7 +42,7 @@ class Outputs:
 
     @classmethod
     def joined(cls, batches: Iterable[Self]) -> Self:
-        """Many batches as one, on the CPU."""
+        """Join many batches into one, on the CPU."""
         positions, problems, parts = [], [], []
         for batch in batches:
             positions += batch.positions
@@ -43,11 +53,15 @@ class Outputs:
 
 @dataclass
 class Runner:
-    """Joins an encoder to a source. `Runner.of(model, processes)` makes one that reads images.
+    """Feeds the batches of a batch source to an encoder, and gathers the results of all processes.
+
+    Fitting, evaluation, indexing and queries all go through a runner. `Runner.of` creates one that
+    reads images. With several processes, each must call the same methods with the same views.
 
     Attributes:
-        batch_size: How many views one process encodes at once. It halves whenever the device runs out of memory.
-        half: Stands in for an fp32 encoder on a GPU.
+        batch_size: How many views one process encodes at once. It is halved whenever the device
+            runs out of memory.
+        half: On a GPU, this is called in place of an fp32 encoder, and uses fp16 if that is safe.
     """
 
     encoder: Encoder
@@ -58,17 +72,36 @@ class Runner:
     half: HalfPrecision | None = None
 
     @classmethod
-    def of(cls, model: PooledNet, processes: Processes, precision: str = "fp32", workers: int | None = None) -> Self:
-        """It moves `model` to the device, and makes it channels-last. See `Encoder` and `PixelSource`."""
+    def of(
+        cls,
+        model: PooledNet,
+        processes: Processes,
+        precision: str = "fp32",
+        workers: int | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> Self:
+        """Create a runner that decodes images. This moves `model` to the device, as channels-last.
+
+        Args:
+            precision: The backbone's precision; see `Encoder`.
+            workers, augmentation: See `PixelSource`.
+        """
         if model.in_chans != 3:
-            raise KSPDError(f"Images are read in colour, but this model takes {model.in_chans} channels. Use 3.")
-        model.to(processes.device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            raise KSPDError(
+                f"Images are read in colour, but this model takes {model.in_chans} channels. "
+                "Create the model with in_chans=3."
+            )
+        device = processes.device
+        model.to(device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
         preprocessing = Preprocessing.from_config(resolve_model_data_config(model))
-        pixels = _PIXELS_ON_CPU if processes.device.type == "cpu" else _PIXELS_ON_GPU
-        batch_size = min(_LARGEST_BATCH, max(2, pixels // (preprocessing.height * preprocessing.width)))
-        source = PixelSource(preprocessing, processes, workers)
+        batch_pixels = _PIXELS_ON_CPU if device.type == "cpu" else _PIXELS_ON_GPU
+        image_pixels = preprocessing.height * preprocessing.width
+        batch_size = min(_LARGEST_BATCH, max(2, batch_pixels // image_pixels))
+        source = PixelSource(preprocessing, processes, workers, augmentation)
         encoder = Encoder(model, precision)
-        half = HalfPrecision(encoder) if precision == "fp32" and processes.device.type == "cuda" else None
+        half = None
+        if precision == "fp32" and device.type == "cuda":
+            half = HalfPrecision(encoder)
         return cls(encoder, source, preprocessing, processes, batch_size, half)
 
     @property
@@ -76,35 +109,50 @@ class Runner:
         return self.encoder.model
 
     def reading(self, source: BatchSource, batch_size: int) -> Self:
-        """The same encoder over another source."""
+        """Return a runner with the same encoder, which reads from another source."""
         return replace(self, source=source, batch_size=batch_size)
 
     def blank(self, count: int) -> Tensors:
-        """Grey images, with which to measure the encoder."""
+        """Return a batch of grey images, for trying the encoder or measuring its outputs."""
         shape = count, self.preprocessing.height, self.preprocessing.width, 3
         return {"pixels": torch.full(shape, 128, dtype=torch.uint8, device=self.processes.device)}
 
     def run(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Iterator[Outputs]:
-        """The outputs for each view, in order and on every process. They stay on the device."""
+        """Yield the outputs for the views, in order, one batch at a time.
+
+        Every process gets the whole of each batch, on its own device.
+
+        Args:
+            outputs: The names of the tensors to compute.
+            description: The label of the progress bar.
+        """
         start = 0
         for batch, share in self.shares(views, outputs, description):
+            # The gathered batch may end in rows of padding, which are dropped.
             problems = self.processes.gather_lists(share.problems)[: len(batch)]
-            read = [row for row, problem in enumerate(problems) if problem is None]
-            rows = slice(len(batch)) if len(read) == len(batch) else read
-            tensors = {name: self.processes.gather(tensor)[rows] for name, tensor in share.tensors.items()}
-            yield Outputs([start + row for row in read], tensors, list(filter(None, problems)))
+            readable = [row for row, problem in enumerate(problems) if problem is None]
+            # A slice needs no copy.
+            rows = slice(len(batch)) if len(readable) == len(batch) else readable
+            tensors = {name: self.processes.gather(x)[rows] for name, x in share.tensors.items()}
+            positions = [start + row for row in readable]
+            yield Outputs(positions, tensors, [problem for problem in problems if problem])
             start += len(batch)
 
     def run_checked(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Iterator[Outputs]:
-        """`run`, for images that were all readable a while ago. It yields no empty batch.
+        """Like `run`, for images that were all readable earlier. It never yields an empty batch.
 
-        A few that have gone bad are named and left out. Many mean that a disk has gone, and the result is worthless.
+        If a few have become unreadable, they are named in warnings and left out. If many have, a
+        disk has probably gone and the result would be worthless, so this raises a KSPDError.
         """
-        lost, tolerated = 0, min(len(views) - 1, max(_FEW_LOST, _SHARE_LOST * len(views)))
+        tolerated = max(_TOLERATED_COUNT, _TOLERATED_FRACTION * len(views))
+        tolerated = min(tolerated, len(views) - 1)
+        lost = 0
         for batch in self.run(views, outputs, description):
-            if (lost := lost + len(batch.problems)) > tolerated:
+            lost += len(batch.problems)
+            if lost > tolerated:
                 raise KSPDError(
-                    f"Too many images have become unreadable. {batch.problems[0]} Then go on with --resume."
+                    f"Too many images have become unreadable. {batch.problems[0]} "
+                    "Once they can be read again, continue with --resume."
                 )
             for problem in batch.problems:
                 warn_once(f"Left out an image. {problem}")
@@ -112,34 +160,43 @@ class Runner:
                 yield batch
 
     def run_to_cpu(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Iterator[Outputs]:
-        """`run`, with the outputs on the CPU. A GPU is given each batch before the one before is waited for."""
-        batches = ((batch, Arriving(batch.tensors)) for batch in self.run(views, outputs, description))
-        for batch, arriving in _one_behind(batches):
+        """Like `run`, but the outputs are on the CPU.
+
+        To keep a GPU busy, it starts each batch before it waits for the previous one's outputs.
+        """
+        on_device = self.run(views, outputs, description)
+        transfers = ((batch, Arriving(batch.tensors)) for batch in on_device)
+        for batch, arriving in _one_behind(transfers):
             tensors = arriving.wait()
             if self.gives_up_half(tensors):
-                again = Outputs.joined(self.run([views[i] for i in batch.positions], outputs, description))
+                batch_views = [views[i] for i in batch.positions]
+                again = Outputs.joined(self.run(batch_views, outputs, description))
                 positions = [batch.positions[i] for i in again.positions]
                 yield Outputs(positions, again.tensors, batch.problems + again.problems)
             else:
                 yield replace(batch, tensors=tensors)
 
     def gives_up_half(self, tensors: Tensors) -> bool:
-        """If fp16 may have overflowed in these outputs, it goes over to fp32, and they must be made again."""
+        """Turn fp16 off for good if these outputs are not finite, since it may have overflowed.
+
+        Returns:
+            Whether that happened. The caller must then compute the outputs again.
+        """
         if self.half is None or all(tensor.isfinite().all() for tensor in tensors.values()):
             return False
         self.half.is_used = False
         return True
 
     def collect(self, views: Sequence[View], outputs: Sequence[Name], description: str) -> Outputs:
-        """What `run` gives, as one batch on the CPU."""
+        """Return everything that `run` yields, as one batch on the CPU."""
         return Outputs.joined(self.run_to_cpu(views, outputs, description))
 
     def shares(
         self, views: Sequence[View], outputs: Sequence[Name], description: str
     ) -> Iterator[tuple[Sequence[View], Batch]]:
-        """Each batch of the views, with the outputs for this process's share of it."""
+        """Yield each batch of the views, with the outputs for only this process's share of it."""
         self.source.prepare(views)
-        # Agreed on, since one device may have run out of memory and another not.
+        # The processes must agree on a size, and one of them may have had to halve its own.
         size = min(self.processes.gather_lists([self.batch_size])) * self.processes.count
         batches = [views[start : start + size] for start in range(0, len(views), size)]
         for batch, share in zip(progress(batches, description), self.source.load(batches), strict=True):
@@ -147,8 +204,9 @@ class Runner:
 
     @torch.no_grad()
     def encode(self, inputs: Tensors, outputs: Sequence[Name]) -> Tensors:
-        """The encoder's outputs, in parts as large as the device can take."""
-        count, encoder = len(next(iter(inputs.values()))), self.half or self.encoder
+        """Run the encoder on `inputs`, in parts that are small enough for the device's memory."""
+        count = len(next(iter(inputs.values())))
+        encoder = self.encoder if self.half is None else self.half
         while True:
             size = min(count, self.batch_size)
             try:
@@ -157,11 +215,11 @@ class Runner:
                 if size == 1 or not is_out_of_memory(error):
                     raise
             self.batch_size = size // 2
-            say(f"Memory ran out for {size} images at once. Going on with {self.batch_size}.")
+            say(f"Memory ran out for {size} images at once. Continuing with {self.batch_size}.")
 
 
 def _one_behind(items: Iterable[T]) -> Iterator[T]:
-    """The items, each given only once the next has been made."""
+    """Yield each item only after the next one has been produced."""
     waiting: list[T] = []
     for item in items:
         yield from waiting
@@ -170,14 +228,16 @@ def _one_behind(items: Iterable[T]) -> Iterator[T]:
 
 
 def split_rows(tensors: Tensors, size: int) -> list[Tensors]:
-    """A batch as smaller ones of up to `size` rows."""
+    """Split a batch into smaller ones of up to `size` rows."""
     parts = zip(*(tensor.split(size) for tensor in tensors.values()), strict=True)
     return [dict(zip(tensors, part, strict=True)) for part in parts]
 
 
 def join_rows(batches: Iterable[Tensors]) -> Tensors:
-    """Batches as one."""
-    first, *others = list(batches) or [{}]
-    if not others:
-        return first
-    return {name: torch.cat([first[name], *(batch[name] for batch in others)]) for name in first}
+    """Concatenate batches into one. A single batch is returned without a copy."""
+    parts = list(batches)
+    if not parts:
+        return {}
+    if len(parts) == 1:
+        return parts[0]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

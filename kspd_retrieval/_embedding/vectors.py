@@ -1,4 +1,4 @@
-"""The `.npz` file of embeddings that `kspd embed` writes, and an index can take as DATA."""
+"""Writes and reads the `.npz` file of embeddings that `kspd embed` creates for an index."""
 
 import json
 import tempfile
@@ -20,10 +20,14 @@ _NO_BOX = 0, 0, 0, 0
 _VALUES_IN_A_CHUNK = 2**22
 
 Chunk = tuple[Sequence[Sample], np.ndarray]
+"""Some samples, and their embeddings (n, dim)."""
 
 
 def unit_vectors(vectors: object, dim: int, what: str) -> np.ndarray:
-    """A user's vectors as (n, dim) in fp32 at unit length. FAISS would take NaN without a word."""
+    """Check a user's vectors, and return them as (n, dim) in fp32, at unit length.
+
+    FAISS would accept NaN silently, so it is refused here. `what` names the vectors in errors.
+    """
     try:
         rows = np.atleast_2d(np.asarray(vectors, np.float32))
     except (TypeError, ValueError) as error:
@@ -31,41 +35,64 @@ def unit_vectors(vectors: object, dim: int, what: str) -> np.ndarray:
     if rows.ndim != 2 or rows.shape[1] != dim:
         raise KSPDError(f"{what} must have the shape (n, {dim}), not {rows.shape}. Embed with the index's own model.")
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
-    if not (sound := np.isfinite(lengths) & (lengths > 0)).all():
-        raise KSPDError(f"{what} must be finite and not zero, and row {sound.argmin()} is not. Embed it again.")
+    is_valid = np.isfinite(lengths) & (lengths > 0)
+    if not is_valid.all():
+        raise KSPDError(
+            f"{what} must be finite and not zero, but row {is_valid.argmin()} is zero or not "
+            "finite. Embed that image again."
+        )
     return np.ascontiguousarray(rows / lengths)
 
 
-def write_vectors(
-    target: Path, chunks: Iterable[Chunk], dim: int, fingerprint: str, stamps: Mapping[Path, str | None]
-) -> int:
-    """Stream the chunks into `target`, and return how many vectors there were.
+def _columns_of(samples: Sequence[Sample], stamps: Mapping[Path, str | None]) -> dict[str, Any]:
+    """Return the file's arrays that describe the samples. An empty string is a missing value."""
+    columns: dict[str, Any] = {
+        "paths": [str(file_of(sample.path)) for sample in samples],
+        "labels": [sample.label or "" for sample in samples],
+        "stamps": [stamps[sample.path] or "" for sample in samples],
+    }
+    if any(sample.id or sample.meta for sample in samples):
+        columns["ids"] = [sample.id or "" for sample in samples]
+        columns["meta"] = [json.dumps(sample.meta) for sample in samples]
+    boxes = [box_of(sample.path) for sample in samples]
+    if any(boxes):
+        columns["boxes"] = [box or _NO_BOX for box in boxes]
+    return columns
 
-    `stamps` are the files' from before they were read. An index tells by them what it need not embed again.
+
+def write_vectors(
+    target: Path,
+    chunks: Iterable[Chunk],
+    dim: int,
+    fingerprint: str,
+    stamps: Mapping[Path, str | None],
+) -> int:
+    """Write the chunks to `target` without keeping their vectors in memory, and return their count.
+
+    Args:
+        fingerprint: The fingerprint of the model that computed the vectors.
+        stamps: Each image file's stamp, taken before the file was read. An index compares stamps
+            to find the files that have not changed, which it need not embed again.
     """
     samples: list[Sample] = []
     with atomically(target) as partial, tempfile.TemporaryFile(dir=partial.parent) as spool:
-        for chunk, vectors in chunks:  # The array's header needs the count, which is known only at the end.
+        # The array's header needs the final count, so the vectors first go to a temporary file.
+        for chunk, vectors in chunks:
             samples += chunk
             spool.write(vectors.astype("<f4").tobytes())
         if not samples:
             raise KSPDError("None of the images could be read, so nothing was written.")
         spool.flush()
-        columns: dict[str, Any] = {
-            "paths": [str(file_of(s.path)) for s in samples],
-            "labels": [s.label or "" for s in samples],
-        }
-        columns["stamps"] = [stamps[s.path] or "" for s in samples]
-        if any(sample.id or sample.meta for sample in samples):
-            columns |= {"ids": [s.id or "" for s in samples], "meta": [json.dumps(s.meta) for s in samples]}
-        if any(boxes := [box_of(sample.path) for sample in samples]):
-            columns["boxes"] = [box or _NO_BOX for box in boxes]
+
+        columns = _columns_of(samples, stamps)
+        # Version 1 lacks only the boxes, and every release can read it.
+        version = FORMAT_VERSION if "boxes" in columns else 1
         with partial.open("wb") as stream:
             np.savez(
                 stream,
                 allow_pickle=False,
                 embeddings=np.memmap(spool, "<f4", "r", shape=(len(samples), dim)),
-                format_version=FORMAT_VERSION if any(boxes) else 1,  # Version 1 lacks only the boxes.
+                format_version=version,
                 fingerprint=fingerprint,
                 **columns,
             )
@@ -74,6 +101,7 @@ def write_vectors(
 
 @contextmanager
 def _reading(file: Path) -> Iterator[None]:
+    """Turn the errors of reading a missing or damaged file into a KSPDError."""
     try:
         yield
     except FileNotFoundError:
@@ -84,6 +112,8 @@ def _reading(file: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class VectorFile:
+    """A file that `write_vectors` wrote. Its vectors stay on disk until `chunks` reads them."""
+
     file: Path
     samples: Sequence[Sample]
     fingerprint: str
@@ -91,39 +121,58 @@ class VectorFile:
 
     @classmethod
     def read(cls, file: Path) -> Self:
-        """Everything but the vectors."""
+        """Read everything in the file except the vectors."""
         with _reading(file), np.load(file, allow_pickle=False) as arrays:
             require_format(str(file), arrays["format_version"].item(), FORMAT_VERSION)
-            paths, labels = arrays["paths"].tolist(), arrays["labels"].tolist()
-            ids, metas, stamps = (
-                arrays[key].tolist() if key in arrays else [""] * len(paths) for key in ("ids", "meta", "stamps")
-            )
-            boxes = map(tuple, arrays["boxes"].tolist()) if "boxes" in arrays else [_NO_BOX] * len(paths)
-            places = zip(paths, boxes, strict=True)
-            paths = [with_box(_located(path, file), None if box == _NO_BOX else box) for path, box in places]
-            samples = [
-                Sample(path, str(label) or None, None, id or None, json.loads(meta) if meta else {})
-                for path, label, id, meta in zip(paths, labels, ids, metas, strict=True)
-            ]
-            stamped = {sample.path: stamp for sample, stamp in zip(samples, stamps, strict=True) if stamp}
+            paths = arrays["paths"].tolist()
+            labels = arrays["labels"].tolist()
+
+            def optional(key: str, missing: Any) -> list[Any]:
+                return arrays[key].tolist() if key in arrays else [missing] * len(paths)
+
+            ids = optional("ids", "")
+            metas = optional("meta", "")
+            stamps = optional("stamps", "")
+            boxes = optional("boxes", _NO_BOX)
+
+            samples = []
+            stamped = {}
+            rows = zip(paths, boxes, labels, ids, metas, stamps, strict=True)
+            for stored_path, box, label, image_id, meta_json, stamp in rows:
+                path = _image_path(stored_path, tuple(box), file)
+                meta = json.loads(meta_json) if meta_json else {}
+                samples.append(Sample(path, str(label) or None, None, image_id or None, meta))
+                if stamp:
+                    stamped[path] = stamp
             return cls(file, samples, str(arrays["fingerprint"]), stamped)
 
     def chunks(self, dim: int) -> Iterator[Chunk]:
-        with _reading(self.file), zipfile.ZipFile(self.file) as archive, archive.open("embeddings.npy") as stream:
+        """Yield the samples in chunks, with their vectors (n, dim) at unit length."""
+        with (
+            _reading(self.file),
+            zipfile.ZipFile(self.file) as archive,
+            archive.open("embeddings.npy") as stream,
+        ):
             np.lib.format.read_magic(stream)
-            shape, by_column, dtype = np.lib.format.read_array_header_1_0(stream)
-            if shape != (len(self.samples), dim) or by_column or dtype.kind != "f":
+            shape, is_column_major, dtype = np.lib.format.read_array_header_1_0(stream)
+            expected_shape = (len(self.samples), dim)
+            if shape != expected_shape or is_column_major or dtype.kind != "f":
                 raise KSPDError(
-                    f"{self.file} holds {dtype} vectors of the shape {shape}, where rows of floats "
-                    f"{(len(self.samples), dim)} are needed. Embed with the index's own model."
+                    f"{self.file} contains {dtype} vectors of the shape {shape}, but rows of floats "
+                    f"of the shape {expected_shape} are needed. Embed with the index's own model."
                 )
             step = max(1, _VALUES_IN_A_CHUNK // dim)
             for start in range(0, len(self.samples), step):
                 samples = self.samples[start : start + step]
-                rows = np.frombuffer(stream.read(len(samples) * dim * dtype.itemsize), dtype).reshape(len(samples), dim)
-                yield samples, unit_vectors(rows, dim, f"The vectors of {self.file} from row {start}")
+                data = stream.read(len(samples) * dim * dtype.itemsize)
+                rows = np.frombuffer(data, dtype).reshape(len(samples), dim)
+                what = f"The vectors of {self.file} from row {start}"
+                yield samples, unit_vectors(rows, dim, what)
 
 
-def _located(path: str, file: Path) -> Path:
-    located = Path(path)
-    return located if located.is_absolute() else absolute(file.parent / path)
+def _image_path(stored_path: str, box: Any, file: Path) -> Path:
+    """Return an image's absolute path, with any box. A relative path starts at `file`'s folder."""
+    path = Path(stored_path)
+    if not path.is_absolute():
+        path = absolute(file.parent / stored_path)
+    return with_box(path, None if box == _NO_BOX else box)

@@ -1,6 +1,7 @@
-"""The share of each stage and of the token in the embedding, chosen on held-out images or classes.
+"""Chooses the share of each part of the descriptor: the earlier stage, the last stage, the token.
 
-Everything here works on inner products between a sample's images, so a candidate share costs no pass over descriptors.
+Each candidate is scored on held-out images or classes. The scores need only the Gram matrix of a
+sample of images, so trying a candidate does not need another pass over their descriptors.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,79 +18,132 @@ from .compression import damping_of
 from .fitting import fitting_device
 from .runner import Outputs, Runner
 
-# The first of each holds unless another is clearly better. At 1, the token is all there is.
-_TOKEN_SHARES, _EARLIER_SHARES = (0.5, 0.25, 0.75, 1.0), (0.5, 0.1, 0.25, 0.75)
-_IMAGES, _IMAGES_OF_A_CLASS = 1024, 32
-_FEWEST_IMAGES, _FEWEST_UNSEEN_CLASSES = 16, 4
-_STANDARD_ERRORS = 2
+# The candidates. The first of each is kept unless another is clearly better.
+_TOKEN_SHARES = (0.5, 0.25, 0.75, 1.0)  # At 1, the embedding comes from the token alone.
+_EARLIER_SHARES = (0.5, 0.1, 0.25, 0.75)
+_STANDARD_ERRORS = 2  # The lead that counts as clearly better.
+
+_MOST_IMAGES = 1024
+_MOST_IMAGES_OF_A_CLASS = 32
+_FEWEST_IMAGES = 16
+_FEWEST_UNSEEN_CLASSES = 4
 
 
 def sample_to_weigh(views: Sequence[View], targets: np.ndarray) -> np.ndarray:
-    """The positions of some whole classes' images. A mirrored view would give its original away, so none is taken."""
+    """Return the positions of a sample of views, taken class by class in a random order.
+
+    Classes with only one image are left out. So are mirrored views, since a held-out image would
+    be recognised from its own mirror image.
+    """
     rng = np.random.default_rng(0)
     positions = rng.permutation(np.flatnonzero([not view.flip for view in views]))
-    class_order = rng.permutation(targets.max() + 1)[targets[positions]]
-    by_class = np.argsort(class_order, kind="stable")
-    _, starts = np.unique(class_order[by_class], return_index=True)
-    classes = [members[:_IMAGES_OF_A_CLASS] for members in np.split(positions[by_class], starts[1:])]
-    return np.concatenate([positions[:0], *(members for members in classes if len(members) > 1)])[:_IMAGES]
+    class_ranks = rng.permutation(targets.max() + 1)[targets[positions]]
+    by_class = np.argsort(class_ranks, kind="stable")
+    _, class_starts = np.unique(class_ranks[by_class], return_index=True)
+
+    chosen = [positions[:0]]  # `concatenate` needs at least one array.
+    for members in np.split(positions[by_class], class_starts[1:]):
+        if len(members) > 1:
+            chosen.append(members[:_MOST_IMAGES_OF_A_CLASS])
+    return np.concatenate(chosen)[:_MOST_IMAGES]
 
 
 def left_out_margins(gram: Tensor, targets: Tensor) -> Tensor:
-    """For each image, how surely a ridge regression on all the others names it: from -1 for surely wrong, to 1."""
-    wanted = torch.nn.functional.one_hot(targets).to(gram)
+    """Score how confidently each image is classified by a ridge regression on all the others.
+
+    Args:
+        gram: (n, n), the inner products between the images.
+        targets: (n,), the index of each image's class.
+
+    Returns:
+        (n,), from -1 for confidently wrong to 1 for confidently right.
+    """
+    one_hot = torch.nn.functional.one_hot(targets).to(gram)
     penalty = RIDGE_PENALTY * gram.diag().mean() + 1e-12
     inverse = torch.linalg.inv(gram + penalty * torch.eye(len(gram)).to(gram))
-    scores = wanted - (inverse @ wanted) / inverse.diag()[:, None]
-    margins = scores[wanted > 0] - scores.masked_fill(wanted > 0, -torch.inf).amax(1)
+    # This is the closed form of ridge regression's leave-one-out predictions.
+    scores = one_hot - (inverse @ one_hot) / inverse.diag()[:, None]
+    is_own_class = one_hot > 0
+    best_other = scores.masked_fill(is_own_class, -torch.inf).amax(1)
+    margins = scores[is_own_class] - best_other
     return (margins / margins.std().clamp_min(1e-12)).mul(4).tanh()
 
 
 def _average_precisions(vectors: Tensor, targets: Tensor) -> Tensor:
-    """Each image's MAP@R, searching among the others."""
-    order = (vectors @ vectors.T).fill_diagonal_(-torch.inf).argsort(1, descending=True)[:, :-1]
+    """Return each image's MAP@R, when it is the query and the other images are the gallery."""
+    similarities = (vectors @ vectors.T).fill_diagonal_(-torch.inf)
+    order = similarities.argsort(1, descending=True)[:, :-1]  # The last is the image itself.
     hits = targets[order] == targets[:, None]
-    positives, ranks = hits.sum(1), torch.arange(1, len(targets), device=targets.device)
-    return (hits.cumsum(1) / ranks * (hits & (ranks <= positives[:, None]))).sum(1) / positives.clamp_min(1)
+    positives = hits.sum(1)
+    ranks = torch.arange(1, len(targets), device=targets.device)
+    precisions = hits.cumsum(1) / ranks
+    is_counted = hits & (ranks <= positives[:, None])
+    return (precisions * is_counted).sum(1) / positives.clamp_min(1)
 
 
 def new_class_precisions(gram: Tensor, targets: Tensor, whitening: float) -> Tensor:
-    """Each image's MAP@R within its half of the classes, under the whitening that the other half gives."""
+    """Score how well each image is retrieved when its class was not used in the fit.
+
+    The classes are split in two halves. Each half is searched under the damping that was fitted to
+    the other half. `gram` and `targets` are as in `left_out_margins`.
+
+    Returns:
+        (n,), each image's MAP@R within its own half.
+    """
     precisions = gram.new_zeros(len(gram))
-    for fitted in (targets % 2 == 0, targets % 2 == 1):
-        # Coordinates in which the fitted images come first, and the others keep what lies outside their span.
-        order = fitted.int().argsort(descending=True, stable=True)
-        jitter = (1e-6 * gram.diag().mean() + 1e-12) * torch.eye(len(gram)).to(gram)
-        coordinates, count = torch.linalg.cholesky(gram[order][:, order] + jitter), int(fitted.sum())
-        known, numbers = coordinates[:count, :count], targets[fitted]
-        same = (numbers[:, None] == numbers).to(gram)
-        within = known - (same / same.sum(1, keepdim=True)) @ known
+    jitter = (1e-6 * gram.diag().mean() + 1e-12) * torch.eye(len(gram)).to(gram)
+    for is_fitted in (targets % 2 == 0, targets % 2 == 1):
+        # The rows of a Cholesky factor are coordinates for the images. With the fitted images
+        # first, the first `count` columns are their span, and the others lie outside it.
+        count = int(is_fitted.sum())
+        order = is_fitted.int().argsort(descending=True, stable=True)
+        coordinates = torch.linalg.cholesky(gram[order][:, order] + jitter)
+
+        fitted = coordinates[:count, :count]
+        fitted_targets = targets[is_fitted]
+        same_class = (fitted_targets[:, None] == fitted_targets).to(gram)
+        class_means = (same_class / same_class.sum(1, keepdim=True)) @ fitted
+        within = fitted - class_means
+        damping = damping_of(within.T @ within, whitening)
+
         inside, outside = coordinates[count:].split([count, len(gram) - count], 1)
-        held_out = torch.cat([inside @ damping_of(within.T @ within, whitening), outside], 1)
-        precisions[~fitted] = _average_precisions(unit(held_out), targets[~fitted]).to(gram)
+        held_out = torch.cat([inside @ damping, outside], 1)
+        precisions[~is_fitted] = _average_precisions(unit(held_out), targets[~is_fitted]).to(gram)
     return precisions
 
 
 def _clearly_best(candidates: Sequence[float], score: Callable[[float], Tensor]) -> float:
-    """Of those that beat the first candidate by more than chance, the best; or else the first."""
+    """Return the best candidate that beats the first one by more than chance, or else the first."""
     first, *others = candidates
-    usual, best, best_gain = score(first), first, 0.0
+    baseline = score(first)
+    best = first
+    best_gain = 0.0
     for candidate in others:
-        gains = score(candidate) - usual
-        gain, error = gains.mean().item(), gains.std().item() / len(gains) ** 0.5
-        if gain > max(best_gain, _STANDARD_ERRORS * error):
-            best, best_gain = candidate, gain
+        gains = score(candidate) - baseline
+        gain = gains.mean().item()
+        standard_error = gains.std().item() / len(gains) ** 0.5
+        if gain > max(best_gain, _STANDARD_ERRORS * standard_error):
+            best = candidate
+            best_gain = gain
     return best
 
 
 def best_shares(parts: Sequence[Tensor], stages: int, score: Callable[[Tensor], Tensor]) -> list[float]:
-    """For the `stages` first parts, and a token if one follows. `score` rates each image from the Gram matrix."""
+    """Return a share for each part. The stages are balanced first, and then the token.
+
+    Args:
+        parts: The sample's descriptors (n, size) for each stage, and then for any token.
+        stages: How many of the parts are stages.
+        score: Maps a Gram matrix (n, n) to a score for each image, where higher is better.
+    """
     grams = torch.stack([part @ part.T for part in parts])
 
     def score_of(earlier: float, token: float | None) -> Tensor:
-        return score(torch.tensordot(grams.new_tensor(shares_of(stages, earlier, token)), grams, dims=1))
+        shares = grams.new_tensor(shares_of(stages, earlier, token))
+        return score(torch.tensordot(shares, grams, dims=1))
 
-    earlier, token = _EARLIER_SHARES[0], _TOKEN_SHARES[0] if len(parts) > stages else None
+    earlier = _EARLIER_SHARES[0]
+    token = _TOKEN_SHARES[0] if len(parts) > stages else None
     if stages == 2:
         earlier = _clearly_best(_EARLIER_SHARES, lambda share: score_of(share, token))
     if token is not None:
@@ -99,21 +153,33 @@ def best_shares(parts: Sequence[Tensor], stages: int, score: Callable[[Tensor], 
 
 @torch.no_grad()
 def weigh_parts(runner: Runner, views: Sequence[View], targets: np.ndarray, whitening: float, unseen: bool) -> None:
-    """Set the neck's `shares`, where it has them and there are enough images. See `fit_to_classes`."""
-    neck, chosen = runner.model.neck, sample_to_weigh(views, targets)
-    if neck.shares is None or len(chosen) < _FEWEST_IMAGES:
+    """Set the neck's `shares`, if it has them and there are enough images and classes.
+
+    The arguments are those of `fit_to_classes`.
+    """
+    neck = runner.model.neck
+    if neck.shares is None:
         return
-    found = Outputs.joined(runner.run_checked([views[i] for i in chosen], ["descriptor"], "Weighing"))
-    classes, numbers = torch.from_numpy(targets[chosen[found.positions]]).unique(return_inverse=True)
-    if len(classes) < (_FEWEST_UNSEEN_CLASSES if unseen else 2):
+    chosen = sample_to_weigh(views, targets)
+    if len(chosen) < _FEWEST_IMAGES:
         return
-    descriptors, device = found.tensors["descriptor"].to(runner.processes.device), fitting_device(runner.model)
+    batches = runner.run_checked([views[i] for i in chosen], ["descriptor"], "Weighing")
+    found = Outputs.joined(batches)
+    found_targets = torch.from_numpy(targets[chosen[found.positions]])
+    classes, renumbered = found_targets.unique(return_inverse=True)
+    fewest_classes = _FEWEST_UNSEEN_CLASSES if unseen else 2
+    if len(classes) < fewest_classes:
+        return
+
+    descriptors = found.tensors["descriptor"].to(runner.processes.device)
     neck.fit_statistics(descriptors)
+    device = fitting_device(runner.model)
     parts = [part.to(device).double() for part in neck.normalised(descriptors)]
 
     def score(gram: Tensor) -> Tensor:
         if unseen:
-            return new_class_precisions(gram, numbers.to(device), whitening)
-        return left_out_margins(gram, numbers.to(device))
+            return new_class_precisions(gram, renumbered.to(device), whitening)
+        return left_out_margins(gram, renumbered.to(device))
 
-    neck.shares.copy_(torch.tensor(runner.processes.from_main(lambda: best_shares(parts, neck.stages, score))))
+    shares = runner.processes.from_main(lambda: best_shares(parts, neck.stages, score))
+    neck.shares.copy_(torch.tensor(shares))
