@@ -1,4 +1,4 @@
-"""This process's place among those that `accelerate launch` started, and its share of the machine."""
+"""This process's device, its share of the cores, and its exchanges with the other processes."""
 
 from .cores import cpu_capabilities, local_processes, share_of_cores, use_every_core
 from .processes import Processes, leave_group

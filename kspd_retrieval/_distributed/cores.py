@@ -1,4 +1,4 @@
-"""This process's share of the machine's cores."""
+"""Dividing a machine's CPU cores among the processes of one job."""
 
 import os
 from collections.abc import Mapping
@@ -8,8 +8,10 @@ import torch
 
 
 def cpu_capabilities() -> Mapping[str, Any]:
-    """The processor's name and its instructions, or nothing under a torch too old to tell."""
-    return getattr(torch.cpu, "get_capabilities", dict)()
+    """The processor's name and instruction sets. It is empty if torch is too old to report them."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {}
 
 
 def local_processes() -> int:
@@ -18,21 +20,30 @@ def local_processes() -> int:
 
 
 def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def share_of_cores() -> int:
+    """How many logical cores this process should use."""
     return max(1, _allowed_cores() // local_processes())
 
 
 def use_every_core() -> None:
-    """Undo the launcher's OMP_NUM_THREADS=1, which it sets even for a single process. Any other number stands."""
+    """Give this process its share of the cores, where the launcher limited it to one thread.
+
+    `accelerate launch` sets OMP_NUM_THREADS=1 even for a single process. Any other value is the
+    user's choice and is kept, as is the value 1 if MKL_NUM_THREADS is set too.
+    """
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # The launcher always sets it.
-    if launched and os.environ.get("OMP_NUM_THREADS") == "1" and "MKL_NUM_THREADS" not in os.environ:
+    has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1"
+    if launched and has_one_thread and "MKL_NUM_THREADS" not in os.environ:
         import psutil
 
-        # As in torch's own default, a core counts once, however many threads it runs.
+        # Count physical cores, as torch does by default.
         cores = min(_allowed_cores(), psutil.cpu_count(logical=False) or _allowed_cores())
         threads = max(1, cores // local_processes())
-        os.environ["OMP_NUM_THREADS"] = str(threads)  # For FAISS and scikit-learn, which load later.
+        # FAISS and scikit-learn load later, and read this variable then.
+        os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)

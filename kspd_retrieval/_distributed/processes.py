@@ -1,6 +1,7 @@
-"""This process's device, and its place among those that `accelerate launch` started."""
+"""Choosing this process's device, and exchanging values with the job's other processes."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,39 +15,55 @@ from torch import Tensor, nn
 from .._errors import KSPDError
 
 T = TypeVar("T")
-# The others wait while the main process builds a large snapshot or writes a report.
-_PATIENCE = timedelta(hours=6)
+# This is long because the others wait while the main process builds an index or writes a report.
+_TIMEOUT = timedelta(hours=6)
 
 
 def _device(name: str | torch.device | None) -> torch.device:
+    """The named device, checked by using it. With no name, a GPU if there is one."""
     if name is None:
-        forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-        found = None if forced else torch.accelerator.current_accelerator(check_available=True)
-        return found or torch.device("cpu")
+        if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+            return torch.device("cpu")
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         torch.zeros(1, device=name).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).strip().splitlines()[0].split(". ")[0]
-        raise KSPDError(f"Cannot use the device {name!r}: {cause}. Give cpu, cuda, cuda:N or mps.") from error
+        raise KSPDError(
+            f"Cannot use the device {name!r}: {cause}. Give cpu, cuda, cuda:N or mps.",
+        ) from error
     return torch.device(name)
 
 
 @functools.cache
-def _among_hosts(world: object) -> Any:
-    """A group for what lies on the CPU. Sent through NCCL, it would wait for all the work that a GPU has queued."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+def _cpu_group(world: object) -> Any:
+    """The process group for exchanging values that are on the CPU.
+
+    Sent through NCCL, they would wait for all the work that a GPU has queued. `world` is only the
+    cache's key, so that a new default group gets a new CPU group.
+    """
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def leave_group() -> None:
-    """Every process must call this, as its last exchange with the others."""
+    """Shut down the process groups. Every process must call this after its last exchange."""
     if dist.is_available() and dist.is_initialized():
-        _among_hosts.cache_clear()
+        _cpu_group.cache_clear()
         dist.destroy_process_group()
 
 
 @dataclass(frozen=True)
 class Processes:
-    """Every process must call the methods that exchange values, in the same order."""
+    """The processes that `accelerate launch` started, as one of them sees them.
+
+    Every process must call the methods that exchange values, and in the same order. With a single
+    process, those methods exchange nothing.
+
+    Attributes:
+        device: This process's device.
+        rank: This process's number. The main process has the rank 0.
+        count: The number of processes on all machines.
+    """
 
     device: torch.device
     rank: int = 0
@@ -54,19 +71,21 @@ class Processes:
 
     @classmethod
     def single(cls, device: str | torch.device | None = None) -> Self:
+        """This process alone, even if the launcher started others."""
         return cls(_device(device))
 
     @classmethod
     def launched(cls, device: str | torch.device | None = None) -> Self:
+        """All the processes that the launcher started, or this one alone without a launcher."""
         alone = cls.single(device)
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return alone
         from accelerate import PartialState
 
-        state = PartialState(cpu=alone.device.type == "cpu", timeout=_PATIENCE)
-        return cls(
-            alone.device if alone.device.type == "cpu" else state.device, state.process_index, state.num_processes
-        )
+        on_cpu = alone.device.type == "cpu"
+        state = PartialState(cpu=on_cpu, timeout=_TIMEOUT)
+        own_device = alone.device if on_cpu else state.device
+        return cls(own_device, state.process_index, state.num_processes)
 
     @property
     def is_main(self) -> bool:
@@ -74,18 +93,20 @@ class Processes:
 
     def padded(self, batch: Sequence[T]) -> list[T]:
         """The batch, with its last item repeated until the processes can share it evenly."""
-        return list(batch) + list(batch[-1:]) * (-len(batch) % self.count)
+        missing = -len(batch) % self.count
+        return list(batch) + list(batch[-1:]) * missing
 
     def share(self, size: int) -> slice:
         """This process's rows in a batch of `size` items, once that is padded."""
-        each = -(-size // self.count)
+        each = math.ceil(size / self.count)
         return slice(self.rank * each, (self.rank + 1) * each)
 
     def share_of(self, batch: Sequence[T]) -> list[T]:
+        """This process's items of the padded batch."""
         return self.padded(batch)[self.share(len(batch))]
 
     def gather(self, x: Tensor) -> Tensor:
-        """Tensors of one shape, joined in the order of the ranks. It carries no gradient."""
+        """Concatenate every process's `x`, all of one shape, by rank. No gradient is exchanged."""
         if self.count == 1:
             return x
         parts = [x.new_empty(x.shape) for _ in range(self.count)]
@@ -93,14 +114,15 @@ class Processes:
         return torch.cat(parts)
 
     def gather_lists(self, items: list[T]) -> list[T]:
+        """Concatenate every process's list, by rank."""
         if self.count == 1:
             return items
         parts: list[Any] = [None] * self.count
-        dist.all_gather_object(parts, items, _among_hosts(dist.group.WORLD))
+        dist.all_gather_object(parts, items, _cpu_group(dist.group.WORLD))
         return [item for part in parts for item in part]
 
     def total(self, x: Tensor) -> Tensor:
-        """The sum over the processes, in place."""
+        """Sum `x` over the processes, in place, and return it."""
         if self.count > 1:
             dist.all_reduce(x)
         return x
@@ -109,34 +131,41 @@ class Processes:
         """Whether the flag is set in any process."""
         if self.count == 1:
             return flag
-        dist.all_reduce(raised := torch.tensor(int(flag)), group=_among_hosts(dist.group.WORLD))
-        return bool(raised)
+        flags_set = torch.tensor(int(flag))
+        dist.all_reduce(flags_set, group=_cpu_group(dist.group.WORLD))
+        return bool(flags_set)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes."""
         if self.count > 1 and tensors:
             means = self.total(torch.cat([tensor.flatten() for tensor in tensors])) / self.count
-            for tensor, mean in zip(tensors, means.split([tensor.numel() for tensor in tensors]), strict=True):
+            sizes = [tensor.numel() for tensor in tensors]
+            for tensor, mean in zip(tensors, means.split(sizes), strict=True):
                 tensor.copy_(mean.view(tensor.shape))
 
     def from_main(self, work: Callable[[], T]) -> T:
-        """Run `work` in the main process. Every process gets its result, or its error."""
+        """Run `work` in the main process only, and return its result in every process.
+
+        If it raises a KSPDError or an OSError, every process raises that error.
+        """
         if self.count == 1:
             return work()
-        outcome: list[Any] = [None, None]
+        result = failure = None
         if self.is_main:
             try:
-                outcome[0] = work()
+                result = work()
             except (KSPDError, OSError) as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome, 0, _among_hosts(dist.group.WORLD))
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+                failure = error
+        message: list[Any] = [result, failure]
+        dist.broadcast_object_list(message, 0, _cpu_group(dist.group.WORLD))
+        shared_result, shared_failure = message
+        if shared_failure is not None:
+            raise shared_failure
+        return shared_result
 
     @torch.no_grad()
     def copy_from_main(self, module: nn.Module) -> None:
-        """Give every process the main one's weights. Two machines need not round alike in fitting them."""
+        """Copy the main process's weights to all, since machines may round a fit differently."""
         if self.count > 1:
             for tensor in (*module.parameters(), *module.buffers()):
                 copy = tensor.detach().contiguous()

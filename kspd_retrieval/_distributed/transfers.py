@@ -1,6 +1,6 @@
-"""Copies between the host and a GPU that make neither wait for the other.
+"""Copying tensors between the CPU and a GPU without making either wait for the other.
 
-Only CUDA gets them. On MPS a copy that does not block can read memory that has been freed.
+Only CUDA gets such copies. On MPS, a non-blocking copy can read memory that has been freed.
 """
 
 from collections.abc import Mapping
@@ -13,12 +13,14 @@ K = TypeVar("K")
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """`x` is on the CPU."""
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    """Copy `x` from the CPU to `device`."""
+    if device.type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
 
 
 class Arriving(Generic[K]):
-    """Tensors on their way to the CPU. The device goes on with whatever it is given meanwhile."""
+    """Starts copying tensors to the CPU. The GPU can be given more work before `wait` is called."""
 
     def __init__(self, tensors: Mapping[K, Tensor]) -> None:
         self._copies = {name: x.to("cpu", non_blocking=x.is_cuda) for name, x in tensors.items()}
@@ -26,8 +28,10 @@ class Arriving(Generic[K]):
         self._done = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
     def wait(self) -> dict[K, Tensor]:
+        """Wait for the copies to finish, and return them."""
         if not self._done:
             return self._copies
         for event in self._done:
             event.synchronize()
-        return {name: x.clone() for name, x in self._copies.items()}  # Out of pinned memory, which is scarce.
+        # The copies are in pinned memory, which is scarce, so they are moved out of it.
+        return {name: x.clone() for name, x in self._copies.items()}

@@ -1,4 +1,8 @@
-"""Recipes, losses, the loop and its checkpoints. pytorch-metric-learning is imported nowhere else."""
+"""Training: recipes, losses, the loop and its checkpoints.
+
+Start reading at `job.py`, which builds a model from a recipe. `plan.py` turns the recipe into a
+list of phases, and `loop.py` runs them. No other package imports pytorch-metric-learning.
+"""
 
 from .checkpoints import PHASE_NAMES
 from .job import Job

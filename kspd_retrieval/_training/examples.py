@@ -1,7 +1,7 @@
-"""The training images, and their batches.
+"""The training images, and the batches that each epoch makes of them.
 
-Every batch, crop and random number follows from the seed, the stage and the step. So a resumed run needs no
-generator's state, and the number of processes does not change the experiment.
+Every batch, crop and random number is derived from the seed, the phase and the step. So a resumed
+run needs no stored generator state, and the number of processes does not change the experiment.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,13 @@ from .recipe import Recipe
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """A step's views on all processes together, the numbers of their classes, and the seed of its random numbers."""
+    """One step's batch, for all processes together.
+
+    Attributes:
+        views: The images, each with its flip and crop.
+        targets: Their class numbers, of shape (batch,).
+        seed: The seed for the step's other random numbers, such as dropout.
+    """
 
     views: list[View]
     targets: Tensor
@@ -28,18 +34,21 @@ class Examples:
     """The images of a training split.
 
     Args:
-        per_class: How many images of one class come together in a batch.
+        per_class: How many images of one class are placed together in a batch.
 
     Attributes:
-        views, view_targets: The centre of each image, then any mirrored ones, with the numbers of their classes.
-        steps: In an epoch.
+        views: The centre crop of every image, followed by the mirrored ones if the recipe flips.
+        view_targets: The class number of each view.
+        steps: The number of steps in an epoch.
     """
 
     def __init__(self, samples: Sequence[Sample], recipe: Recipe, per_class: int) -> None:
         numbers = {name: number for number, name in enumerate(classes_of(samples))}
         self._paths = [sample.path for sample in samples]
         self._targets = np.array([numbers[sample.label or ""] for sample in samples])
-        self._flips, self._settings, self._per_class = recipe.data.flips, recipe.train, per_class
+        self._flips = recipe.data.flips
+        self._settings = recipe.train
+        self._per_class = per_class
         self.views = [View(path, flip) for flip in self._flips for path in self._paths]
         self.view_targets = np.tile(self._targets, len(self._flips))
         self.steps = len(balanced_batches(self._targets, recipe.train.batch_size, per_class, [0]))
@@ -48,14 +57,16 @@ class Examples:
         return len(self._paths)
 
     def epoch(self, stage: int, epoch: int, crops: bool) -> list[TrainingBatch]:
+        """The batches of one epoch of the phase numbered `stage`, with random crops if `crops`."""
         key = [self._settings.seed, stage, epoch]
         order = balanced_batches(self._targets, self._settings.batch_size, self._per_class, key)
         seeds = np.random.default_rng([*key, 1]).integers(2**31, size=order.shape)
         batches = []
-        for images, their_seeds in zip(order, seeds.tolist(), strict=True):
-            views = [
-                View(self._paths[image], self._flips[seed % len(self._flips)], seed if crops else None)
-                for image, seed in zip(images.tolist(), their_seeds, strict=True)
-            ]
-            batches.append(TrainingBatch(views, torch.from_numpy(self._targets[images]), their_seeds[0]))
+        for images, image_seeds in zip(order, seeds.tolist(), strict=True):
+            views = []
+            for image, seed in zip(images.tolist(), image_seeds, strict=True):
+                flip = self._flips[seed % len(self._flips)]
+                views.append(View(self._paths[image], flip, seed if crops else None))
+            targets = torch.from_numpy(self._targets[images])
+            batches.append(TrainingBatch(views, targets, seed=image_seeds[0]))
         return batches

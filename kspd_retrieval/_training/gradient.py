@@ -1,14 +1,20 @@
-"""The gradient of one batch: the same on any number of processes, and with micro-batches of any size.
+"""Computing one batch's gradient, for any number of processes and any size of micro-batch.
 
-The trunk (the backbone and the pools) treats each image alone. The objective needs the whole batch, for the neck's
-statistics and the losses' pairs. So the trunk's outputs are gathered without their graphs, and every process takes
-the loss back to them. Each then takes its own rows' gradient back through the trunk, one micro-batch at a time,
-running the trunk again for that. This is GradCache (Gao, Zhang, Han and Callan, 2021).
+The trunk (the backbone and the pools) treats each image independently. The objective needs the
+whole batch, for the neck's statistics and for the pairs of the metric losses. So a step has three
+parts, as in GradCache (Gao, Zhang, Han and Callan, 2021):
+
+1. Each process runs the trunk on its share of the batch, one micro-batch at a time.
+2. The outputs of all processes are gathered, without their graphs. Every process computes the
+   loss, and backpropagates it as far as those outputs.
+3. Each process backpropagates its own rows' gradient through the trunk, one micro-batch at a time.
+   This runs the trunk again, except for the last micro-batch, which has kept its graph.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,28 +31,38 @@ from .objective import Objective
 
 
 class _Trunk(nn.Module):
-    """The encoder up to the objective's inputs. It owns only the weights on that way, since DDP waits for all."""
+    """The encoder, up to the objective's inputs.
+
+    It registers only the trainable weights that produce those inputs, because
+    DistributedDataParallel (DDP) waits for a gradient for every registered weight.
+    """
 
     def __init__(self, encoder: Encoder, outputs: Sequence[Name], compiled: bool) -> None:
         super().__init__()
         model = encoder.model
-        modules = [model.backbone, *model.pools, *([model.horde] if model.horde and "orders" in outputs else [])]
-        self.weights = nn.ParameterList(p for module in modules for p in module.parameters() if p.requires_grad)
+        modules: list[nn.Module] = [model.backbone, *model.pools]
+        if model.horde and "orders" in outputs:
+            modules.append(model.horde)
+        self.weights = nn.ParameterList()
+        for module in modules:
+            self.weights.extend(weight for weight in module.parameters() if weight.requires_grad)
         self.encode: Callable[[Tensors], Tensors] = partial(encoder, outputs=outputs)
         if compiled and len(self.weights):
-            # With torch's own random numbers, a micro-batch that is run again drops the same paths.
-            self.encode = torch.compile(self.encode, dynamic=False, options={"fallback_random": True})
+            # With torch's own random numbers, a micro-batch that runs again drops the same paths.
+            options: dict[str, Any] = {"fallback_random": True}
+            self.encode = torch.compile(self.encode, dynamic=False, options=options)
 
     def forward(self, inputs: Tensors) -> Tensors:
         return self.encode(inputs)
 
 
 class Gradient:
-    """Fills in the `grad` of the weights that were trainable when it was made.
+    """Computes a batch's loss, and fills in `grad` for the weights that were trainable at creation.
 
     Args:
-        micro_batch_size: The most images that the trunk holds a graph for. None is this process's whole share.
-        compiled: Whether a trunk that has weights to train goes through torch.compile.
+        micro_batch_size: The most images for which the trunk keeps a graph at once. None means
+            this process's whole share of the batch.
+        compiled: Whether to pass the trunk through torch.compile, if it has weights to train.
     """
 
     def __init__(
@@ -58,74 +74,101 @@ class Gradient:
         micro_batch_size: int | None,
         compiled: bool = False,
     ) -> None:
-        self._objective, self._processes, self._scaler = objective, processes, scaler
+        self._objective = objective
+        self._processes = processes
+        self._scaler = scaler
         self._micro_batch_size = micro_batch_size
         self._trunk = _Trunk(encoder, objective.inputs(), compiled)
         self._trains_trunk = len(self._trunk.weights) > 0
-        self._ddp = DistributedDataParallel(self._trunk) if self._trains_trunk and processes.count > 1 else None
-        of_trunk = set(self._trunk.weights)
-        self._of_head = [p for p in objective.parameters() if p.requires_grad and p not in of_trunk]
+        self._ddp = None
+        if self._trains_trunk and processes.count > 1:
+            self._ddp = DistributedDataParallel(self._trunk)
+        trunk_weights = set(self._trunk.weights)
+        trainable = [weight for weight in objective.parameters() if weight.requires_grad]
+        self._head_weights = [weight for weight in trainable if weight not in trunk_weights]
 
     def __call__(self, share: Batch, targets: Tensor, seed: int) -> dict[str, Tensor]:
-        """Returns the terms of the loss. `share` is this process's part of the batch whose classes are `targets`."""
+        """Backpropagate one batch, and return the terms of its loss.
+
+        Args:
+            share: This process's part of the batch.
+            targets: The class numbers of the whole batch, of shape (batch,).
+            seed: The seed for the step's random numbers.
+        """
         rows = self._usable_rows(share, len(targets))
-        *earlier, last = split_rows(share.tensors, self._micro_batch_size or len(share.problems))
+        size = self._micro_batch_size or len(share.problems)
+        trunk = self._ddp or self._trunk
+        *earlier_inputs, last_inputs = split_rows(share.tensors, size)
+        encoded = []
         with torch.no_grad():
-            encoded = [self._encode(self._trunk, part, seed, number) for number, part in enumerate(earlier)]
-        with self._averaging(not earlier):  # The last micro-batch keeps its graph, and need not run again.
-            encoded.append(self._encode(self._ddp or self._trunk, last, seed, len(earlier)))
+            for number, inputs in enumerate(earlier_inputs):
+                encoded.append(self._encode(self._trunk, inputs, seed, number))
+
+        # The last micro-batch keeps its graph, so it need not run again.
+        with self._averaging(is_last_backward=not earlier_inputs):
+            encoded.append(self._encode(trunk, last_inputs, seed, len(earlier_inputs)))
             terms, gradients = self._through_objective(join_rows(encoded), targets, rows, seed)
             if not self._trains_trunk:
                 return terms
-            *of_earlier, of_last = split_rows(gradients, self._micro_batch_size or len(share.problems))
-            _backward(encoded.pop(), of_last)
-        for number, (part, gradient) in enumerate(zip(earlier, of_earlier, strict=True)):
-            with self._averaging(number == len(earlier) - 1):
-                _backward(self._encode(self._ddp or self._trunk, part, seed, number), gradient)
+            *earlier_gradients, last_gradients = split_rows(gradients, size)
+            _backward(encoded.pop(), last_gradients)
+
+        remaining = zip(earlier_inputs, earlier_gradients, strict=True)
+        for number, (inputs, gradient) in enumerate(remaining):
+            with self._averaging(is_last_backward=number == len(earlier_inputs) - 1):
+                _backward(self._encode(trunk, inputs, seed, number), gradient)
         return terms
 
     def _usable_rows(self, share: Batch, size: int) -> slice | list[int]:
-        """The rows of the gathered batch that are neither padding nor images that could not be read."""
+        """The rows of the gathered batch that are neither padding nor unreadable images."""
         if not self._processes.any(any(share.problems)):
             return slice(size)
         problems = self._processes.gather_lists(share.problems)[:size]
         if all(problems):
-            raise KSPDError(f"No image of a batch can be read. {problems[0]} Then go on with --resume.")
+            raise KSPDError(f"No image of a batch can be read. {problems[0]} Then continue with --resume.")
         for problem in filter(None, problems):
             warn_once(f"Left out an image. {problem}")
         return [row for row, problem in enumerate(problems) if problem is None]
 
-    def _averaging(self, now: bool) -> AbstractContextManager[object]:
-        """DDP averages the trunk's gradients during a batch's last backward pass."""
-        return nullcontext() if now or self._ddp is None else self._ddp.no_sync()
+    def _averaging(self, is_last_backward: bool) -> AbstractContextManager[object]:
+        """A context that lets DDP average the gradients only in the batch's last backward pass."""
+        if is_last_backward or self._ddp is None:
+            return nullcontext()
+        return self._ddp.no_sync()
 
     def _encode(self, trunk: nn.Module, inputs: Tensors, seed: int, number: int) -> Tensors:
-        # Run again, a micro-batch must drop the same paths and units.
+        # Each micro-batch has its own seed, so it drops the same paths and units when run again.
         torch.manual_seed(seed + 1 + self._processes.rank + number * self._processes.count)
         return trunk(inputs)
 
     def _through_objective(
         self, share: Tensors, targets: Tensor, rows: slice | list[int], seed: int
     ) -> tuple[dict[str, Tensor], Tensors]:
-        """The terms of the loss, and its gradient at this process's share of the trunk's outputs."""
+        """Returns the loss terms, and the gradient at this process's `share` of trunk outputs."""
         processes = self._processes
-        whole = {name: processes.gather(x.detach()).requires_grad_(self._trains_trunk) for name, x in share.items()}
-        torch.manual_seed(seed)  # From here on every process must draw alike.
-        terms = self._objective({name: x[rows] for name, x in whole.items()}, targets[rows])
+        gathered = {
+            name: processes.gather(output.detach()).requires_grad_(self._trains_trunk) for name, output in share.items()
+        }
+        torch.manual_seed(seed)  # In the objective, every process must draw the same numbers.
+        usable = {name: output[rows] for name, output in gathered.items()}
+        terms = self._objective(usable, targets[rows])
         loss = self._scaler.scale(terms["loss"])
-        if loss.requires_grad:  # In stage one, a loss on the maps alone is a constant.
+        # In head training, a loss that acts only on the feature maps is a constant.
+        if loss.requires_grad:
             loss.backward()
-        # All have the same gradient here. Averaging keeps the rounding of different devices from adding up.
-        processes.average([_gradient_of(parameter) for parameter in self._of_head])
+        # Every process has the same gradient for the head, up to rounding. Averaging keeps those
+        # small differences from adding up over the steps.
+        processes.average([_gradient_of(weight) for weight in self._head_weights])
         if not self._trains_trunk:
             return terms, {}
-        mine = processes.share(len(targets))
-        # The processes' parts add up to the whole gradient, and DDP takes their mean.
-        return terms, {name: _gradient_of(x)[mine] * processes.count for name, x in whole.items()}
+        own_rows = processes.share(len(targets))
+        # The whole gradient is the sum over the processes, but DDP takes their mean.
+        gradients = {name: _gradient_of(output)[own_rows] * processes.count for name, output in gathered.items()}
+        return terms, gradients
 
 
 def _gradient_of(leaf: Tensor) -> Tensor:
-    """Zero for what this batch's loss did not use, as when a miner found no pair."""
+    """`leaf.grad`. It is set to zero if the loss did not use `leaf`, as when no pair was mined."""
     if leaf.grad is None:
         leaf.grad = torch.zeros_like(leaf)
     return leaf.grad

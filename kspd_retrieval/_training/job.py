@@ -1,4 +1,4 @@
-"""One recipe on one split of the data."""
+"""A job: the training of one model, from one recipe, on one set of splits."""
 
 from pathlib import Path
 
@@ -12,18 +12,23 @@ from .phases import Phase
 from .plan import plan
 from .rates import with_rates
 from .recipe import Recipe
-from .setup import Caches, build_model, build_objective, build_runner
+from .setup import Caches, build_model, build_objective, build_runner, images_per_class
 from .svm import fit_svm
 from .trackers import require_trackers, tracking
 from .validation import Validation
 
 
 class Job:
-    """Making one checks the recipe and builds its model, and `run` does the slow work.
+    """Creating a job checks the recipe and builds the model. `run` does the slow work.
 
     Args:
-        caches: Lets jobs with the same frozen front share its outputs.
-        transform: The user's own, for each random crop.
+        caches: Lets jobs with the same frozen backbone layers share those layers' outputs.
+        transform: The user's own transform, which is applied to each random crop.
+
+    Attributes:
+        model: The model, which `run` trains in place.
+        recipe: The recipe, with each "auto" rate replaced by a number.
+        runner: Computes the model's outputs for the job's images.
     """
 
     def __init__(
@@ -35,27 +40,44 @@ class Job:
         transform: Transform | None = None,
     ) -> None:
         require_trackers(recipe)
-        self.splits, self.model = splits, build_model(recipe, splits)
+        if caches is None:
+            caches = {}
+        self.splits = splits
+        self.model = build_model(recipe, splits)
         self.recipe = with_rates(recipe, self.model)
-        self.runner = build_runner(self.model, recipe, splits, processes, {} if caches is None else caches, transform)
-        self._objective = None if recipe.train.method == "svm" else build_objective(self.model, recipe, splits)
+        self.runner = build_runner(self.model, recipe, splits, processes, caches, transform)
+        self._objective = None
+        if recipe.train.method != "svm":
+            self._objective = build_objective(self.model, recipe, splits)
+            self._per_class = images_per_class(self._objective, recipe, splits)
 
-    def run(self, folder: Path | None = None, descriptors: Cache | None = None) -> list[dict[str, float]]:
-        """Train `model`, with checkpoints in `folder`. Returns a row of figures for each epoch. See `plan`."""
+    def run(
+        self,
+        folder: Path | None = None,
+        descriptors: Cache | None = None,
+    ) -> list[dict[str, float]]:
+        """Train `model`, and return the history: one row of figures for each epoch.
+
+        Args:
+            folder: Where to keep checkpoints. Without one, the job saves nothing, prints no
+                epoch's figures, and ends with the last weights rather than the best.
+            descriptors: See `plan`.
+        """
         if self._objective is None:
             fit_svm(self.runner, self.splits.train)
             return []
         return self.run_phases(self.phases(descriptors), folder)
 
     def phases(self, descriptors: Cache | None = None) -> list[Phase]:
+        """The phases that `run` would run."""
         assert self._objective is not None, "The svm method has no phases."
-        objective, per_class = self._objective
-        return plan(
-            self.recipe, objective, Examples(self.splits.train, self.recipe, per_class), self.runner, descriptors
-        )
+        examples = Examples(self.splits.train, self.recipe, self._per_class)
+        return plan(self.recipe, self._objective, examples, self.runner, descriptors)
 
     def run_phases(self, phases: list[Phase], folder: Path | None = None) -> list[dict[str, float]]:
+        """Like `run`, for the given phases only. It empties the list."""
         processes = self.runner.processes
-        keeper, validation = Keeper(phases[0].objective, processes, folder), Validation(self.splits, self.model.classes)
+        keeper = Keeper(phases[0].objective, processes, folder)
+        validation = Validation(self.splits, self.model.classes)
         with tracking(self.recipe, folder if processes.is_main else None) as log:
             return Loop(keeper, validation, log).run(phases).history

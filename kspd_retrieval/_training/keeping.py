@@ -1,4 +1,4 @@
-"""A run's two checkpoints: the last, to resume from, and the one that validated best."""
+"""Keeping a run's two checkpoints: the last one, for resuming, and the one that validated best."""
 
 from pathlib import Path
 
@@ -27,19 +27,28 @@ _IF_DELETED = {
 
 
 class Keeper:
-    """Only the main process reads and writes, so the machines need share no disk. With no folder, nothing is kept."""
+    """Writes and reads a run's checkpoints. With no folder, it keeps nothing.
+
+    Only the main process touches the files, so several machines need no shared disk.
+    """
 
     def __init__(self, objective: Objective, processes: Processes, folder: Path | None) -> None:
-        self._objective, self._processes, self.folder = objective, processes, folder
+        self._objective = objective
+        self._processes = processes
+        self.folder = folder
 
     def resume(self) -> Checkpoint | None:
-        """Load the last checkpoint's weights, if there is one."""
-        if (last := self._read(LAST)) is None:
+        """Load the last checkpoint's weights and return that checkpoint, if there is one."""
+        last = self._read(LAST)
+        if last is None:
             return None
         state = last.progress
-        # Checked now, and not after the hours that remain.
-        if state.best is not None and not self._processes.from_main(lambda: self._read_here(BEST) is not None):
-            warn(f"{self._file(BEST)} is missing, so the run keeps the best epoch from here on, or the last.")
+        # The best checkpoint is needed only at the end, but a problem should not wait for hours.
+        if state.best is not None and not self._has_best():
+            warn(
+                f"{self._file(BEST)} is missing, "
+                "so the run keeps the best of the epochs that remain, or else the last one."
+            )
             state.best = None
         self._load(last, LAST)
         say(f"Going on from {state.position}.")
@@ -49,14 +58,17 @@ class Keeper:
         self._write(LAST, state, optimizer)
 
     def keep_if_best(self, state: Progress, figures: dict[str, float]) -> None:
-        """Of equal scores, the later is kept."""
+        """Save the weights if their validation score is at least the best so far."""
         score = self._processes.from_main(lambda: figures.get("val score"))
         if score is not None and score >= (state.best or 0):
             state.best = score
             self._write(BEST, state, OptimizerState())
 
     def load_best(self, state: Progress) -> None:
-        if state.best is not None and (best := self._read(BEST)):
+        """Load the weights that validated best, if any were saved."""
+        if state.best is None:
+            return
+        if best := self._read(BEST):
             self._load(best, BEST)
             name = PHASE_NAMES[best.progress.stage]
             if best.progress.stage in (FIRST_FIT, REFIT):
@@ -69,26 +81,33 @@ class Keeper:
         assert self.folder is not None
         return self.folder / "checkpoints" / name
 
-    def _read_here(self, name: str) -> Checkpoint | None:
+    def _has_best(self) -> bool:
+        """Whether the best checkpoint exists. Raises if it is damaged."""
+        return self._processes.from_main(lambda: self._read_file(BEST) is not None)
+
+    def _read_file(self, name: str) -> Checkpoint | None:
         if self.folder is None or not self._file(name).exists():
             return None
         return load_checkpoint(self._file(name), f"Restore it, or delete it {_IF_DELETED[name]}.")
 
     def _read(self, name: str) -> Checkpoint | None:
-        return self._processes.from_main(lambda: self._read_here(name))
+        """Read a checkpoint in the main process, and send it to the others."""
+        return self._processes.from_main(lambda: self._read_file(name))
 
     def _load(self, checkpoint: Checkpoint, name: str) -> None:
         try:
             load_weights(self._objective, checkpoint.weights)
         except RuntimeError as error:
             raise KSPDError(
-                f"{self._file(name)} is not of this recipe and these classes ({str(error)[:300]}). "
-                f"Restore the run's own, or delete it {_IF_DELETED[name]}."
+                f"{self._file(name)} does not match this recipe and these classes "
+                f"({str(error)[:300]}). "
+                f"Restore the run's own checkpoint, or delete it {_IF_DELETED[name]}."
             ) from error
 
     def _write(self, name: str, state: Progress, optimizer: OptimizerState) -> None:
         def write() -> None:
             if self.folder:
-                save_checkpoint(self._file(name), Checkpoint(stored_weights(self._objective), optimizer, state))
+                checkpoint = Checkpoint(stored_weights(self._objective), optimizer, state)
+                save_checkpoint(self._file(name), checkpoint)
 
         self._processes.from_main(write)

@@ -1,4 +1,4 @@
-"""The one training loop, which runs any list of phases."""
+"""The training loop, which runs any list of phases."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .._console import duration, say
-from .checkpoints import Progress
+from .checkpoints import FIRST_FIT, Progress
 from .keeping import Keeper
 from .narration import epoch_figures, epoch_line, estimated_seconds
 from .phases import Phase
@@ -16,7 +16,7 @@ from .trackers import Log
 from .validation import Validation
 
 _SIGTERM_STATUS = 143
-# Reading a loss makes the host wait for the device, which then has nothing queued.
+# Reading a loss makes the host wait for the GPU and leaves its queue empty, so it is done rarely.
 _STEPS_BETWEEN_READS = 100
 
 
@@ -29,33 +29,46 @@ class Loop:
     log: Log
 
     def run(self, phases: list[Phase]) -> Progress:
-        """Go on from the keeper's last checkpoint. The model ends with the weights that validated best, or the last.
+        """Run the phases, continuing from the keeper's last checkpoint if there is one.
 
-        Each phase is taken off the list as it starts, so that its cache and its optimizer end with it.
+        The model ends with the weights that validated best, or else with the last ones. Each phase
+        is removed from the list as it starts, so that its cache and optimizer are freed after it.
         """
         saved = self.keeper.resume()
-        state = saved.progress if saved else Progress(stage=0)
-        if saved:  # What remains is the later stages, and this one if it has epochs left.
-            phases[:] = [phase for phase in phases if (phase.stage, phase.epochs) > (state.stage, state.epochs_done)]
+        if saved:
+            state = saved.progress
+            phases[:] = [phase for phase in phases if _is_unfinished(phase, state)]
+        else:
+            state = Progress(stage=FIRST_FIT)
         if phases and self.keeper.folder:
             say(f"Estimated training time: about {duration(estimated_seconds(phases, state))}.")
 
         while phases:
-            phase, start = phases.pop(0), time.perf_counter()
+            phase = phases.pop(0)
+            start = time.perf_counter()
             if phase.stage != state.stage:
-                state.stage, state.step, saved = phase.stage, 0, None
+                state.stage = phase.stage
+                state.step = 0
+                saved = None  # Its optimizer state belongs to an earlier phase.
             phase.begin(saved)
-            if phase.epochs:  # Now, so that filling a cache does not count as the first epoch's time.
+            if phase.epochs:
+                # Fill any cache now, so that this does not count towards the first epoch's time.
                 phase.reads.source.prepare(self.validation.views)
             else:
-                self._keep_start(phase, state)
+                self._keep_first_fit(phase, state)
             while state.epochs_done < phase.epochs:
-                self._run_epoch(phase, state, time.perf_counter() if phase.steps else start)
+                if phase.steps:  # The refit does its work in `begin`, so its clock keeps running.
+                    start = time.perf_counter()
+                self._run_epoch(phase, state, start)
         self.keeper.load_best(state)
         return state
 
-    def _keep_start(self, phase: Phase, state: Progress) -> None:
-        """The first fit competes for the best too: with thousands of classes, the first steps can make it worse."""
+    def _keep_first_fit(self, phase: Phase, state: Progress) -> None:
+        """Validate and save the first fit.
+
+        It competes for the best checkpoint too, because with thousands of classes the first
+        gradient steps can make the model worse.
+        """
         if self.keeper.folder:
             figures = epoch_figures(phase, state, self.validation(phase.reads))
             say(epoch_line(phase, 0, figures, 0))
@@ -63,8 +76,9 @@ class Loop:
             self.keeper.keep_last(state, phase.state())
 
     def _run_epoch(self, phase: Phase, state: Progress, start: float) -> None:
-        """The rest of the current epoch, or as much of it as comes before a SIGTERM."""
-        epoch, processes = state.epochs_done, phase.reads.processes
+        """Run the rest of the current epoch, and save. On SIGTERM, save after the step and exit."""
+        epoch = state.epochs_done
+        processes = phase.reads.processes
         with _watching_sigterm() as signalled:
             for _ in phase.take_steps(epoch, state.step - epoch * phase.steps):
                 state.step += 1
@@ -72,7 +86,8 @@ class Loop:
                     state.add_terms(phase.read_terms(epoch))
                 if processes.any(signalled.is_set()):
                     break
-            state.add_terms(phase.read_terms(epoch))  # Before any checkpoint, which a loss that is not finite forbids.
+            # This raises if a loss was not finite, so it must come before any checkpoint.
+            state.add_terms(phase.read_terms(epoch))
             if state.step == (epoch + 1) * phase.steps:
                 self._end_epoch(phase, state, start)
             self.keeper.keep_last(state, phase.state())
@@ -81,17 +96,27 @@ class Loop:
             raise SystemExit(_SIGTERM_STATUS)
 
     def _end_epoch(self, phase: Phase, state: Progress, start: float) -> None:
-        epoch, keeps = state.epochs_done, self.keeper.folder is not None
+        epoch = state.epochs_done
+        has_checkpoints = self.keeper.folder is not None
         phase.objective.eval()
         phase.reads.encoder.eval()
-        # Without checkpoints there is no best epoch to keep, and only the last one's figures matter.
-        validated = self.validation(phase.reads) if keeps or epoch + 1 == phase.epochs else {}
-        figures, seconds = epoch_figures(phase, state, validated), time.perf_counter() - start
+        # Without checkpoints there is no best epoch to keep, so only the last one is validated.
+        validated = {}
+        if has_checkpoints or epoch + 1 == phase.epochs:
+            validated = self.validation(phase.reads)
+        figures = epoch_figures(phase, state, validated)
+        seconds = time.perf_counter() - start
         state.end_epoch(figures, seconds)
         self.log(figures, len(state.history))
-        if keeps:
+        if has_checkpoints:
             say(epoch_line(phase, epoch, figures, seconds))
         self.keeper.keep_if_best(state, figures)
+
+
+def _is_unfinished(phase: Phase, state: Progress) -> bool:
+    if phase.stage == state.stage:
+        return phase.epochs > state.epochs_done
+    return phase.stage > state.stage
 
 
 @contextmanager
@@ -99,6 +124,7 @@ def _watching_sigterm() -> Iterator[threading.Event]:
     """An event that SIGTERM sets, so that the loop can stop between two steps."""
     signalled = threading.Event()
     if threading.current_thread() is not threading.main_thread():
+        # Only the main thread may install a signal handler.
         yield signalled
         return
     earlier = signal.signal(signal.SIGTERM, lambda *_: signalled.set())

@@ -1,4 +1,4 @@
-"""What a run tells of itself: how long it will take, and each epoch's figures."""
+"""What a run reports while it trains: its estimated time, and the figures of each epoch."""
 
 import time
 from collections.abc import Sequence
@@ -15,26 +15,31 @@ _VALIDATION_LABELS = {
 
 
 def estimated_seconds(phases: Sequence[Phase], state: Progress) -> float:
-    """From one timed batch."""
+    """Estimate the time that the remaining phases need, by timing one batch."""
     runner = phases[-1].reads
-    count = min(runner.batch_size, 4 if runner.processes.device.type == "cpu" else 64)
-    for _ in range(2):  # The first pass warms up.
+    batch_size = min(runner.batch_size, 4 if runner.processes.device.type == "cpu" else 64)
+    for _ in range(2):  # The first run warms up, and only the second is timed.
         start = time.perf_counter()
-        runner.encode(runner.blank(count), ["descriptor"])["descriptor"].sum().item()
-    a_pass = (time.perf_counter() - start) / count * len(phases[-1].examples) / runner.processes.count
+        runner.encode(runner.blank(batch_size), ["descriptor"])["descriptor"].sum().item()
+    seconds_per_image = (time.perf_counter() - start) / batch_size
+    seconds_per_pass = seconds_per_image * len(phases[-1].examples) / runner.processes.count
+
     passes = sum(phase.passes for phase in phases)
-    if phases[0].stage == state.stage and phases[0].steps:
-        passes -= phases[0].passes * state.step / (phases[0].epochs * phases[0].steps)
-    return a_pass * passes
+    first = phases[0]
+    if first.stage == state.stage and first.steps:  # A resumed run has done part of this phase.
+        passes -= first.passes * state.step / (first.epochs * first.steps)
+    return seconds_per_pass * passes
 
 
 def epoch_figures(phase: Phase, state: Progress, validated: dict[str, float]) -> dict[str, float]:
     """The mean of each term of the loss, the validation figures, and the pool's learned θ and α."""
     figures = {name: total / phase.steps for name, total in state.sums.items()}
     figures |= {f"val {name}": value for name, value in validated.items()}
-    for name in ("theta", "alpha") if phase.steps else ():
-        if (value := getattr(phase.objective.model.global_pool, name, None)) is not None:
-            figures[name] = value.item()
+    if phase.steps:
+        for name in ("theta", "alpha"):
+            value = getattr(phase.objective.model.global_pool, name, None)
+            if value is not None:
+                figures[name] = value.item()
     return figures
 
 

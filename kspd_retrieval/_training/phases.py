@@ -1,4 +1,7 @@
-"""The phases of a run. Each says what it reads and what it changes, and one loop runs any of them."""
+"""The two kinds of training phase: a `Fit` in closed form, and a `Descent` by gradient steps.
+
+The first fit and the refit are `Fit`s. Head training and fine-tuning are `Descent`s.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -30,13 +33,14 @@ Terms = dict[str, float]
 
 @dataclass(kw_only=True)
 class Phase(ABC):
-    """One part of a run.
+    """One part of a run. `Loop` calls `begin` once, and then `take_steps` for each epoch.
 
     Attributes:
-        stage: Its number in the run's history and checkpoints.
-        epochs: Each ends in a row of the history. A fit has one, or none if it only starts the run.
-        reads: Gives the images, or whatever is cached of them.
-        passes: Its cost, in forward passes over the training images.
+        stage: The phase's number in the run's history and checkpoints, from 0 to 3.
+        epochs: The number of epochs, each of which adds a row to the history. The first fit has
+            none, and the refit has one, with no steps in it.
+        reads: The runner that supplies the images, or the outputs that are cached for them.
+        passes: The phase's cost, in forward passes over the training images.
     """
 
     stage: int
@@ -49,32 +53,37 @@ class Phase(ABC):
 
     @property
     def steps(self) -> int:
-        """In an epoch."""
+        """The number of gradient steps in an epoch."""
         return 0
 
     @abstractmethod
     def begin(self, saved: Checkpoint | None) -> None:
-        """The work before the first step, with the model in evaluation mode. `saved` is from within this phase."""
+        """Do the work that comes before the first step. The model is in evaluation mode.
+
+        Args:
+            saved: The checkpoint to resume from, if it was written during this phase.
+        """
 
     def take_steps(self, epoch: int, first: int) -> Iterator[None]:
-        """The epoch from its step `first` on. Yields after each step, for which it does not wait."""
+        """Run an epoch from its step `first`. Yields after each step, without waiting for a GPU."""
         yield from ()
 
     def read_terms(self, epoch: int) -> list[Terms]:
-        """The terms of the loss for each step since the last call. This waits for the device."""
+        """Returns the loss terms of each step since the last call. This waits for the device."""
         return []
 
     def state(self) -> OptimizerState:
-        """What a checkpoint needs beside the weights."""
+        """What a checkpoint needs besides the weights."""
         return OptimizerState()
 
 
 @dataclass(kw_only=True)
 class Fit(Phase):
-    """Changes the neck and the classifier, in closed form. It takes no steps.
+    """Fits the neck and the classifier in closed form. It takes no gradient steps.
 
     Attributes:
-        maps: A runner that can give the backbone's maps, which `reads` may have cached past.
+        maps: A runner that can supply the backbone's feature maps. `reads` cannot do so if it
+            starts from cached descriptors.
         starts_pools: Whether it first fits the pools' reductions and codebooks.
     """
 
@@ -82,9 +91,11 @@ class Fit(Phase):
     starts_pools: bool
 
     def begin(self, saved: Checkpoint | None) -> None:
-        recipe, views = self.recipe, self.examples.views
+        recipe = self.recipe
+        views = self.examples.views
         if self.starts_pools:
-            self.maps.source.prepare(views)  # In the order in which a resumed run would, so that both round alike.
+            # Fill the cache in the order that a resumed run would use, so that both round alike.
+            self.maps.source.prepare(views)
             initialize_pools(self.maps, views)
         fit_to_classes(
             self.reads,
@@ -93,7 +104,7 @@ class Fit(Phase):
             recipe.train.whitening,
             unseen=recipe.data.protocol == "unseen",
             maps=self.maps,
-            # On the whole descriptor, the paper's classifier starts at random.
+            # With no compression, the paper's classifier starts from random weights.
             classifier=recipe.model.head != "paper" or recipe.model.embed_dim > 0,
         )
         self.reads.processes.copy_from_main(self.objective)
@@ -101,10 +112,11 @@ class Fit(Phase):
 
 @dataclass(kw_only=True)
 class Descent(Phase):
-    """Changes the weights `changes`, by gradient steps.
+    """Trains some of the weights by gradient steps.
 
     Attributes:
-        augments: Whether the backbone gets the recipe's random crops, and uses any dropout of its own.
+        changes: The weights to train. All the others are frozen.
+        augments: Whether the backbone gets the recipe's random crops, and uses its own dropout.
     """
 
     changes: list[nn.Parameter]
@@ -115,7 +127,9 @@ class Descent(Phase):
         return self.examples.steps
 
     def begin(self, saved: Checkpoint | None) -> None:
-        settings, encoder, processes = self.recipe.train, self.reads.encoder, self.reads.processes
+        settings = self.recipe.train
+        encoder = self.reads.encoder
+        processes = self.reads.processes
         self.reads.source.prepare(self.examples.views)
         self.objective.requires_grad_(False)
         for parameter in self.changes:
@@ -125,11 +139,17 @@ class Descent(Phase):
             self.objective, settings, self.epochs * self.steps, self._scaler
         )
         if saved:
-            restore(self._optimizer, self._scaler, saved.optimizer, transposed_weights(self.objective, saved.weights))
+            transposed = transposed_weights(self.objective, saved.weights)
+            restore(self._optimizer, self._scaler, saved.optimizer, transposed)
         self._gradient = Gradient(
-            encoder, self.objective, processes, self._scaler, settings.micro_batch_size, settings.compile
+            encoder,
+            self.objective,
+            processes,
+            self._scaler,
+            settings.micro_batch_size,
+            settings.compile,
         )
-        self._unread: list[dict[str, Tensor]] = []
+        self._unread: list[dict[str, Tensor]] = []  # Loss terms that are still on the device.
         self._overflows = 0
 
     def state(self) -> OptimizerState:
@@ -141,53 +161,76 @@ class Descent(Phase):
         shares = self.reads.source.load([batch.views for batch in batches])
         self._set_modes()
         steps = zip(progress(batches, f"Epoch {epoch + 1}"), shares, strict=True)
-        for number, (batch, share) in enumerate(steps, epoch * self.steps + first + 1):
+        steps_done = epoch * self.steps + first
+        for number, (batch, share) in enumerate(steps, start=steps_done + 1):
             self._schedule.step_update(number)
-            self._unread.append({name: term.detach() for name, term in self._backward(batch, share).items()})
+            self._unread.append(self._backward(batch, share))
             self._scaler.step(self._optimizer)
             self._scaler.update()
             self._optimizer.zero_grad()
             yield
 
     def read_terms(self, epoch: int) -> list[Terms]:
-        unread, self._unread, counted = self._unread, [], []
+        unread = self._unread
+        self._unread = []
+        # In fp16 the scaler skips a step that overflows, so only many in a row are an error.
+        tolerated = _OVERFLOWS_IN_A_ROW if self._scaler.is_enabled() else 0
+        finite_steps = []
         for step in unread:
-            terms = dict(zip(step, torch.stack(list(step.values())).tolist(), strict=True))
-            # In fp16 the scaler skips a step that overflows, and only a run of them is a fault.
-            self._overflows = 0 if math.isfinite(terms["loss"]) else self._overflows + 1
-            if self._overflows > (_OVERFLOWS_IN_A_ROW if self._scaler.is_enabled() else 0):
-                raise self._diverged(terms, epoch)
-            if not self._overflows:
-                counted.append(terms)
-        return counted
+            values = torch.stack(list(step.values())).tolist()
+            terms = dict(zip(step, values, strict=True))
+            if math.isfinite(terms["loss"]):
+                self._overflows = 0
+                finite_steps.append(terms)
+            else:
+                self._overflows += 1
+                if self._overflows > tolerated:
+                    raise self._diverged(terms, epoch)
+        return finite_steps
 
     def _backward(self, batch: TrainingBatch, share: Batch) -> dict[str, Tensor]:
+        """Compute the batch's gradient, and return the terms of its loss, detached."""
         try:
-            return self._gradient(share, to_device(batch.targets, self.reads.processes.device), batch.seed)
+            targets = to_device(batch.targets, self.reads.processes.device)
+            terms = self._gradient(share, targets, batch.seed)
         except (RuntimeError, MemoryError) as error:
-            if self.recipe.train.compile and type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+            if self.recipe.train.compile and from_compiler:
                 cause = str(error).strip().partition("\n")[0]
-                raise KSPDError(f"torch.compile failed ({cause}). Go on with --resume train.compile=false.") from error
-            if not is_out_of_memory(error):
-                raise
-            size = min(len(share.problems), self.recipe.train.micro_batch_size or len(share.problems))
-            smaller = f"Give the same command with --resume and train.micro_batch_size={size // 2}"
-            remedy = smaller if size > 1 else "Start a new run with a lower data.image_size or train.batch_size"
-            raise KSPDError(f"Memory ran out in a training step on {size} images at once. {remedy}.") from error
+                raise KSPDError(
+                    f"torch.compile failed ({cause}). Continue with --resume train.compile=false."
+                ) from error
+            if is_out_of_memory(error):
+                raise self._out_of_memory(len(share.problems)) from error
+            raise
+        return {name: term.detach() for name, term in terms.items()}
 
     def _set_modes(self) -> None:
-        """The backbone's batch norms keep their statistics, so no image depends on the others in its micro-batch."""
+        """Switch to training mode, except for the backbone's batch norms.
+
+        Those keep their statistics, so that no image depends on the others in its micro-batch.
+        The whole backbone stays in evaluation mode unless the phase `augments`.
+        """
         encoder = self.reads.encoder
         self.objective.train()
         for backbone in filter(None, (encoder.model.backbone, encoder.cut)):
             for module in backbone.modules():
                 module.training = self.augments and not is_batch_norm(module)
 
+    def _out_of_memory(self, share_size: int) -> KSPDError:
+        size = min(share_size, self.recipe.train.micro_batch_size or share_size)
+        if size > 1:
+            remedy = f"Run the same command with --resume and train.micro_batch_size={size // 2}"
+        else:
+            remedy = "Start a new run with a lower data.image_size or train.batch_size"
+        return KSPDError(f"Memory ran out in a training step on {size} images at once. {remedy}.")
+
     def _diverged(self, terms: Terms, epoch: int) -> KSPDError:
-        names = [name for name, value in terms.items() if name != "loss" and not math.isfinite(value)]
-        cause = f"the weights or the activations overflow in {self.reads.encoder.precision}"
+        not_finite = [name for name in terms if name != "loss" and not math.isfinite(terms[name])]
         return KSPDError(
-            f"The loss is not finite in epoch {epoch + 1} of {PHASE_NAMES[self.stage]} ({', '.join(names)}): "
-            f"{cause}, or a loss's options are too large. The last good checkpoint is kept. Start a new run "
-            "with a lower train.lr and train.head_lr, or with train.precision=fp32."
+            f"The loss is not finite in epoch {epoch + 1} of {PHASE_NAMES[self.stage]} "
+            f"({', '.join(not_finite)}). Either the weights or activations overflow in "
+            f"{self.reads.encoder.precision}, or a loss's options are too large. "
+            "The last good checkpoint is kept. Start a new run with a lower train.lr and "
+            "train.head_lr, or with train.precision=fp32."
         )

@@ -1,4 +1,4 @@
-"""A recipe as a list of phases: fit the head, train the head, train everything, and fit the head again."""
+"""Turning a recipe into its phases: the first fit, head training, fine-tuning and the refit."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import nn
 
 from .._embedding import Cache, Runner, cached
 from .._models import Name, trained_weights
+from .checkpoints import FINE_TUNING, FIRST_FIT, HEAD_TRAINING, REFIT
 from .examples import Examples
 from .objective import Objective
 from .phases import Descent, Fit, Phase
@@ -15,49 +16,98 @@ from .recipe import Recipe
 _PASSES_IN_A_STEP = 3  # A backward pass costs about two forward ones.
 
 
-def _trained(objective: Objective, recipe: Recipe) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-    """The weights of stage one, which follow the pools, and of stage two, all but the backbone's frozen front."""
+def _fine_tuned_weights(objective: Objective, recipe: Recipe) -> list[nn.Parameter]:
+    """Every weight that the model uses, has a rate above 0, and is not in a frozen stage."""
     model = objective.model
-    front = set(model.backbone.parameters()) - set(trained_weights(model.backbone, recipe.train.stage_count))
-    front.update(model.idle_weights)
+    in_trained_stages = trained_weights(model.backbone, recipe.train.stage_count)
+    frozen = set(model.backbone.parameters()) - set(in_trained_stages)
+    frozen.update(model.idle_weights)
     rates = learning_rates(objective, recipe.train)
-    everything = [parameter for parameter, rate in rates.items() if rate > 0 and parameter not in front]
-    head = {p for module in (model.neck, model.classifier, objective.metrics) for p in module.parameters()}
-    return [parameter for parameter in everything if parameter in head], everything
+    return [weight for weight, rate in rates.items() if rate > 0 and weight not in frozen]
+
+
+def _after_pools(objective: Objective, weights: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Those of `weights` that belong to the neck, the classifier or the metric losses."""
+    model = objective.model
+    after = {*model.neck.parameters(), *model.classifier.parameters()}
+    after.update(objective.metrics.parameters())
+    return [weight for weight in weights if weight in after]
 
 
 def plan(
-    recipe: Recipe, objective: Objective, examples: Examples, runner: Runner, descriptors: Cache | None = None
+    recipe: Recipe,
+    objective: Objective,
+    examples: Examples,
+    runner: Runner,
+    descriptors: Cache | None = None,
 ) -> list[Phase]:
-    """The phases that have work to do.
+    """Returns the phases that have work to do, in order.
 
     Args:
-        descriptors: Those of an earlier run that had the same backbone, pools, images and seed.
+        descriptors: A cache of descriptors, to share with other jobs that have the same backbone,
+            pools, images and seed.
     """
-    settings, flips = recipe.train, len(recipe.data.flips)
-    of_head, everything = _trained(objective, recipe)
-    head_epochs = settings.head_epochs if of_head else 0
-    epochs = settings.epochs if everything else 0
+    settings = recipe.train
+    fine_tuned = _fine_tuned_weights(objective, recipe)
+    head_weights = _after_pools(objective, fine_tuned)
+    head_epochs = settings.head_epochs if head_weights else 0
+    epochs = settings.epochs if fine_tuned else 0
 
-    frozen = runner  # Until stage two the pools are frozen, so each view needs describing only once.
+    # The pools are frozen until fine-tuning, so each view's descriptor can be computed just once.
+    head_runner = runner
     if settings.cache and head_epochs:
-        names: list[Name] = ["descriptor", "orders"] if objective.model.joins_orders else ["descriptor"]
-        cache = Cache(runner.processes) if descriptors is None else descriptors
-        frozen = cached(runner, names, cache, len(examples.views))
+        names: list[Name] = ["descriptor"]
+        if objective.model.joins_orders:
+            names.append("orders")
+        if descriptors is None:
+            descriptors = Cache(runner.processes)
+        head_runner = cached(runner, names, descriptors, len(examples.views))
 
-    run: dict[str, Any] = {"recipe": recipe, "examples": examples, "objective": objective}
-    phases: list[Phase] = [Fit(stage=0, epochs=0, reads=frozen, maps=runner, starts_pools=True, passes=flips, **run)]
+    shared: dict[str, Any] = {"recipe": recipe, "examples": examples, "objective": objective}
+    passes_in_a_fit = len(recipe.data.flips)
+    first_fit = Fit(
+        stage=FIRST_FIT,
+        epochs=0,
+        reads=head_runner,
+        maps=runner,
+        starts_pools=True,
+        passes=passes_in_a_fit,
+        **shared,
+    )
+    phases: list[Phase] = [first_fit]
     if head_epochs:
-        passes = head_epochs if frozen is runner else 0
-        phases.append(
-            Descent(stage=1, epochs=head_epochs, reads=frozen, changes=of_head, augments=False, passes=passes, **run)
+        is_cached = head_runner is not runner
+        head_training = Descent(
+            stage=HEAD_TRAINING,
+            epochs=head_epochs,
+            reads=head_runner,
+            changes=head_weights,
+            augments=False,
+            passes=0 if is_cached else head_epochs,
+            **shared,
         )
+        phases.append(head_training)
     if epochs:
-        passes = _PASSES_IN_A_STEP * epochs
-        phases.append(
-            Descent(stage=2, epochs=epochs, reads=runner, changes=everything, augments=True, passes=passes, **run)
+        fine_tuning = Descent(
+            stage=FINE_TUNING,
+            epochs=epochs,
+            reads=runner,
+            changes=fine_tuned,
+            augments=True,
+            passes=_PASSES_IN_A_STEP * epochs,
+            **shared,
         )
+        phases.append(fine_tuning)
     if epochs and settings.refit and recipe.model.embed_dim:
-        # The backbone has moved away from the descriptors that the head was fitted to.
-        phases.append(Fit(stage=3, epochs=1, reads=runner, maps=runner, starts_pools=False, passes=flips, **run))
+        # Fine-tuning changes the descriptors that the head was fitted to.
+        refit = Fit(
+            stage=REFIT,
+            epochs=1,
+            reads=runner,
+            maps=runner,
+            starts_pools=False,
+            passes=passes_in_a_fit,
+            **shared,
+        )
+        phases.append(refit)
     return phases

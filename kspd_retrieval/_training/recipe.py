@@ -1,6 +1,7 @@
-"""What a recipe can say. docs/recipes.md explains each key.
+"""The keys of a recipe, with their types and defaults. docs/recipes.md explains each key.
 
-Stored runs lack the keys that are added later, so a new key's default must give the released behaviour.
+A stored run lacks the keys that are added later, and is read as having their defaults. So the
+default of a new key must keep the released behaviour.
 """
 
 from typing import Annotated, Any, Literal
@@ -12,15 +13,20 @@ FORMAT_VERSION = 1
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class Section(BaseModel):
+    """A table of a recipe. It is immutable, and it refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_truth_for_a_number(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+    def _refuse_misplaced_bool(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would otherwise read true and false as the numbers 1 and 0."""
+        takes_bool = cls.model_fields[str(info.field_name)].annotation is bool
+        if isinstance(value, bool) and not takes_bool:
             raise ValueError("this key does not take true or false")
         return value
 
@@ -34,7 +40,7 @@ class Data(Section):
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
     workers: int | None = Field(default=None, ge=0, le=256)
-    columns: dict[Literal["path", "label", "split", "id"], Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    columns: dict[Literal["path", "label", "split", "id"], ColumnName] = {}
     depth: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
     drop_copies: bool = False
     auto_augment: str | None = None
@@ -45,7 +51,9 @@ class Data(Section):
     @classmethod
     def _no_escapes(cls, root: str | None) -> str | None:
         if root and any(character < " " for character in root):
-            raise ValueError("TOML has read a backslash as an escape; put a Windows path in 'single' quotes")
+            raise ValueError(
+                "TOML has read a backslash as an escape; put a Windows path in 'single' quotes",
+            )
         return root
 
     @property
@@ -110,7 +118,10 @@ class Train(Section):
     @field_validator("trackers", mode="before")
     @classmethod
     def _one_or_several(cls, trackers: object) -> object:
-        return trackers.strip("[]").replace(",", " ").split() if isinstance(trackers, str) else trackers
+        """Accept `wandb`, `wandb,mlflow` and `[wandb,mlflow]`, as typed on a command line."""
+        if isinstance(trackers, str):
+            return trackers.strip("[]").replace(",", " ").split()
+        return trackers
 
     @property
     def stage_count(self) -> int | None:
@@ -128,5 +139,5 @@ class Recipe(Section):
 
     @property
     def metric_losses(self) -> dict[str, MetricLoss]:
-        """A weight of 0 drops a loss that an extended recipe has."""
+        """The metric losses in use. A weight of 0 turns off a loss inherited through `extends`."""
         return {name: loss for name, loss in self.loss.metric.items() if loss.weight}

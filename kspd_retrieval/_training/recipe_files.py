@@ -1,6 +1,5 @@
-"""Reading a recipe from TOML, through what it extends and what the user overrides."""
+"""Loading a recipe from TOML, with its parents and the user's overrides, and comparing recipes."""
 
-import functools
 import os
 import re
 import tomllib
@@ -16,8 +15,10 @@ from .._errors import KSPDError, require_format, unknown
 from .._files import StrPath, absolute, shipped
 from .recipe import FORMAT_VERSION, MetricLoss, Recipe
 
+# On the command line these keys take text, even if it looks like a number, as in data.root=2024.
 _TEXT_KEYS = ("data.root", "model.backbone", "description")
-# These change where and how fast a run computes, and not what. The data's content is checked elsewhere.
+# A resumed run may change these keys, because they do not affect its result. `data.root` may move,
+# since the images' names and labels are checked separately.
 _FREE_KEYS = (
     "description",
     "data.root",
@@ -28,11 +29,12 @@ _FREE_KEYS = (
     "train.micro_batch_size",
     "train.trackers",
 )
-# What the shipped recipes have gained since release 0.1.0.
+# The shipped recipes have these values, which they lacked in release 0.1.0. See `as_begun`.
 _LATER_VALUES = {"model.head": "joined", "train.lr": "auto", "train.layer_decay": "auto"}
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested tables under dotted keys, such as ("train.epochs", 2)."""
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:
             yield from flattened(value, f"{prefix}{key}.")
@@ -41,79 +43,115 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `base` with `changes` applied. Nested tables are merged, not replaced."""
     merged = dict(base)
     for key, value in changes.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = _merged(base[key], value) if both else value
+        if isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
+            merged[key] = _merged(base[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
 def find_recipe(recipe: StrPath, beside: Path = Path()) -> Path:
+    """The file of a shipped recipe's name, or of a path relative to the folder `beside`."""
     names = shipped("recipes")
     if isinstance(recipe, str) and recipe in names:
         return names[recipe]
-    absolute(recipe)  # It refuses what is no path.
-    if (file := absolute(beside / Path(recipe).expanduser())).is_file():
+    absolute(recipe)  # This raises a clear error if `recipe` is not a path at all.
+    file = absolute(beside / Path(recipe).expanduser())
+    if file.is_file():
         return file
     raise KSPDError(f"{unknown('recipe', str(recipe), names)} Or give the path of a TOML file.")
 
 
 def _read(file: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a recipe, merged over those that it extends. `children` are the files that extend it."""
     if file in children:
-        raise KSPDError(f"{file} extends itself, through {children[-1].name}. Take one `extends` out.")
+        child = children[-1].name
+        raise KSPDError(f"{file} extends itself, through {child}. Remove one `extends` line.")
     try:
         settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise KSPDError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise KSPDError(
-            f"{file} is not valid TOML: {error}. Text goes in straight quotes, a Windows path in 'single' ones, "
-            "and true and false in lower case."
+            f"{file} is not valid TOML: {error}. Put text in straight quotes, "
+            "put a Windows path in 'single' quotes, and write true and false in lower case."
         ) from None
-    require_format(f"The recipe {file}", settings.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    if (parent := settings.pop("extends", None)) is None:
+    version = settings.get("format_version", FORMAT_VERSION)
+    require_format(f"The recipe {file}", version, FORMAT_VERSION)
+    parent = settings.pop("extends", None)
+    if parent is None:
         return settings
-    return _merged(_read(find_recipe(str(parent), file.parent), (*children, file)), settings)
+    inherited = _read(find_recipe(str(parent), file.parent), (*children, file))
+    return _merged(inherited, settings)
+
+
+def _parse_value(text: str) -> Any:
+    """Read `text` as a TOML value if possible, and otherwise return it unchanged."""
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if re.fullmatch(r"-?(\.\d+|\d+\.)", text):  # TOML rejects numbers such as .5 and 5.
+            return float(text)
+        return text
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` words. A value is TOML where it can be, and text otherwise."""
+    """Turn the command line's `KEY=VALUE` words into overrides for `load_recipe`."""
     overrides: dict[str, Any] = {}
     for word in words:
         key, equals, text = (part.strip() for part in word.partition("="))
         if not equals or not key:
             raise KSPDError(f"{word!r} is not a setting. Write KEY=VALUE with no spaces, as in data.root=photos.")
-        try:
-            value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text
-        overrides[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
+        value = _parse_value(text)
+        if key in _TEXT_KEYS and not isinstance(value, str):
+            value = text
+        overrides[key] = value
     return overrides
 
 
 def _explain(error: ValidationError) -> KSPDError:
+    """Turn pydantic's first complaint into an error that names the recipe's key."""
     first = error.errors()[0]
-    key = ".".join(
-        str(part) for part in first["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")
-    )
+    # For a union, pydantic adds the name of a type to the location. That is not part of the key.
+    location = [str(part) for part in first["loc"]]
+    parts = [part for part in location if "[" not in part and not part.startswith("constrained-")]
+    key = ".".join(parts)
     if first["type"] != "extra_forbidden":
-        return KSPDError(f"The recipe's {key} is {first['input']!r}: {first['msg'].removeprefix('Value error, ')}.")
-    keys = [name for name, _ in flattened(Recipe().model_dump())]
-    if len(first["loc"]) > 3:
-        keys = [f"{key.rpartition('.')[0]}.{name}" for name in MetricLoss.model_fields]
-    if isinstance(first["input"], Mapping):
-        key = next(flattened(first["input"], f"{key}."), (key,))[0]
-    # A key in the wrong section, or in none, is the commonest slip.
-    elsewhere = [name for name in keys if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    if elsewhere:
-        return KSPDError(f"Unknown recipe key {key!r}. Did you mean {elsewhere[0]!r}?")
-    return unknown("recipe key", key, keys)
+        reason = first["msg"].removeprefix("Value error, ")
+        return KSPDError(f"The recipe's {key} is {first['input']!r}: {reason}.")
+
+    if len(location) > 3:  # Only loss.metric.NAME.KEY is nested this deeply.
+        table = key.rpartition(".")[0]
+        valid_keys = [f"{table}.{name}" for name in MetricLoss.model_fields]
+    else:
+        valid_keys = list(_flat_settings(Recipe()))
+    if isinstance(first["input"], Mapping) and first["input"]:
+        # A whole table is unknown. Its first key allows a better suggestion than its name does.
+        key, _ = next(flattened(first["input"], f"{key}."))
+    # The commonest mistake is a valid key in the wrong section, or in none.
+    last_part = key.rpartition(".")[2]
+    for valid_key in valid_keys:
+        if valid_key.rpartition(".")[2] == last_part:
+            return KSPDError(f"Unknown recipe key {key!r}. Did you mean {valid_key!r}?")
+    return unknown("recipe key", key, valid_keys)
+
+
+def _flat_settings(recipe: Recipe) -> dict[str, Any]:
+    return dict(flattened(recipe.model_dump()))
 
 
 def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """Apply `overrides`, whose keys may be dotted, to nested `settings`, and check the result."""
     for key, value in flattened(overrides):
-        plain: Any = os.fspath(value) if isinstance(value, os.PathLike) else value
-        settings = _merged(settings, functools.reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], plain))
+        change: Any = os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name in reversed(key.split(".")):
+            change = {name: change}
+        settings = _merged(settings, change)
     try:
         return Recipe.model_validate(settings)
     except ValidationError as error:
@@ -121,14 +159,14 @@ def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 
 
 def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """A shipped recipe's name or a file, with `overrides` such as `{"data.root": "photos"}` on top."""
+    """Load a shipped recipe or a TOML file, with overrides such as `{"data.root": "photos"}`."""
     if not isinstance(overrides, Mapping | None):
         raise KSPDError(f"overrides takes keys with values, such as {{'train.epochs': 2}}, not {overrides!r}.")
     return with_overrides(_read(find_recipe(recipe)), overrides or {})
 
 
 def with_data(overrides: Mapping[str, Any] | None, data: Data) -> dict[str, Any]:
-    """The overrides, with the keys that name `data` and say how to read it."""
+    """Returns the overrides, plus the keys that say where `data` is and how to read it."""
     choices = {"columns": dict(data.columns), "depth": data.depth, "drop_copies": data.drop_copies}
     keys = {f"data.{key}": value for key, value in choices.items() if value}
     return {**(overrides or {}), **keys, "data.root": str(absolute(data))}
@@ -139,26 +177,44 @@ def as_toml(recipe: Recipe) -> str:
 
 
 def experiment_of(recipe: Recipe) -> dict[str, Any]:
-    """The keys that shape the result and are not at their defaults. So a key that a release adds changes nothing."""
+    """The settings that identify an experiment: those that affect the result and are not defaults.
+
+    Because defaults are left out, a key that a later release adds does not change the identity.
+    """
     settings = flattened(recipe.model_dump(exclude_defaults=True))
     experiment = {key: value for key, value in settings if key not in _FREE_KEYS and value != {}}
-    return experiment | {"loss.metric": sorted(recipe.loss.metric)}  # A loss may have defaults for all its keys.
+    # The losses are listed by name, since one whose keys all have their defaults would be missed.
+    return experiment | {"loss.metric": sorted(recipe.loss.metric)}
 
 
 def as_begun(earlier: Recipe, now: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    """`now`, for going on with a run that began as `earlier`: a shipped recipe's newer values yield to the run's."""
-    old, new, given = (
-        dict(flattened(earlier.model_dump())),
-        dict(flattened(now.model_dump())),
-        dict(flattened(overrides)),
-    )
-    kept = {key: old[key] for key, value in _LATER_VALUES.items() if new[key] == value and key not in given}
+    """Returns `now`, adjusted to resume a run that began with the recipe `earlier`.
+
+    Where `now` has one of `_LATER_VALUES` and the user did not override that key, the run keeps
+    its own value. So the command that started a run can still resume it after an upgrade.
+    """
+    old = _flat_settings(earlier)
+    new = _flat_settings(now)
+    overridden = dict(flattened(overrides))
+    kept = {}
+    for key, later_value in _LATER_VALUES.items():
+        if new[key] == later_value and key not in overridden:
+            kept[key] = old[key]
     return with_overrides(now.model_dump(), kept)
 
 
 def require_same(earlier: Recipe, now: Recipe, what: str, remedy: str) -> None:
-    """Refuse to go on under other settings. A key that `earlier` was stored without counts as its default."""
-    old, new = dict(flattened(earlier.model_dump())), dict(flattened(now.model_dump()))
-    if changed := [key for key in old | new if old.get(key) != new.get(key) and key not in _FREE_KEYS]:
-        differences = "; ".join(f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed)
-        raise KSPDError(f"{what} was started with other settings: {differences}. {remedy}")
+    """Raise if the recipes differ in a key that affects the result.
+
+    Args:
+        what: The subject of the error's message, such as "The run in runs/photos".
+        remedy: The last sentence of that message.
+    """
+    old = _flat_settings(earlier)
+    new = _flat_settings(now)
+    changes = []
+    for key in old | new:
+        if old.get(key) != new.get(key) and key not in _FREE_KEYS:
+            changes.append(f"{key} was {old.get(key)!r} and is now {new.get(key)!r}")
+    if changes:
+        raise KSPDError(f"{what} was started with other settings: {'; '.join(changes)}. {remedy}")

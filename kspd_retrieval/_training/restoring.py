@@ -1,7 +1,8 @@
-"""Moving a run's weights between versions 2 and 3 of pytorch-metric-learning, in either direction.
+"""Loading a run's weights under either version 2 or version 3 of pytorch-metric-learning.
 
-Version 3 calls every loss's proxies `weight`, and has one in each row. Version 2 has three names for them, and
-under two of those they stand in columns. A checkpoint holds them as the version that wrote it did.
+Some losses learn a vector for each class, called a proxy. Version 3 always names that matrix
+`weight`, with one proxy in each row. Version 2 names it `proxies`, with one in each row, or `W` or
+`fc`, with one in each column. A checkpoint uses the names and layout of the version that wrote it.
 """
 
 from collections.abc import Mapping
@@ -10,40 +11,63 @@ from torch import Tensor, nn
 
 from .objective import Objective
 
-_IN_ROWS, _IN_COLUMNS = ("weight", "proxies"), ("W", "fc")
-_LOSSES = ("metrics.", "of_orders.")
+_NAMES_IN_COLUMNS = ("W", "fc")
+_PROXY_NAMES = ("weight", "proxies", *_NAMES_IN_COLUMNS)
+_LOSS_PREFIXES = ("metrics.", "of_orders.")
 
 
 def stored_weights(objective: Objective) -> dict[str, Tensor]:
-    """Version 3 also lists the position in a memory's queue, which is no tensor. `Metric` keeps that itself."""
-    return {name: value for name, value in objective.state_dict().items() if isinstance(value, Tensor)}
+    """The tensors that a checkpoint stores.
+
+    Version 3 also puts the position in a memory's queue into the state dict, and that is not a
+    tensor. It can be left out, because `Metric` stores the position itself.
+    """
+    state = objective.state_dict()
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
 def _stored_name(name: str, stored: Mapping[str, Tensor]) -> str | None:
+    """The name under which the checkpoint has the weight `name`, or None if it lacks it."""
     if name in stored:
         return name
     owner, _, leaf = name.rpartition(".")
-    if not name.startswith(_LOSSES) or leaf not in _IN_ROWS + _IN_COLUMNS:
-        return None
-    return next((key for other in _IN_ROWS + _IN_COLUMNS if (key := f"{owner}.{other}") in stored), None)
+    if name.startswith(_LOSS_PREFIXES) and leaf in _PROXY_NAMES:
+        for alias in _PROXY_NAMES:
+            if f"{owner}.{alias}" in stored:
+                return f"{owner}.{alias}"
+    return None
+
+
+def _is_in_columns(name: str) -> bool:
+    return name.rpartition(".")[2] in _NAMES_IN_COLUMNS
 
 
 def _is_transposed(name: str, stored_name: str) -> bool:
-    return (name.rpartition(".")[2] in _IN_COLUMNS) != (stored_name.rpartition(".")[2] in _IN_COLUMNS)
+    return _is_in_columns(name) != _is_in_columns(stored_name)
 
 
 def transposed_weights(objective: Objective, stored: Mapping[str, Tensor]) -> set[nn.Parameter]:
-    """The weights that are stored the other way round, as is their state in the optimizer."""
-    named = objective.named_parameters()
-    return {parameter for name, parameter in named if _is_transposed(name, _stored_name(name, stored) or name)}
+    """The weights that the checkpoint has transposed. Their optimizer state is transposed too."""
+    transposed = set()
+    for name, parameter in objective.named_parameters():
+        stored_name = _stored_name(name, stored)
+        if stored_name is not None and _is_transposed(name, stored_name):
+            transposed.add(parameter)
+    return transposed
 
 
 def load_weights(objective: Objective, stored: Mapping[str, Tensor]) -> None:
-    """Raises torch's RuntimeError if a weight is missing, or has another shape."""
-    weights, parameters = {}, dict(objective.named_parameters())
+    """Load a checkpoint's weights. Raises RuntimeError if one is missing or has another shape."""
+    parameters = dict(objective.named_parameters())
+    weights = {}
     for name, current in objective.state_dict().items():
-        if (found := _stored_name(name, stored)) is not None:
-            weights[name] = stored[found].T if _is_transposed(name, found) else stored[found]
-        elif name.startswith(_LOSSES) and name not in parameters:  # Version 3 has buffers that version 2 lacks.
-            weights[name] = current
+        stored_name = _stored_name(name, stored)
+        if stored_name is None:
+            # Version 3's losses have buffers that version 2 lacks. They keep their current values.
+            if name.startswith(_LOSS_PREFIXES) and name not in parameters:
+                weights[name] = current
+        elif _is_transposed(name, stored_name):
+            weights[name] = stored[stored_name].T
+        else:
+            weights[name] = stored[stored_name]
     objective.load_state_dict(weights)

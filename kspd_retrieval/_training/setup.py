@@ -1,8 +1,11 @@
-"""From a recipe to its data, model and runner. What a user can get wrong is refused here, before the slow work."""
+"""Building the splits, model, runner and objective that a recipe describes.
+
+A mistake in the recipe is refused here, before any slow work starts.
+"""
 
 import os
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +18,7 @@ from .._data import (
     Augmentation,
     Data,
     PixelSource,
+    Sample,
     Splits,
     Transform,
     classes_of,
@@ -33,59 +37,81 @@ from .optimizer import require_optimizer
 from .recipe import Recipe
 
 Caches = dict[tuple[Hashable, frozenset[tuple[Name, int]]], Runner]
-"""From a frozen backbone, and the outputs of it that are stored with the layer of each, to the runner that has them."""
+"""Runners that read a frozen backbone's cached outputs, shared between jobs.
+
+A key has two parts: what identifies the backbone, and the cached outputs as (name, layer) pairs.
+"""
 
 
 def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
-    """With `split`, its images are all the data there is."""
-    if recipe.data.root is None:
+    """Read the recipe's data, and divide it as the recipe's protocol says.
+
+    Args:
+        split: Use only this split of the data, and treat it as data that has no splits.
+    """
+    settings = recipe.data
+    if settings.root is None:
         raise KSPDError("The recipe names no data. Add data.root=FOLDER.")
-    root, settings = recipe.data.root, recipe.data
     columns = {str(role): name for role, name in settings.columns.items()}
-    dataset = fit_to_measure(read_data(Data(root, columns, settings.depth, settings.drop_copies), split))
-    if len(dataset.classes) == 1 and (cause := why_no_classes(dataset)):
-        raise KSPDError(f"Training needs two classes or more. {cause}")
+    data = Data(settings.root, columns, settings.depth, settings.drop_copies)
+    dataset = fit_to_measure(read_data(data, split))
+    if len(dataset.classes) == 1:
+        cause = why_no_classes(dataset)
+        if cause:
+            raise KSPDError(f"Training needs two classes or more. {cause}")
     if split is not None:
-        dataset = replace(
-            dataset, samples=[replace(sample, split=None, role=None, scene=None) for sample in dataset.samples]
-        )
-    splits = split_by_protocol(dataset, recipe.data.protocol)
-    require_classes(splits, recipe)
+        unsplit = [replace(sample, split=None, role=None, scene=None) for sample in dataset.samples]
+        dataset = replace(dataset, samples=unsplit)
+    splits = split_by_protocol(dataset, settings.protocol)
+    _require_two_classes(splits, recipe)
     return splits
 
 
-def require_classes(splits: Splits, recipe: Recipe) -> None:
-    if (count := len(classes_of(splits.train))) < 2:
-        half = " The unseen protocol trains on half of the classes." if recipe.data.protocol == "unseen" else ""
-        raise KSPDError(
+def _require_two_classes(splits: Splits, recipe: Recipe) -> None:
+    count = len(classes_of(splits.train))
+    if count < 2:
+        message = (
             f"Training needs two classes or more, and {recipe.data.root} gives {count}. "
-            f"Put each class in a sub-folder of it, or of its train/.{half}"
+            "Put each class in its own sub-folder, there or under train/."
         )
+        if recipe.data.protocol == "unseen":
+            message += " The unseen protocol trains on half of the classes."
+        raise KSPDError(message)
 
 
 def without_unreadable(splits: Splits, recipe: Recipe, processes: Processes) -> Splits:
+    """Returns the splits without the images that cannot be read."""
     damaged = unreadable([*splits.train, *splits.val, *splits.test], processes)
-    kept = Splits(*([s for s in part if s.path not in damaged] for part in splits.parts))
-    require_classes(kept, recipe)
+
+    def readable(samples: Sequence[Sample]) -> list[Sample]:
+        return [sample for sample in samples if sample.path not in damaged]
+
+    kept = Splits(readable(splits.train), readable(splits.val), readable(splits.test))
+    _require_two_classes(kept, recipe)
     return kept
 
 
 def build_model(recipe: Recipe, splits: Splits) -> PooledNet:
+    """Create the recipe's model, in evaluation mode. It seeds torch with the recipe's seed."""
     classes = classes_of(splits.train)
     settings: dict[str, Any] = recipe.model.model_dump()
     if recipe.train.method == "svm":
         if not settings["embed_dim"]:
-            raise KSPDError("The svm method keeps model.embed_dim principal components. Set it above 0.")
-        # Standardising as many components as images would make all the images equally far apart.
-        settings["embed_dim"] = min(settings["embed_dim"], max(len(classes), len(splits.train) // 2))
+            raise KSPDError("The svm method keeps model.embed_dim principal components. Set model.embed_dim above 0.")
+        # Standardising as many components as there are images would put all the images equally
+        # far apart.
+        most_components = max(len(classes), len(splits.train) // 2)
+        settings["embed_dim"] = min(settings["embed_dim"], most_components)
     classifies = recipe.loss.softmax > 0 or recipe.train.method == "svm"
     overlay = recipe.data.model_dump(include={"crop_pct", "crop_mode"}, exclude_none=True)
+    if classifies:
+        overlay["label_names"] = classes
     torch.manual_seed(recipe.train.seed)
     model: Any = timm.create_model(
         "kspd_net",
         num_classes=len(classes) if classifies else 0,
         img_size=recipe.data.image_size,
-        pretrained_cfg_overlay=overlay | ({"label_names": classes} if classifies else {}),
+        pretrained_cfg_overlay=overlay,
         **settings,
     )
     model.set_grad_checkpointing(recipe.train.grad_checkpointing)
@@ -97,25 +123,32 @@ def _convolutions_use_tf32() -> bool:
 
 
 def precision_of(recipe: Recipe, device: torch.device) -> str:
-    """`auto` follows `accelerate launch --mixed_precision`, and otherwise the hardware."""
-    if recipe.train.precision == "fp16" and device.type == "cpu":
+    """The backbone's precision: "fp32", "bf16" or "fp16".
+
+    "auto" follows `accelerate launch --mixed_precision` if that is set, and otherwise the hardware.
+    """
+    precision = recipe.train.precision
+    if precision == "fp16" and device.type == "cpu":
         raise KSPDError("train.precision=fp16 needs a GPU. On the CPU use bf16 or fp32.")
-    if recipe.train.precision == "fp32" and device.type == "cuda" and _convolutions_use_tf32():
+    if precision == "fp32" and device.type == "cuda" and _convolutions_use_tf32():
         warn_once("torch lets convolutions round to TF32. For true fp32, set torch.backends.cudnn.allow_tf32 = False.")
-    if recipe.train.precision != "auto":
-        return recipe.train.precision
+    if precision != "auto":
+        return precision
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if launched == "bf16" or (launched == "fp16" and device.type != "cpu"):
         return launched
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if device.type == "cpu" and cpu_capabilities().get("avx512_bf16") else "fp32"
+    if device.type == "cpu" and cpu_capabilities().get("avx512_bf16"):
+        return "bf16"
+    return "fp32"
 
 
 def augmentation_of(recipe: Recipe, transform: Transform | None) -> Augmentation:
+    """The recipe's augmentations together with the user's transform, checked on a blank image."""
     data = recipe.data
     augmentation = Augmentation(data.auto_augment, data.color_jitter, data.erasing, transform)
-    if augmentation and not (data.augment == "crop" and recipe.train.epochs):
+    if augmentation and not _has_random_crops(recipe):
         raise KSPDError(
             "Augmentations apply only to the random crops of fine-tuning. "
             "Set data.augment=crop, and train.epochs above 0."
@@ -123,8 +156,13 @@ def augmentation_of(recipe: Recipe, transform: Transform | None) -> Augmentation
     if transform is not None and not callable(transform):
         raise KSPDError(f"transform takes a function from a PIL image to a PIL image, not {transform!r}.")
     if augmentation:
-        augmentation(np.zeros((64, 64, 3), np.uint8), seed=0)  # A mistake must not wait for stage two.
+        # Try it now, so that a mistake does not wait until fine-tuning starts.
+        augmentation(np.zeros((64, 64, 3), np.uint8), seed=0)
     return augmentation
+
+
+def _has_random_crops(recipe: Recipe) -> bool:
+    return recipe.data.augment == "crop" and recipe.train.epochs > 0
 
 
 def build_runner(
@@ -135,58 +173,86 @@ def build_runner(
     caches: Caches,
     transform: Transform | None = None,
 ) -> Runner:
-    """With no random crops, the backbone's frozen front runs once for each view, and `caches` keeps that."""
-    settings, precision = recipe.train, precision_of(recipe, processes.device)
+    """Create the runner that a job trains with.
+
+    Without random crops, the backbone's frozen layers see the same views in every epoch. The runner
+    then reads their outputs from a cache, which it takes from `caches` or adds to them.
+    """
+    settings = recipe.train
+    precision = precision_of(recipe, processes.device)
     runner = Runner.of(model, processes, precision)
-    source = PixelSource(runner.preprocessing, processes, recipe.data.workers, augmentation_of(recipe, transform))
-    runner = replace(runner, source=source, half=None)  # A trial of fp16 would not hold once the weights have moved.
-    if not settings.cache or (recipe.data.augment == "crop" and settings.epochs):
+    augmentation = augmentation_of(recipe, transform)
+    source = PixelSource(runner.preprocessing, processes, recipe.data.workers, augmentation)
+    # On a GPU, `half` switches to fp16 after one check, which changed weights would invalidate.
+    runner = replace(runner, source=source, half=None)
+    if not settings.cache or _has_random_crops(recipe):
         return runner
-    stored = model.backbone.layers_of_outputs
+
+    # With a wholly frozen backbone, its final outputs are cached. Otherwise the backbone is cut
+    # before its first trained stage, and the output of the frozen front is cached.
+    cached_layers = model.backbone.layers_of_outputs
     if settings.stage_count != 0:
         probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
-        if (cut := cut_before(model.backbone, settings.stage_count, probe)) is None:
+        cut = cut_before(model.backbone, settings.stage_count, probe)
+        if cut is None:
             if front_layers(model.backbone, settings.stage_count):
                 warn_once(f"{recipe.model.backbone} cannot be cut in two, so its frozen stages run in every epoch.")
             return runner
-        runner, stored = replace(runner, encoder=Encoder(model, precision, cut)), {"front": cut.stage}
+        runner = replace(runner, encoder=Encoder(model, precision, cut))
+        cached_layers = {"front": cut.stage}
 
-    backbone = recipe.model.backbone, recipe.model.pretrained or settings.seed, runner.preprocessing, precision
-    needed = frozenset(stored.items())
-    for (its_backbone, held), holder in caches.items():
-        if its_backbone == backbone and held >= needed:
-            return runner.reading(holder.source, holder.batch_size)
-    views = len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test)
-    caches[backbone, needed] = cached(runner, list(stored), Cache(processes), views)
+    # The seed determines the backbone's weights only if they are not pretrained.
+    weights = "pretrained" if recipe.model.pretrained else settings.seed
+    backbone = (recipe.model.backbone, weights, runner.preprocessing, precision)
+    needed = frozenset(cached_layers.items())
+    for (other_backbone, available), other_runner in caches.items():
+        if other_backbone == backbone and available >= needed:
+            return runner.reading(other_runner.source, other_runner.batch_size)
+    view_count = len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test)
+    caches[backbone, needed] = cached(runner, list(cached_layers), Cache(processes), view_count)
     return caches[backbone, needed]
 
 
-def build_objective(model: PooledNet, recipe: Recipe, splits: Splits) -> tuple[Objective, int]:
-    """The objective, and how many images of one class come together in a batch."""
+def build_objective(model: PooledNet, recipe: Recipe, splits: Splits) -> Objective:
+    """Check the recipe's optimizer and losses, and create the objective."""
     settings = recipe.train
     require_optimizer(settings.optimizer)
-    for name in recipe.loss.metric:  # A misspelt one with the weight 0 would leave the real one on.
+    # Check the losses with weight 0 too. A misspelt one would leave the intended loss turned on.
+    for name in recipe.loss.metric:
         require_loss(name)
-    sizes = Counter(sample.label for sample in splits.train)
-    objective = Objective(model, recipe, len(sizes))
-    metrics: list[Any] = list(objective.metrics.values())
+    class_count = len({sample.label for sample in splits.train})
+    objective = Objective(model, recipe, class_count)
+    metrics = list(objective.metrics.values())
     if not metrics and not recipe.loss.softmax:
         raise KSPDError("Every loss has the weight 0. Raise loss.softmax, or add a metric loss.")
     if recipe.model.horde is not None and all(metric.on_maps for metric in metrics):
-        raise KSPDError("HORDE applies the metric loss to each order, and the recipe has none on embeddings. Add one.")
+        raise KSPDError(
+            "HORDE applies the recipe's metric losses to each of its orders, "
+            "but the recipe has no metric loss on embeddings. Add one."
+        )
     for name, loss in recipe.metric_losses.items():
         if 0 < loss.memory < settings.batch_size:
             raise KSPDError(f"The memory of {name} is smaller than a batch. Raise it to {settings.batch_size} or more.")
-    if not (paired := [name for name, m in zip(objective.metrics, metrics, strict=True) if m.needs_pairs]):
-        return objective, 1
-    if max(sizes.values()) < 2:
+    return objective
+
+
+def images_per_class(objective: Objective, recipe: Recipe, splits: Splits) -> int:
+    """How many images of one class to place together in a batch: 1, unless a loss needs pairs."""
+    pair_losses = [name for name, metric in objective.metrics.items() if metric.needs_pairs]
+    if not pair_losses:
+        return 1
+    name = pair_losses[0]
+    class_sizes = Counter(sample.label for sample in splits.train)
+    if max(class_sizes.values()) < 2:
         raise KSPDError(
-            f"No class has two images, so {paired[0]} has no positive pair to learn from. "
-            f"Add images, or drop that loss with loss.metric.{paired[0]}.weight=0."
+            f"No class has two images, so {name} has no positive pair to learn from. "
+            f"Add images, or drop that loss with loss.metric.{name}.weight=0."
         )
-    # A batch needs a second class for its negatives.
-    if (per_class := min(settings.per_class, settings.batch_size // 2)) < 2:
+    # One class may fill at most half of a batch, since its negatives come from another class.
+    per_class = min(recipe.train.per_class, recipe.train.batch_size // 2)
+    if per_class < 2:
         raise KSPDError(
-            f"{paired[0]} needs pairs. Set train.per_class to 2 or more, and train.batch_size to 4 or more."
+            f"{name} needs pairs of images from one class. "
+            "Set train.per_class to 2 or more, and train.batch_size to 4 or more."
         )
-    return objective, per_class
+    return per_class

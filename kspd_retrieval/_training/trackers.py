@@ -1,4 +1,4 @@
-"""Sending each epoch's figures to TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
+"""Sending each epoch's figures to TensorBoard, Weights & Biases or MLflow, through Accelerate."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker, get_available_trackers
+from accelerate.tracking import (
+    MLflowTracker,
+    TensorBoardTracker,
+    WandBTracker,
+    get_available_trackers,
+)
 
 from .._errors import KSPDError
 from .recipe import Recipe
@@ -15,7 +20,7 @@ from .recipe_files import flattened
 _TRACKERS = {"tensorboard": TensorBoardTracker, "wandb": WandBTracker, "mlflow": MLflowTracker}
 
 Log = Callable[[Mapping[str, float], int], None]
-"""Takes an epoch's figures, and its number in the run."""
+"""A function that records an epoch's figures, given the epoch's number in the whole run."""
 
 
 def require_trackers(recipe: Recipe) -> None:
@@ -26,20 +31,30 @@ def require_trackers(recipe: Recipe) -> None:
 
 @contextmanager
 def tracking(recipe: Recipe, folder: Path | None) -> Iterator[Log]:
-    """With no folder, nothing is sent."""
+    """Start the recipe's trackers, and yield a function that logs to all of them.
+
+    With no folder, no tracker is started and the function does nothing.
+    """
+    names = recipe.train.trackers if folder else []
     trackers: list[Any] = []
 
     def log(figures: Mapping[str, float], number: int) -> None:
         for tracker in trackers:
-            tracker.log({name.replace("@", "_at_"): value for name, value in figures.items()}, step=number)
+            # MLflow does not allow "@" in the name of a metric.
+            renamed = {name.replace("@", "_at_"): value for name, value in figures.items()}
+            tracker.log(renamed, step=number)
 
     with ExitStack() as stack:
-        for name in recipe.train.trackers if folder else []:
-            PartialState()  # The trackers log through it, and not all of them create it.
-            kind = _TRACKERS[name]
-            tracker = kind("kspd", str(folder)) if kind.requires_logging_directory else kind("kspd")
+        for name in names:
+            PartialState()  # Every tracker needs Accelerate's global state, but not all create it.
+            tracker_class = _TRACKERS[name]
+            if tracker_class.requires_logging_directory:
+                tracker = tracker_class("kspd", str(folder))
+            else:
+                tracker = tracker_class("kspd")
             tracker.start()
             stack.callback(tracker.finish)
-            tracker.store_init_configuration({key: str(value) for key, value in flattened(recipe.model_dump())})
+            settings = {key: str(value) for key, value in flattened(recipe.model_dump())}
+            tracker.store_init_configuration(settings)
             trackers.append(tracker)
         yield log
