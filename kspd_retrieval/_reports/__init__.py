@@ -1,8 +1,28 @@
-"""HTML pages, plots and tables, from plain results."""
+"""Turning finished results into HTML pages, plots and text tables. Nothing here runs a model."""
 
-from .pages import Card, Row, RunReport, Section, comparison_page, gallery_page, run_page, sections_page
+from .pages import (
+    Card,
+    Row,
+    RunReport,
+    Section,
+    comparison_page,
+    gallery_page,
+    run_page,
+    sections_page,
+)
 from .pictures import as_jpeg, lit_uri
-from .tables import LEAD_NOTE, SHOWN_METRICS, Lead, PoolRow, aligned, also_possible, comparison_table, figure, verdict
+from .tables import (
+    LEAD_NOTE,
+    SHOWN_METRICS,
+    Lead,
+    PoolRow,
+    aligned,
+    also_possible,
+    comparison_table,
+    figure,
+    image_count,
+    verdict,
+)
 
 __all__ = [
     "LEAD_NOTE",
@@ -20,6 +40,7 @@ __all__ = [
     "comparison_table",
     "figure",
     "gallery_page",
+    "image_count",
     "lit_uri",
     "run_page",
     "sections_page",

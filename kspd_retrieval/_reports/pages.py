@@ -1,6 +1,7 @@
-"""Self-contained HTML pages, from plain results.
+"""Rendering results as HTML pages. Each page is one file, with its pictures embedded.
 
-Matplotlib is imported only for a page with plots, since it needs a folder to write in, which a service may not have.
+Matplotlib is imported only for a page with plots, because it needs a writable folder, which a
+server may not have.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,13 +17,25 @@ from . import pictures
 from .tables import PoolRow, comparison_table, figure
 
 _PAGES = Environment(
-    loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    loader=FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
 )
 _PAGES.filters.update(thumbnail=pictures.thumbnail_uri, why=pictures.why_uri, figure=figure)
 
 
 @dataclass(frozen=True)
 class Card:
+    """One picture with its caption.
+
+    Attributes:
+        title: The caption's first line, in bold.
+        lines: The caption's other lines.
+        is_query: Whether the picture gets a blue frame.
+        why: For a match, the regions that make it similar to the query. They are drawn under it.
+    """
+
     image: ImageSource
     title: str
     lines: Sequence[str] = ()
@@ -32,6 +45,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Row:
+    """Several cards under one heading."""
+
     heading: str
     cards: Sequence[Card]
     note: str = ""
@@ -39,7 +54,12 @@ class Row:
 
 @dataclass(frozen=True)
 class Section:
-    """A part of a page. `plots` has each plot's data URI by its title, and the first row of `table` is its header."""
+    """A part of a page, under its own heading.
+
+    Attributes:
+        plots: Maps each plot's title to its data URI.
+        table: The rows of a table, of which the first is the header.
+    """
 
     heading: str
     note: str = ""
@@ -50,7 +70,17 @@ class Section:
 
 @dataclass(frozen=True)
 class RunReport:
-    """`points` has, for each plot's title, the points (n, d) and their positions in `plotted_classes`."""
+    """The content of a run's `report.html`.
+
+    Attributes:
+        recipe: The recipe as TOML.
+        history: One row of figures for each epoch.
+        phases: The name of the phase of each row of `history`.
+        confused: The pairs of classes that the model confuses most often.
+        worst: The queries that it gets most badly wrong.
+        points: Maps each scatter plot's title to its points, of shape (n, d), and their classes as
+            positions in `plotted_classes`, of shape (n,).
+    """
 
     summary: str
     recipe: str
@@ -68,25 +98,35 @@ def gallery_page(title: str, note: str, rows: Sequence[Row]) -> str:
 
 
 def sections_page(title: str, note: str, sections: Sequence[Section]) -> str:
-    return _PAGES.get_template("sections.html").render(title=title, note=note, sections=sections)
+    page = _PAGES.get_template("sections.html")
+    return page.render(title=title, note=note, sections=sections)
+
+
+def _curve_groups(history: Sequence[Mapping[str, float]]) -> dict[str, list[str]]:
+    """Maps the title of each training plot to the names of the history's figures that it shows."""
+    names = list(dict.fromkeys(name for row in history for name in row))
+    validation = [name for name in names if name.startswith("val ") and name != "val score"]
+    not_losses = {"stage", "epoch", "seconds", "theta", "alpha", "val score", *validation}
+    groups = {
+        "Loss": [name for name in names if name not in not_losses],
+        "Validation: " + ", ".join(name.removeprefix("val ") for name in validation): validation,
+        "θ, the kernel's sharpness": [name for name in names if name == "theta"],
+        "α, the matrix power": [name for name in names if name == "alpha"],
+    }
+    return {title: group for title, group in groups.items() if group}
 
 
 def run_page(title: str, run: RunReport) -> str:
     from . import plots
 
-    names = list(dict.fromkeys(name for row in run.history for name in row))
-    validation = [name for name in names if name.startswith("val ") and name != "val score"]
-    others = {"stage", "epoch", "seconds", "theta", "alpha", "val score", *validation}
-    groups = {
-        "Loss": [name for name in names if name not in others],
-        "Validation: " + ", ".join(name.removeprefix("val ") for name in validation): validation,
-        "θ, the kernel's sharpness": [name for name in names if name == "theta"],
-        "α, the matrix power": [name for name in names if name == "alpha"],
+    curves = {
+        heading: plots.curves(heading, run.history, names, run.phases)
+        for heading, names in _curve_groups(run.history).items()
     }
     return _PAGES.get_template("run.html").render(
         title=title,
         run=run,
-        curves={name: plots.curves(name, run.history, group, run.phases) for name, group in groups.items() if group},
+        curves=curves,
         scatters={name: plots.scatter(name, *points) for name, points in run.points.items()},
         key=zip(run.plotted_classes, plots.COLOURS, strict=False),
     )
@@ -96,10 +136,11 @@ def comparison_page(title: str, note: str, rows: Sequence[PoolRow]) -> str:
     from . import plots
 
     pools = [row.pool for row in rows]
-    shown = {
-        name: plots.means(name, pools, [row.means[name] for row in rows], [row.spreads[name] for row in rows])
-        for name in ("top1", "recall@1", "map@r")
-        if name in rows[0].means
-    }
+    shown = {}
+    for name in ("top1", "recall@1", "map@r"):
+        if name in rows[0].means:
+            means = [row.means[name] for row in rows]
+            spreads = [row.spreads[name] for row in rows]
+            shown[name] = plots.means(name, pools, means, spreads)
     page = _PAGES.get_template("compare.html")
     return page.render(title=title, note=note, rows=rows, table=comparison_table(rows), plots=shown)

@@ -1,4 +1,4 @@
-"""Pictures as data URIs, so that a page is one file."""
+"""Encoding thumbnails and heat maps as data URIs, so that a page needs no other file."""
 
 import base64
 import io
@@ -10,10 +10,12 @@ from .._data import ImageSource, thumbnail
 from .._errors import KSPDError
 from .._search import Explanation
 
-_SIDE = 256
-_HALF, _GAP = 160, 4
-_DIMMEST = 0.25
-_MARK = "#ffe14d"
+_THUMBNAIL_SIDE = 256
+# An explanation shows two square panels side by side.
+_PANEL_SIDE = 160
+_PANEL_GAP = 4
+_MIN_BRIGHTNESS = 0.25
+_MARK_COLOUR = "#ffe14d"
 
 
 def data_uri(content: bytes, kind: str) -> str:
@@ -21,46 +23,64 @@ def data_uri(content: bytes, kind: str) -> str:
 
 
 def as_jpeg(image: Image.Image) -> bytes:
-    image.save(buffer := io.BytesIO(), "JPEG", quality=82)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=82)
     return buffer.getvalue()
 
 
-def _jpeg(image: Image.Image) -> str:
+def _jpeg_uri(image: Image.Image) -> str:
     return data_uri(as_jpeg(image), "jpeg")
 
 
 def _enlarged(heat: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-    size = pixels.shape[1], pixels.shape[0]
-    return np.asarray(Image.fromarray(heat).resize(size, Image.Resampling.BICUBIC)).clip(0, 1)
+    """The heat map, resized to the height and width of `pixels`."""
+    height, width = pixels.shape[:2]
+    resized = Image.fromarray(heat).resize((width, height), Image.Resampling.BICUBIC)
+    return np.asarray(resized).clip(0, 1)
 
 
 def _lit(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
-    light = _DIMMEST + (1 - _DIMMEST) * np.sqrt(_enlarged(heat, pixels)[..., None])
-    return Image.fromarray((pixels * light).astype(np.uint8))
+    """`pixels` (H, W, 3), dimmed where `heat` (H, W) is low."""
+    brightness = _MIN_BRIGHTNESS + (1 - _MIN_BRIGHTNESS) * np.sqrt(heat[..., None])
+    return Image.fromarray((pixels * brightness).astype(np.uint8))
 
 
 def lit_uri(pixels: np.ndarray, heat: np.ndarray) -> str:
-    """The pixels, dimmed where the heat is low. Its upper half is outlined, since light shows badly on a dark thing."""
-    picture, hot = _lit(pixels, heat), Image.fromarray(_enlarged(heat, pixels) > 0.5).convert("L")
-    picture.paste(_MARK, mask=hot.filter(ImageFilter.FIND_EDGES).filter(ImageFilter.MaxFilter(3)))
-    return _jpeg(picture)
+    """The image `pixels` (H, W, 3), dimmed where `heat` (h, w), from 0 to 1, is low.
+
+    The region with a heat above 0.5 is also outlined, since brightness shows badly on dark objects.
+    """
+    heat = _enlarged(heat, pixels)
+    picture = _lit(pixels, heat)
+    hot_region = Image.fromarray(heat > 0.5).convert("L")
+    outline = hot_region.filter(ImageFilter.FIND_EDGES).filter(ImageFilter.MaxFilter(3))
+    picture.paste(_MARK_COLOUR, mask=outline)
+    return _jpeg_uri(picture)
 
 
 def thumbnail_uri(source: ImageSource) -> str | None:
+    """A thumbnail of the image, or None if it cannot be read."""
     try:
-        return _jpeg(thumbnail(source, _SIDE))
+        return _jpeg_uri(thumbnail(source, _THUMBNAIL_SIDE))
     except KSPDError:
         return None
 
 
 def why_uri(explanation: Explanation) -> str:
-    """The query and the match side by side, lit where they carry the similarity, with a line for each keypoint."""
-    pair = Image.new("RGB", (2 * _HALF + _GAP, _HALF), "white")
-    for side, (pixels, heat) in enumerate(zip(explanation.pixels, explanation.heat, strict=True)):
-        shrunk = np.asarray(Image.fromarray(pixels).resize((_HALF, _HALF)))
-        pair.paste(_lit(shrunk, heat), (side * (_HALF + _GAP), 0))
-    if explanation.keypoints is not None:
+    """The query and the match side by side, bright where they contribute to the similarity.
+
+    If the explanation has keypoints, a line joins each matching pair.
+    """
+    side = _PANEL_SIDE
+    pair = Image.new("RGB", (2 * side + _PANEL_GAP, side), "white")
+    for panel, (pixels, heat) in enumerate(zip(explanation.pixels, explanation.heat, strict=True)):
+        shrunk = np.asarray(Image.fromarray(pixels).resize((side, side)))
+        pair.paste(_lit(shrunk, _enlarged(heat, shrunk)), (panel * (side + _PANEL_GAP), 0))
+    keypoints = explanation.keypoints
+    if keypoints is not None:
         draw = ImageDraw.Draw(pair)
-        for (x0, y0), (x1, y1) in zip(explanation.keypoints.first, explanation.keypoints.second, strict=True):
-            draw.line([(x0 * _HALF, y0 * _HALF), ((1 + x1) * _HALF + _GAP, y1 * _HALF)], _MARK, 2)
-    return _jpeg(pair)
+        for (x0, y0), (x1, y1) in zip(keypoints.first, keypoints.second, strict=True):
+            in_query = (x0 * side, y0 * side)
+            in_match = ((1 + x1) * side + _PANEL_GAP, y1 * side)
+            draw.line([in_query, in_match], fill=_MARK_COLOUR, width=2)
+    return _jpeg_uri(pair)

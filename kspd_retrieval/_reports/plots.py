@@ -1,4 +1,8 @@
-"""Plots as data URIs. Users' names stay out of them, and in the page, where any script renders as text."""
+"""Drawing plots. Each public function returns a PNG as a data URI.
+
+Class names are never drawn in a plot, because Matplotlib's font lacks many writing systems. They go
+in the page's HTML instead, where the browser can show them.
+"""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -16,7 +20,7 @@ _PHASE_TINTS = ("#e6e6e6", "#e3f0fa", "#fbeccb")
 
 
 def _axes(title: str, height: float = 3.0) -> Axes:
-    """A figure without pyplot needs no display, and leaves the user's own plots alone."""
+    """New axes, made without pyplot, so they need no display and leave the user's plots alone."""
     axes = Figure((4.4, height), layout="constrained").subplots()
     axes.set_title(title, fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
@@ -25,12 +29,18 @@ def _axes(title: str, height: float = 3.0) -> Axes:
 
 def _uri(axes: Axes) -> str:
     assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+    buffer = io.BytesIO()
+    axes.figure.savefig(buffer, format="png", dpi=150)
     return data_uri(buffer.getvalue(), "png")
 
 
-def curves(title: str, history: Sequence[Mapping[str, float]], names: Sequence[str], phases: Sequence[str]) -> str:
-    """Plot the figures `names` over the epochs. `phases` names the phase of each row of `history`."""
+def curves(
+    title: str,
+    history: Sequence[Mapping[str, float]],
+    names: Sequence[str],
+    phases: Sequence[str],
+) -> str:
+    """Plot the figures `names` over the epochs. `phases` has the phase of each row of `history`."""
     axes = _axes(title, height=3.3)
     epochs = range(1, len(history) + 1)
     for name in names:
@@ -59,22 +69,39 @@ def _shade_phases(axes: Axes, phases: Sequence[str]) -> None:
         right = left + len(list(epochs))
         bands.append(axes.axvspan(left, right, color=tint, linewidth=0, zorder=0, label=name))
         left = right
-    axes.figure.legend(handles=bands, loc="outside lower center", ncols=len(bands), frameon=False, fontsize=8)
+    axes.figure.legend(
+        handles=bands,
+        loc="outside lower center",
+        ncols=len(bands),
+        frameon=False,
+        fontsize=8,
+    )
 
 
 def scatter(title: str, points: np.ndarray, classes: np.ndarray) -> str:
-    """(n, d) on its first two principal axes."""
+    """Plot `points` (n, d) on their first two principal axes, coloured by `classes` (n,)."""
     from sklearn.utils.extmath import randomized_svd
 
-    left, lengths, _ = randomized_svd(points - points.mean(0), 2, random_state=0)
-    x, y = np.pad(left * lengths, ((0, 0), (0, 2 - len(lengths)))).T
-    axes, order = _axes(title, 3.6), np.random.default_rng(0).permutation(len(points))
-    axes.scatter(x[order], y[order], 6 if len(x) > 300 else 22, np.array(COLOURS)[classes[order]], linewidths=0)
+    left_vectors, singular_values, _ = randomized_svd(points - points.mean(0), 2, random_state=0)
+    missing_axes = 2 - len(singular_values)
+    x, y = np.pad(left_vectors * singular_values, ((0, 0), (0, missing_axes))).T
+    # The points are drawn in a random order, so that no class hides the others.
+    order = np.random.default_rng(0).permutation(len(points))
+    colours = np.array(COLOURS)[classes[order]]
+    size = 6 if len(points) > 300 else 22
+    axes = _axes(title, 3.6)
+    axes.scatter(x[order], y[order], size, colours, linewidths=0)
     axes.set(xticks=[], yticks=[])
     return _uri(axes)
 
 
-def means(title: str, names: Sequence[str], values: Sequence[float], spreads: Sequence[float]) -> str:
+def means(
+    title: str,
+    names: Sequence[str],
+    values: Sequence[float],
+    spreads: Sequence[float],
+) -> str:
+    """Plot one value for each name, in percent, with its spread as an error bar."""
     axes = _axes(f"{title}, %", 1.2 + 0.25 * len(names))
     axes.errorbar(100 * np.array(values), names, xerr=100 * np.array(spreads), fmt="o", capsize=3)
     axes.set_ylim(len(names) - 0.5, -0.5)
@@ -83,17 +110,37 @@ def means(title: str, names: Sequence[str], values: Sequence[float], spreads: Se
 
 
 def reliability(title: str, counts: np.ndarray, claimed: np.ndarray, found: np.ndarray) -> str:
-    """A point for each group of queries, whose area is its share of them."""
-    axes = _shares(title, "probability given", "share that was right")
+    """Plot how often the answers were right against their stated probability.
+
+    Each array has one value for each bin of probabilities. A point's area grows with its count.
+
+    Args:
+        counts: The number of queries.
+        claimed: Their mean probability.
+        found: The share of them that was right.
+    """
+    axes = _percent_axes(title, "probability given", "share that was right")
     axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
-    axes.scatter(claimed, found, 10 + 500 * counts / counts.sum(), COLOURS[0], alpha=0.7, linewidths=0, clip_on=False)
+    areas = 10 + 500 * counts / counts.sum()
+    axes.scatter(claimed, found, areas, COLOURS[0], alpha=0.7, linewidths=0, clip_on=False)
     axes.set_ylim(0, 1)
     return _uri(axes)
 
 
-def precision(title: str, probabilities: np.ndarray, right: np.ndarray, answered: np.ndarray, target: float) -> str:
-    """As the threshold falls, with a dot where it is now."""
-    axes, counts = _shares(title, "share answered", "share of the answers right"), np.arange(1, len(right) + 1)
+def precision(
+    title: str,
+    probabilities: np.ndarray,
+    right: np.ndarray,
+    answered: np.ndarray,
+    target: float,
+) -> str:
+    """Plot the precision against the share of queries answered, as the threshold falls.
+
+    The arrays have one value for each query. A dot marks the current threshold, which `answered`
+    reflects, and a dashed line marks the `target` precision.
+    """
+    axes = _percent_axes(title, "share answered", "share of the answers right")
+    counts = np.arange(1, len(right) + 1)
     precisions = np.cumsum(right[np.argsort(-probabilities)]) / counts
     axes.plot(counts / len(right), precisions, color=COLOURS[0])
     axes.axhline(target, color="grey", linestyle="--", linewidth=1)
@@ -103,9 +150,9 @@ def precision(title: str, probabilities: np.ndarray, right: np.ndarray, answered
     return _uri(axes)
 
 
-def _shares(title: str, across: str, up: str) -> Axes:
+def _percent_axes(title: str, xlabel: str, ylabel: str) -> Axes:
     axes = _axes(title, 3.6)
-    axes.set(xlabel=across, ylabel=up, xlim=(0, 1))
+    axes.set(xlabel=xlabel, ylabel=ylabel, xlim=(0, 1))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
     return axes

@@ -1,4 +1,4 @@
-"""Figures as text, for the terminal and the pages alike."""
+"""Formatting numbers, answers and tables as text, for both the terminal and the pages."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ SHOWN_METRICS = ("top1", "recall@1", "recall@8", "map@r")
 
 @dataclass(frozen=True)
 class Lead:
-    """How far a pool is ahead of the baseline `over` in one metric, with the 95% interval of that difference."""
+    """A pool's lead in one metric over the baseline `over`, with its 95% confidence interval."""
 
     over: str
     mean: float
@@ -23,12 +23,22 @@ class Lead:
     high: float
 
     def __str__(self) -> str:
-        return f"{100 * self.mean:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}] vs {self.over}"
+        interval = f"[{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
+        return f"{100 * self.mean:+.1f} {interval} vs {self.over}"
 
 
 @dataclass(frozen=True)
 class PoolRow:
-    """One pool's results over the seeds. `means` and `spreads` have the metrics, and `seconds`."""
+    """One pool's results in a comparison.
+
+    Attributes:
+        dim: The size of the embedding.
+        descriptor_dim: The size of the descriptor, before the neck.
+        means: The mean over the seeds of each metric, and of "seconds".
+        spreads: Their standard deviations.
+        settings: The overrides that the search chose.
+        leads: For each metric, the lead over the best baseline. A baseline has none.
+    """
 
     pool: str
     dim: int
@@ -40,49 +50,62 @@ class PoolRow:
 
 
 def figure(value: float) -> str:
-    """A count, or a fraction as a percentage."""
+    """Format an integer as a count, and a float as a percentage."""
     return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
 
 
+def image_count(count: int) -> str:
+    return "1 image" if count == 1 else f"{count:,} images"
+
+
 def _chance(probability: float) -> str:
-    """Never 100%, which no answer deserves."""
+    """Format a probability. It is capped at 99%, because no answer is certain."""
     return f"{min(probability, 0.99):.0%}"
 
 
 def verdict(result: Result) -> str:
-    """A query's answer in plain words, or nothing for an index without labels."""
+    """A query's answer in plain words, or an empty string if the index has no labels."""
     if result.label is None:
         return ""
+    guess = f"{result.label}, with a probability of {_chance(result.probability)}"
     if result.known:
-        return f"{result.label}, with a probability of {_chance(result.probability)}"
-    return f"unknown; the best guess is {result.label}, with a probability of {_chance(result.probability)}"
+        return guess
+    return f"unknown; the best guess is {guess}"
 
 
 def also_possible(result: Result) -> str:
+    """A line with the other classes that have a probability of 1% or more, or an empty string."""
     others = [other for other in result.candidates[1:] if other.probability >= 0.01]
-    return "Also possible: " + ", ".join(f"{o.label} {_chance(o.probability)}" for o in others) if others else ""
+    if not others:
+        return ""
+    listed = ", ".join(f"{other.label} {_chance(other.probability)}" for other in others)
+    return f"Also possible: {listed}"
 
 
 def _with_spread(row: PoolRow, name: str, scale: int, digits: int) -> str:
-    """One seed has no spread, which is not the same as a spread of 0."""
+    """Format "mean ± spread". With a single seed every spread is 0, and only the mean is shown."""
     mean = f"{scale * row.means[name]:.{digits}f}"
-    return f"{mean} ± {scale * row.spreads[name]:.{digits}f}" if any(row.spreads.values()) else mean
+    if not any(row.spreads.values()):
+        return mean
+    return f"{mean} ± {scale * row.spreads[name]:.{digits}f}"
 
 
 def comparison_table(rows: Sequence[PoolRow]) -> list[list[str]]:
-    """A line for each pool, and under it a line for its lead over the best baseline."""
+    """A header, a row for each pool, and under a pool's row its lead over the best baseline."""
     names = [name for name in SHOWN_METRICS if name in rows[0].means]
-    table = [["pool", *(f"{name} (%)" for name in names), "embedding size", "descriptor size", "seconds"]]
+    metric_headings = [f"{name} (%)" for name in names]
+    table = [["pool", *metric_headings, "embedding size", "descriptor size", "seconds"]]
     for row in rows:
-        figures = [_with_spread(row, name, 100, 1) for name in names]
-        table.append(
-            [row.pool, *figures, f"{row.dim:,}", f"{row.descriptor_dim:,}", _with_spread(row, "seconds", 1, 0)]
-        )
+        metrics = [_with_spread(row, name, scale=100, digits=1) for name in names]
+        seconds = _with_spread(row, "seconds", scale=1, digits=0)
+        table.append([row.pool, *metrics, f"{row.dim:,}", f"{row.descriptor_dim:,}", seconds])
         if row.leads:
-            table.append(["  lead", *(str(row.leads.get(name, "")) for name in names), "", "", ""])
+            leads = [str(row.leads.get(name, "")) for name in names]
+            table.append(["  lead", *leads, "", "", ""])
     return table
 
 
 def aligned(table: Sequence[Sequence[str]]) -> str:
+    """Format rows of cells as lines of text, with left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

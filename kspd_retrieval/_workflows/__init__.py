@@ -1,1 +1,5 @@
-"""One module for each task of a user. Each joins the parts below, and loads only the libraries that it needs."""
+"""What each command does, apart from parsing its arguments and printing its result.
+
+Each workflow joins the lower packages. This file imports none of them, so that a command loads only
+the libraries that it needs.
+"""

@@ -1,4 +1,4 @@
-"""What an audit found, as JSON, as text and as a page."""
+"""Presenting an audit's findings as JSON, as text and as an HTML page."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +10,10 @@ from .._reports import Card, Row, Section, sections_page
 from .._search.suspects import Suspect
 from .audit import Audit
 
-_IN_TEXT, _ON_PAGE, _PICTURES_IN_A_ROW = 5, 100, 12
+# How many findings of each kind are shown.
+_IN_TEXT = 5
+_ON_PAGE = 100
+_PICTURES_IN_A_ROW = 12
 
 
 def _paths(audit: Audit, positions: Iterable[int]) -> list[str]:
@@ -18,19 +21,32 @@ def _paths(audit: Audit, positions: Iterable[int]) -> list[str]:
 
 
 def _splits(audit: Audit, positions: Iterable[int]) -> list[str]:
-    return sorted({split for position in positions if (split := audit.samples[position].split)})
+    splits = [audit.samples[position].split for position in positions]
+    return sorted({split for split in splits if split})
+
+
+def _spans_splits(audit: Audit, positions: Iterable[int]) -> bool:
+    return len(_splits(audit, positions)) > 1
 
 
 def as_json(audit: Audit) -> dict[str, Any]:
-    suspects = [(audit.samples[suspect.position], suspect) for suspect in audit.mislabelled]
+    mislabelled = []
+    for suspect in audit.mislabelled:
+        sample = audit.samples[suspect.position]
+        mislabelled.append(
+            {
+                "path": str(sample.path),
+                "label": sample.label,
+                "suggested": suspect.suggested,
+                "score": suspect.score,
+            }
+        )
+    across_splits = [copies for copies in audit.duplicates if _spans_splits(audit, copies)]
     return {
         "images": len(audit.samples),
-        "mislabelled": [
-            {"path": str(sample.path), "label": sample.label, "suggested": suspect.suggested, "score": suspect.score}
-            for sample, suspect in suspects
-        ],
+        "mislabelled": mislabelled,
         "duplicates": [_paths(audit, copies) for copies in audit.duplicates],
-        "across_splits": [_paths(audit, copies) for copies in audit.duplicates if len(_splits(audit, copies)) > 1],
+        "across_splits": [_paths(audit, copies) for copies in across_splits],
         "outliers": _paths(audit, audit.outliers),
         "groups": [_paths(audit, group) for group in audit.groups],
         "skipped": list(audit.skipped),
@@ -69,67 +85,82 @@ def _card(audit: Audit, position: int, is_query: bool = False) -> Card:
     return Card(sample.path, sample.label or "", [str(path)], is_query)
 
 
-def _suspect(audit: Audit, suspect: Suspect, labels: np.ndarray) -> Row:
-    def nearest_of(label: str) -> int:
+def _suspect_row(audit: Audit, suspect: Suspect, labels: np.ndarray) -> Row:
+    """The suspect, its nearest image in the suggested class, and its nearest in its own class."""
+
+    def nearest_in(label: str) -> int:
         members = np.setdiff1d(np.flatnonzero(labels == label), [suspect.position])
         return members[(audit.vectors[members] @ audit.vectors[suspect.position]).argmax()]
 
-    label = labels[suspect.position]
-    others = [_card(audit, nearest_of(name)) for name in (suspect.suggested, label)]
-    return Row("", [_card(audit, suspect.position, is_query=True), *others])
+    cards = [
+        _card(audit, suspect.position, is_query=True),
+        _card(audit, nearest_in(suspect.suggested)),
+        _card(audit, nearest_in(labels[suspect.position])),
+    ]
+    return Row("", cards)
 
 
-def _several(audit: Audit, heading: str, positions: np.ndarray) -> Row:
+def _picture_row(audit: Audit, heading: str, positions: np.ndarray) -> Row:
     return Row(heading, [_card(audit, position) for position in positions[:_PICTURES_IN_A_ROW]])
 
 
-def _copies(audit: Audit, positions: np.ndarray) -> Row:
-    identical = len(set(audit.first_with_bytes[positions])) == 1
-    facts = [f"{len(positions)} {'identical files' if identical else 'near copies'}"]
-    if len(splits := _splits(audit, positions)) > 1:
+def _copies_row(audit: Audit, positions: np.ndarray) -> Row:
+    are_identical = len(set(audit.first_with_bytes[positions])) == 1
+    kind = "identical files" if are_identical else "near copies"
+    facts = [f"{len(positions)} {kind}"]
+    splits = _splits(audit, positions)
+    if len(splits) > 1:
         facts.append(f"in {' and '.join(splits)}")
     if len({audit.samples[position].label for position in positions}) > 1:
         facts.append("under different labels")
-    return _several(audit, ", ".join(facts), positions)
+    return _picture_row(audit, ", ".join(facts), positions)
 
 
 def _section(heading: str, note: str, count: int, rows: Sequence[Row]) -> Section:
-    more = f" The first {_ON_PAGE} are shown, and --json lists all." if count > _ON_PAGE else ""
-    return Section(f"{heading}: {count:,}", note + more, rows) if count else Section(f"{heading}: none")
+    if count == 0:
+        return Section(f"{heading}: none")
+    if count > _ON_PAGE:
+        note += f" The first {_ON_PAGE} are shown, and --json lists them all."
+    return Section(f"{heading}: {count:,}", note, rows)
 
 
 def as_page(audit: Audit) -> str:
     labels = np.array([sample.label for sample in audit.samples], object)
-    duplicates = sorted(audit.duplicates, key=lambda copies: len(_splits(audit, copies)) < 2)
+    duplicates = sorted(audit.duplicates, key=lambda copies: not _spans_splits(audit, copies))
+    groups = audit.groups[:_ON_PAGE]
     sections = [
         _section(
             "Likely wrong labels",
-            "The likeliest come first; further down, most are only hard to tell. In a blue frame, the suspect. "
-            "After it, its nearest image in the class that it seems to be, and its nearest in its own.",
+            "The likeliest mistakes come first. Further down, most images are merely hard to tell "
+            "apart. Each suspect has a blue frame. It is followed by its nearest image in the "
+            "class that it looks like, and then by its nearest image in its own class.",
             len(audit.mislabelled),
-            [_suspect(audit, suspect, labels) for suspect in audit.mislabelled[:_ON_PAGE]],
+            [_suspect_row(audit, suspect, labels) for suspect in audit.mislabelled[:_ON_PAGE]],
         ),
         _section(
             "Duplicates",
-            "Those across splits come first, since they make a model's figures look better than they are.",
+            "Duplicates that span splits come first, because they inflate a model's test scores.",
             len(duplicates),
-            [_copies(audit, copies) for copies in duplicates[:_ON_PAGE]],
+            [_copies_row(audit, copies) for copies in duplicates[:_ON_PAGE]],
         ),
         _section(
             "Outliers",
-            "Images that look like no other, the strangest first.",
+            "These images are unlike the rest. The strangest comes first.",
             len(audit.outliers),
             [Row("", [_card(audit, position) for position in audit.outliers[:_ON_PAGE]])],
         ),
         _section(
             "Groups of unlabelled images",
-            "Each seems to show one thing. One thing may fill several groups.",
+            "Each group seems to show one kind of thing. One kind may fill several groups.",
             len(audit.groups),
-            [_several(audit, f"{len(group):,} images", group) for group in audit.groups[:_ON_PAGE]],
+            [_picture_row(audit, f"{len(group):,} images", group) for group in groups],
         ),
     ]
     if audit.skipped:
         table = [["cause"], *([problem] for problem in audit.skipped[:_ON_PAGE])]
         sections.append(Section(f"Images that cannot be read: {len(audit.skipped):,}", table=table))
-    note = f"{len(audit.samples):,} images. These are a model's suggestions, and no file was changed."
+    note = (
+        f"The audit looked at {len(audit.samples):,} images. "
+        "Its findings are a model's suggestions, and no file was changed."
+    )
     return sections_page(f"Audit of {audit.root.name}", note, sections)

@@ -1,4 +1,9 @@
-"""Several pools under one backbone, budget, search and set of seeds."""
+"""`kspd compare`: training several pools with the same backbone, budget and seeds.
+
+Each pool first gets the same small search for its settings, on a validation split. It is then
+trained and measured once for each seed. Every such training is a trial (see `trials.py`), so an
+interrupted comparison continues with the trials that are missing.
+"""
 
 import json
 import statistics
@@ -38,116 +43,188 @@ _RATES = ("train.lr", "train.neck_lr", "train.head_lr")
 
 
 def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dict[str, Any]]]:
-    """The search, one setting after another. What the user has set is left alone. `recipe` has no "auto" rate."""
+    """Yield the settings to try, as one list of alternatives for each round of the search.
+
+    The rounds vary the learning rates, the whitening, and whether one stage is pooled or two.
+
+    Args:
+        recipe: The starting point. It must have no "auto" rate.
+        fixed: The user's overrides, which the search leaves alone.
+    """
     train = recipe.train
     if train.method == "svm":
         return
     if not fixed.keys() & _RATES:
-        rates = dict(zip(_RATES, (float(train.lr), train.neck_lr, train.head_lr), strict=True))
-        yield [{key: float(f"{rate * factor:.3g}") for key, rate in rates.items()} for factor in (3, 1 / 3)]
+        yield [_scaled_rates(recipe, 3), _scaled_rates(recipe, 1 / 3)]
     if "train.whitening" not in fixed and recipe.model.embed_dim:
-        yield [{"train.whitening": (train.whitening or 1) * factor} for factor in (4, 1 / 4)]
+        whitening = train.whitening or 1
+        yield [{"train.whitening": whitening * factor} for factor in (4, 1 / 4)]
     if not fixed.keys() & {"model.stages", "model.layers"} and recipe.model.pool != "cls":
-        yield [{"model.stages": 3 - resolve_head(recipe.model.model_dump()).stages}]
+        stages = resolve_head(recipe.model.model_dump()).stages
+        yield [{"model.stages": 3 - stages}]  # One in place of two, or two in place of one.
+
+
+def _scaled_rates(recipe: Recipe, factor: float) -> dict[str, Any]:
+    """Overrides that multiply the three learning rates by `factor`, to three significant digits."""
+    rates = (float(recipe.train.lr), recipe.train.neck_lr, recipe.train.head_lr)
+    return {key: float(f"{rate * factor:.3g}") for key, rate in zip(_RATES, rates, strict=True)}
 
 
 class _Comparison:
+    """The work of one call of `compare`.
+
+    Attributes:
+        whole: The splits, before any validation images are held out of the training split.
+        fixed: The user's overrides.
+        caches: The frozen backbone's outputs, which all trials share.
+        resolved: For each pool, its recipe with a number in place of each "auto" rate.
+    """
+
     def __init__(
-        self, recipe: Recipe, whole: Splits, fixed: Mapping[str, Any], trials: Trials, processes: Processes
+        self,
+        recipe: Recipe,
+        whole: Splits,
+        fixed: Mapping[str, Any],
+        trials: Trials,
+        processes: Processes,
     ) -> None:
-        self.recipe, self.fixed, self.trials, self.processes = recipe, fixed, trials, processes
-        # The figures must not come from the images that the search chose on.
+        self.recipe = recipe
+        self.fixed = fixed
+        self.trials = trials
+        self.processes = processes
+        # The results must not come from the images that guide the search. So if there is no test
+        # split, the validation split takes its place.
         self.whole = whole if whole.test else Splits(whole.train, [], whole.val)
         self.caches: Caches = {}
-        self.rated: dict[str, Recipe] = {}
+        self.resolved: dict[str, Recipe] = {}
 
     def recipe_of(self, pool: str, settings: Mapping[str, Any]) -> Recipe:
-        """A pool takes those of the given pool options that it has."""
+        """The recipe with this pool and these settings. Options that the pool lacks are dropped."""
+        given = self.recipe.model.pool_options
+        options = {key: value for key, value in given.items() if key in pool_options(pool)}
         base = self.recipe.model_dump()
-        options = {key: value for key, value in self.recipe.model.pool_options.items() if key in pool_options(pool)}
-        return with_overrides(base | {"model": base["model"] | {"pool": pool, "pool_options": options}}, settings)
+        base["model"] |= {"pool": pool, "pool_options": options}
+        return with_overrides(base, settings)
 
     def default_pools(self) -> list[str]:
-        backbone = build_model(self.recipe_of("avg", {"model.head": "joined"}), self.whole).backbone
-        return ["cls", *_DEFAULT_POOLS] if backbone.token_size else list(_DEFAULT_POOLS)
+        recipe = self.recipe_of("avg", {"model.head": "joined"})
+        if build_model(recipe, self.whole).backbone.token_size:
+            return ["cls", *_DEFAULT_POOLS]
+        return list(_DEFAULT_POOLS)
 
     def prepare(self, pools: Sequence[str]) -> None:
-        """Build each pool's job once, since a mistake in the last pool's settings must not wait for the others' hours.
+        """Build each pool's job once, so that a mistake in any pool's settings shows at once.
 
-        `cls` comes last: it needs the least of the backbone, and so can read another pool's cache.
+        `cls` comes last, because it needs the fewest of the backbone's outputs, and so can reuse
+        another pool's cache.
         """
         for pool in sorted(pools, key=lambda pool: pool == "cls"):
-            self.rated[pool] = Job(self.recipe_of(pool, {}), self.whole, self.processes, self.caches).recipe
+            job = Job(self.recipe_of(pool, {}), self.whole, self.processes, self.caches)
+            self.resolved[pool] = job.recipe
 
     def search(self, pool: str) -> dict[str, Any]:
-        """The settings that validate best. The test split has no part in this."""
-        data, best = self.recipe.data, dict[str, Any]()
+        """Returns the overrides with which the pool validates best. The test split is not used."""
+        data = self.recipe.data
         splits = hold_out(self.whole, data.protocol, data.val_fraction, self.recipe.train.seed)
+        if not splits.val:
+            return {}
+        # Trials that pool the same number of stages start from the same descriptors.
         descriptors: dict[int | None, Cache] = {}
 
-        def validate(recipe: Recipe) -> Trial:
-            cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
-            history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
-            return {"score": history[-1].get("val score", 0.0) if history else 0.0}
-
         def score(settings: dict[str, Any]) -> float:
-            def validate_aloud(recipe: Recipe) -> Trial:
-                trial = validate(recipe)
+            def validate(recipe: Recipe) -> Trial:
+                cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
+                history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
+                last_score = history[-1].get("val score", 0.0) if history else 0.0
                 tried = " ".join(f"{key}={value}" for key, value in settings.items())
                 tried = tried or "the recipe's own settings"
-                say(f"Tuning {pool}: it validates at {trial['score']:.1%} with {tried}.")
-                return trial
+                say(f"Tuning {pool}: it validates at {last_score:.1%} with {tried}.")
+                return {"score": last_score}
 
-            return self.trials.result("search", self.recipe_of(pool, settings), validate_aloud)["score"]
+            return self.trials.result("search", self.recipe_of(pool, settings), validate)["score"]
 
-        for alternatives in _alternatives(self.rated[pool], self.fixed) if splits.val else []:
-            best = max([best, *(best | other for other in alternatives)], key=score)
+        best: dict[str, Any] = {}
+        for alternatives in _alternatives(self.resolved[pool], self.fixed):
+            candidates = [best | alternative for alternative in alternatives]
+            best = max([best, *candidates], key=score)  # In a tie, the earlier settings stay.
         return best
 
-    def trial(self, recipe: Recipe) -> Trial:
-        """With a test split, the images that validated the search train too."""
+    def train_and_measure(self, recipe: Recipe) -> Trial:
+        """One seed's trial. With a test split, it also trains on the search's validation images."""
         data = recipe.data
-        splits = hold_out(self.whole, data.protocol, 0 if self.whole.test else data.val_fraction, recipe.train.seed + 1)
+        val_fraction = 0 if self.whole.test else data.val_fraction
+        splits = hold_out(self.whole, data.protocol, val_fraction, recipe.train.seed + 1)
         job = Job(recipe, splits, self.processes, self.caches)
-        # The frozen front serves every pool, so it counts towards no pool's time.
-        job.runner.source.prepare([View(sample.path, flip) for flip in data.flips for sample in splits.train])
-        job.runner.source.prepare(
-            [View(sample.path) for part in queries_and_gallery(self.whole, splits) for sample in part]
-        )
+        self._fill_backbone_cache(job)
+
         start = time.perf_counter()
         job.run()
-        if (evaluation := final_evaluation(job.runner, self.whole, splits)) is None:
-            raise KSPDError(f"{data.root} has too few images of each class to measure. Add more, or a test split.")
+        evaluation = final_evaluation(job.runner, self.whole, splits)
+        if evaluation is None:
+            raise KSPDError(
+                f"{data.root} has too few images of each class to measure. Add more images, or a test split."
+            )
+        # The counts among the metrics are integers, and are left out.
         metrics = {key: value for key, value in evaluation.metrics.items() if isinstance(value, float)}
-        shown = ", ".join(f"{name} {metrics[name]:.1%}" for name in SHOWN_METRICS if name in metrics)
-        say(f"Result for {recipe.model.pool}, seed {recipe.train.seed}: {shown}")
-        sizes = {"dim": job.model.embedding_size, "descriptor_dim": sum(job.model.neck.sizes)}
-        figures = metrics | {"seconds": time.perf_counter() - start}
-        return sizes | {"figures": figures, "outcomes": outcomes_of(evaluation, self.whole.test or self.whole.train)}
+        shown = [f"{name} {metrics[name]:.1%}" for name in SHOWN_METRICS if name in metrics]
+        say(f"Result for {recipe.model.pool}, seed {recipe.train.seed}: {', '.join(shown)}")
+        return {
+            "dim": job.model.embedding_size,
+            "descriptor_dim": sum(job.model.neck.sizes),
+            "figures": metrics | {"seconds": time.perf_counter() - start},
+            "outcomes": outcomes_of(evaluation, self.whole.test or self.whole.train),
+        }
+
+    def _fill_backbone_cache(self, job: Job) -> None:
+        """Run the frozen layers in advance. They serve every pool, so no pool is timed for them."""
+        paths = [sample.path for sample in job.splits.train]
+        flips = job.recipe.data.flips
+        job.runner.source.prepare([View(path, flip) for flip in flips for path in paths])
+        queries, gallery = queries_and_gallery(self.whole, job.splits)
+        job.runner.source.prepare([View(sample.path) for sample in (*queries, *gallery)])
 
     def rows(self, pools: Sequence[str], seeds: int) -> list[PoolRow]:
-        trials: dict[str, list[Trial]] = {pool: [] for pool in pools}
-        return with_leads([self._row(pool, seeds, trials[pool]) for pool in pools], trials)
+        """Search, train and measure each pool, and return one row of results for each."""
+        first_seed = self.recipe.train.seed
+        rows = []
+        trials: dict[str, list[Trial]] = {}
+        for pool in pools:
+            settings = self.search(pool)
+            trials[pool] = []
+            for seed in range(first_seed, first_seed + seeds):
+                recipe = self.recipe_of(pool, settings | {"train.seed": seed})
+                trials[pool].append(self.trials.result("seed", recipe, self.train_and_measure))
+            rows.append(_summarise(pool, settings, trials[pool]))
+        return with_leads(rows, trials)
 
-    def _row(self, pool: str, seeds: int, trials: list[Trial]) -> PoolRow:
-        """It adds each seed's trial to `trials`."""
-        settings = self.search(pool)
-        for seed in range(self.recipe.train.seed, self.recipe.train.seed + seeds):
-            recipe = self.recipe_of(pool, settings | {"train.seed": seed})
-            trials.append(self.trials.result("seed", recipe, self.trial))
-        values = {name: [trial["figures"][name] for trial in trials] for name in trials[0]["figures"]}
-        means = {name: statistics.fmean(figures) for name, figures in values.items()}
-        spreads = {name: statistics.stdev(figures) if seeds > 1 else 0.0 for name, figures in values.items()}
-        return PoolRow(pool, trials[0]["dim"], trials[0]["descriptor_dim"], means, spreads, settings)
+
+def _summarise(pool: str, settings: Mapping[str, Any], trials: Sequence[Trial]) -> PoolRow:
+    """The mean and the standard deviation of each figure, over one pool's seeds."""
+    first = trials[0]
+    means = {}
+    spreads = {}
+    for name in first["figures"]:
+        values = [trial["figures"][name] for trial in trials]
+        means[name] = statistics.fmean(values)
+        spreads[name] = statistics.stdev(values) if len(values) > 1 else 0.0
+    return PoolRow(pool, first["dim"], first["descriptor_dim"], means, spreads, settings)
 
 
 def as_json(rows: Sequence[PoolRow]) -> list[dict[str, Any]]:
-    return [
-        {"pool": row.pool, "dim": row.dim, "descriptor_dim": row.descriptor_dim, **row.means}
-        | {"spread": row.spreads, "settings": row.settings}
-        | ({"lead": {name: asdict(lead) for name, lead in row.leads.items()}} if row.leads else {})
-        for row in rows
-    ]
+    entries = []
+    for row in rows:
+        entry: dict[str, Any] = {
+            "pool": row.pool,
+            "dim": row.dim,
+            "descriptor_dim": row.descriptor_dim,
+            **row.means,
+            "spread": row.spreads,
+            "settings": row.settings,
+        }
+        if row.leads:
+            entry["lead"] = {name: asdict(lead) for name, lead in row.leads.items()}
+        entries.append(entry)
+    return entries
 
 
 def compare(
@@ -159,9 +236,15 @@ def compare(
     out: StrPath,
     device: str | None,
 ) -> list[PoolRow]:
-    """Writes `compare.html` and `results.json` in `out`. The same call goes on where it stopped.
+    """Compare pools, and write `compare.html` and `results.json` in the folder `out`.
 
-    With no `pools`, they are `cls` where the backbone has a token, and `avg`, `gem` and `kspd`.
+    If it is interrupted, the same call continues where it stopped.
+
+    Args:
+        overrides: Recipe keys, on top of the recipe `compare`. The search leaves them alone.
+        pools: The pools' names. None means `avg`, `gem` and `kspd`, and also `cls` if the backbone
+            has a class token.
+        seeds: How many times each pool is trained and measured.
     """
     require_count("--seeds", seeds)
     recipe = load_recipe("compare", with_data(overrides, as_data(data)))
@@ -170,8 +253,11 @@ def compare(
     for pool in named:
         require_choice("pool", pool, list_pools())
     for option in recipe.model.pool_options:
-        require_choice("option of these pools", option, {name for pool in named for name in pool_options(pool)})
-    folder, processes = absolute(out), Processes.launched(device)
+        known_options = {name for pool in named for name in pool_options(pool)}
+        require_choice("option of these pools", option, known_options)
+
+    folder = absolute(out)
+    processes = Processes.launched(device)
     trials = Trials(folder, processes)
     recipe = processes.from_main(lambda: trials.usable_recipe(recipe, overrides))
     comparison = _Comparison(recipe, read_splits(recipe, split), overrides, trials, processes)
@@ -180,13 +266,15 @@ def compare(
     comparison.whole = without_unreadable(comparison.whole, recipe, processes)
 
     note = (
-        f"{recipe.model.backbone} on the {recipe.data.protocol} classes of {absolute(data).name}. Seeds: {seeds}. "
-        "The time is that of training and measuring, without the backbone's cached front. "
+        f"Backbone: {recipe.model.backbone}. Data: the {recipe.data.protocol} classes of "
+        f"{absolute(data).name}. Seeds: {seeds}. The seconds cover training and measuring, but not "
+        "the backbone's frozen layers where those are cached. "
     )
 
     def write(rows: Sequence[PoolRow]) -> None:
         write_text(folder / "results.json", json.dumps(as_json(rows), indent=2) + "\n")
-        write_text(folder / "compare.html", comparison_page("Pools compared", note + LEAD_NOTE, rows))
+        page = comparison_page("Pools compared", note + LEAD_NOTE, rows)
+        write_text(folder / "compare.html", page)
 
     with claimed(folder, processes):
         trials.begin(recipe, data_fingerprint(comparison.whole))

@@ -1,4 +1,4 @@
-"""The whole way on photographs that scikit-image ships: train, measure, index, search."""
+"""`kspd demo`: train, measure, index and search, on photographs that come with scikit-image."""
 
 import itertools
 from pathlib import Path
@@ -28,44 +28,63 @@ _PHOTOGRAPHS = {
 _QUERIED = ("motorcycle", "gravel", "tissue", "coffee", "cat")
 _ABOUT = (
     "Each class is one photograph, cut into tiles, and a query is a tile that training never saw. "
-    "Its file's name tells the right answer. "
+    "The query's file name gives the right answer. "
 )
-_GRID, _TILE = 4, 128
+_GRID = 4  # Squares along each side of a photograph.
+_TILE = 128  # A tile's side in pixels.
 _SETTINGS = {"data.image_size": _TILE}
 
 
 def cut_tiles(folder: Path) -> None:
-    """Each photograph is a chessboard. Tiles from its white squares train, and those from its black ones test."""
+    """Write a small data set into `folder`, with one class for each photograph.
+
+    A photograph is divided like a chessboard. The squares of one colour give three training tiles
+    each, two of which are smaller random crops. The other squares give one test tile each.
+    """
     rng = np.random.default_rng(0)
     for name, load in _PHOTOGRAPHS.items():
         photograph = Image.fromarray(load())
         width, height = photograph.width / _GRID, photograph.height / _GRID
         for row, column in itertools.product(range(_GRID), repeat=2):
-            split, copies = ("train", 3) if (row + column) % 2 else ("test", 1)
-            (folder / split / name).mkdir(parents=True, exist_ok=True)
-            for copy in range(copies):
-                side = min(width, height) * (rng.uniform(0.6, 1) if copy else 1)
-                x, y = column * width + rng.uniform(0, width - side), row * height + rng.uniform(0, height - side)
+            if (row + column) % 2:
+                split, suffixes = "train", "abc"
+            else:
+                split, suffixes = "test", "a"
+            class_folder = folder / split / name
+            class_folder.mkdir(parents=True, exist_ok=True)
+            for suffix in suffixes:
+                side = min(width, height)
+                if suffix != "a":
+                    side *= rng.uniform(0.6, 1)
+                x = column * width + rng.uniform(0, width - side)
+                y = row * height + rng.uniform(0, height - side)
                 tile = photograph.resize((_TILE, _TILE), box=(x, y, x + side, y + side))
-                tile.save(folder / split / name / f"{name}-{row}{column}{'abc'[copy]}.jpg", quality=92)
+                tile.save(class_folder / f"{name}-{row}{column}{suffix}.jpg", quality=92)
 
 
 def unused_folder(name: str) -> Path:
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(Path(name) for name in names if not Path(name).exists())
+    """The first of `name`, `name-2`, `name-3` and so on that does not exist."""
+    folder = Path(name)
+    number = 1
+    while folder.exists():
+        number += 1
+        folder = Path(f"{name}-{number}")
+    return folder
 
 
 def demo(out: Path, device: str | None) -> dict[str, float]:
-    """Leaves `photos`, `run`, `index` and `results.html` in `out`, and returns the run's metrics."""
+    """Create `photos`, `run`, `index` and `results.html` in `out`. Returns the run's metrics."""
     require_unused(out)
-    load_model()  # A download that fails should leave nothing behind.
-    with atomically(photos := out / "photos") as partial:
+    load_model()  # Download the weights first, so that a failure leaves nothing behind.
+    photos = out / "photos"
+    with atomically(photos) as partial:
         cut_tiles(partial)
     metrics = train("cpu", {"data.root": photos} | _SETTINGS, out=out / "run", device=device)
     say("Indexing the training tiles, and searching them for some test tiles.")
     queries = [photos / "test" / name / f"{name}-11a.jpg" for name in _QUERIED]
     with Index.build(out / "index", photos, out / "run", split="train", device=device) as index:
         results = index.query_many(queries, k=5)
-    page = results_page(open_store(out / "index", device), [(query, query) for query in queries], results, about=_ABOUT)
+    store = open_store(out / "index", device)
+    page = results_page(store, [(query, query) for query in queries], results, about=_ABOUT)
     write_text(out / "results.html", page)
     return metrics

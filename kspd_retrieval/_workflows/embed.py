@@ -1,6 +1,4 @@
-"""Writing the embeddings of DATA to a file."""
-
-from collections import deque
+"""`kspd embed`: writing the embeddings of a set of images to a NumPy archive."""
 
 from .._data import read_data
 from .._distributed import Processes
@@ -10,15 +8,31 @@ from .._files import StrPath, absolute, require_new_file, stamp_of
 from .._models import fingerprint, own_model
 
 
-def embed(source: StrPath, data: StrPath, out: StrPath, split: str | None, device: str | None) -> int:
-    """Returns how many images were embedded."""
-    if (target := absolute(out)).suffix.lower() != ".npz":
-        raise KSPDError(f"The vectors go in a NumPy archive. Name it {target.stem}.npz.")
+def embed(
+    source: StrPath,
+    data: StrPath,
+    out: StrPath,
+    split: str | None,
+    device: str | None,
+) -> int:
+    """Embed `data` with the model `source`, write the file `out`, and return the image count."""
+    target = absolute(out)
+    if target.suffix.lower() != ".npz":
+        raise KSPDError(f"The embeddings are written as a NumPy archive. Name it {target.stem}.npz.")
     processes = Processes.launched(device)
     processes.from_main(lambda: require_new_file(target))
-    samples, model = read_data(data, split).samples, own_model(source)
-    stamps = {sample.path: stamp_of(sample.path) for sample in samples} if processes.is_main else {}
+    samples = read_data(data, split).samples
+    model = own_model(source)
+    stamps = {}
+    if processes.is_main:
+        stamps = {sample.path: stamp_of(sample.path) for sample in samples}
     chunks = embed_samples(Runner.of(model, processes), samples, [])
     if not processes.is_main:
-        deque(chunks, 0)
-    return processes.from_main(lambda: write_vectors(target, chunks, model.embedding_size, fingerprint(model), stamps))
+        # `chunks` is lazy. The other processes must run it too, while the main one writes.
+        for _ in chunks:
+            pass
+
+    def write() -> int:
+        return write_vectors(target, chunks, model.embedding_size, fingerprint(model), stamps)
+
+    return processes.from_main(write)

@@ -1,4 +1,4 @@
-"""The page of `kspd index evaluate`."""
+"""Presenting the result of `kspd index evaluate`, in the terminal and as an HTML page."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._index import Assessment, reliability
-from .._reports import Card, Row, Section, figure, sections_page
+from .._reports import Card, Row, Section, figure, image_count, sections_page
 
-_PAIRS, _PICTURES, _CLASSES = 10, 3, 500
+_PAIRS_SHOWN = 10
+_PICTURES_SHOWN = 3
+_CLASSES_SHOWN = 500
 
 
 class _Wording(NamedTuple):
@@ -37,17 +39,23 @@ _METRICS = {
         "answered (not called unknown)",
         "The share of the queries that were not called unknown.",
     ),
-    "precision": _Wording("precision of those answers", "The share of those answers that were right."),
+    "precision": _Wording(
+        "precision of those answers",
+        "The share of those answers that were right.",
+    ),
     "queries": _Wording("queries", "The number of query images."),
     "unknown": _Wording(
         "queries of unknown classes",
         "The number of queries whose class is not in the index.",
     ),
-    "skipped": _Wording("unreadable images skipped", "The number of images that could not be read."),
+    "skipped": _Wording(
+        "unreadable images skipped",
+        "The number of images that could not be read.",
+    ),
 }
 
 Mistakes = dict[tuple[str, str], list[int]]
-"""For a true label and the one that was given, the queries' positions, with the commonest pair first."""
+"""Maps (true label, given label) to the positions of those queries. The commonest pair is first."""
 
 
 def _shown_metrics(assessment: Assessment) -> dict[str, float]:
@@ -62,70 +70,87 @@ def figures_of(assessment: Assessment) -> dict[str, float]:
 
 
 def _mistakes(assessment: Assessment, counted: np.ndarray) -> Mistakes:
+    """The wrongly named queries, among those that the boolean mask `counted` selects."""
     pairs = defaultdict(list)
     for i in np.flatnonzero(counted & ~assessment.right).tolist():
         pairs[str(assessment.queries[i].label), str(assessment.results[i].label)].append(i)
     return dict(sorted(pairs.items(), key=lambda pair: -len(pair[1])))
 
 
-def _pictures(assessment: Assessment, mistakes: Mistakes) -> list[Row]:
+def _mistake_row(assessment: Assessment, label: str, given: str, positions: list[int]) -> Row:
+    """A few queries of the class `label`, followed by their matches in the class `given`."""
+    cards = []
+    matched = []
+    for position in positions[:_PICTURES_SHOWN]:
+        path = assessment.queries[position].path
+        result = assessment.results[position]
+        lines = [f"{result.probability:.0%} sure", path.name]
+        cards.append(Card(path, label, lines, is_query=True))
+        matched += [match._picture for match in result.matches if match.label == given]
+    distinct = list(dict.fromkeys(matched))
+    cards += [Card(picture, given, [Path(picture).name]) for picture in distinct[:_PICTURES_SHOWN]]
+    return Row(f"{label} taken for {given}: {image_count(len(positions))}", cards)
+
+
+def _mistakes_section(heading: str, assessment: Assessment, mistakes: Mistakes) -> Section:
+    note = (
+        "The queries have blue frames. They are followed by their nearest images in the class that they were taken for."
+    )
     rows = []
-    for (label, given), positions in list(mistakes.items())[:_PAIRS]:
-        asked = [(assessment.queries[i].path, assessment.results[i]) for i in positions[:_PICTURES]]
-        cards = [Card(path, label, [f"{result.probability:.0%} sure", path.name], True) for path, result in asked]
-        stored = dict.fromkeys(
-            match._picture for _, result in asked for match in result.matches if match.label == given
-        )
-        cards += [Card(path, given, [Path(path).name]) for path in list(stored)[:_PICTURES]]
-        count = f"{len(positions)} {'image' if len(positions) == 1 else 'images'}"
-        rows.append(Row(f"{label} taken for {given}: {count}", cards))
-    return rows
+    for (label, given), positions in list(mistakes.items())[:_PAIRS_SHOWN]:
+        rows.append(_mistake_row(assessment, label, given, positions))
+    return Section(heading, note, rows)
 
 
-def _classes(assessment: Assessment, mistakes: Mistakes) -> Section:
+def _classes_section(assessment: Assessment, mistakes: Mistakes) -> Section:
     taken_for: dict[str, Counter[str]] = defaultdict(Counter)
     for (label, given), positions in mistakes.items():
         taken_for[label][given] = len(positions)
+    classes = list(assessment.by_class().items())
     table = [["class", "top-1", "queries", "taken for"]]
-    for label, outcomes in (classes := list(assessment.by_class().items()))[:_CLASSES]:
+    for label, outcomes in classes[:_CLASSES_SHOWN]:
         others = ", ".join(f"{given} ({count})" for given, count in taken_for[label].most_common(3))
         table.append([label, figure(float(np.mean(outcomes))), figure(len(outcomes)), others])
-    note = f"The worst {_CLASSES} of {len(classes):,}. --json gives all." if len(classes) > _CLASSES else ""
+    note = ""
+    if len(classes) > _CLASSES_SHOWN:
+        note = f"These are the worst {_CLASSES_SHOWN} of {len(classes):,}. --json lists them all."
     return Section("The classes, from worst to best", note, table=table)
 
 
-def _probabilities(assessment: Assessment) -> Section:
+def _probabilities_section(assessment: Assessment) -> Section:
     from .._reports import plots
 
-    outcomes, calibration = (assessment.probabilities, assessment.right), assessment.calibration
+    probabilities = assessment.probabilities
+    right = assessment.right
+    calibration = assessment.calibration
     note = (
-        "In the first plot, the points of a calibrated index lie on the dashed line; a larger point has more queries. "
-        f"In the second, the dot is today's threshold, a probability of {calibration.threshold:.0%}, and the dashed "
-        f"line is the precision that was asked for. The index is calibrated on {calibration.source}."
+        "In the first plot, the points of a well calibrated index lie on the dashed line. A larger "
+        "point stands for more queries. In the second plot, the dot marks the current threshold, a "
+        f"probability of {calibration.threshold:.0%}, and the dashed line marks the target "
+        f"precision. The index is calibrated on {calibration.source}."
     )
-    first, second = "Reliability", "Precision against the share answered"
-    shown = {
-        first: plots.reliability(first, *reliability(*outcomes)),
-        second: plots.precision(second, *outcomes, assessment.answered, calibration.precision),
-    }
+    shown = {}
+    title = "Reliability"
+    shown[title] = plots.reliability(title, *reliability(probabilities, right))
+    title = "Precision against the share answered"
+    answered = assessment.answered
+    shown[title] = plots.precision(title, probabilities, right, answered, calibration.precision)
     return Section("Can the probabilities be trusted?", note, plots=shown)
 
 
 def as_page(name: str, assessment: Assessment) -> str:
-    figures = [[key, figure(value), _METRICS[key].meaning] for key, value in _shown_metrics(assessment).items()]
+    table = [["name", "value", "meaning"]]
+    for key, value in _shown_metrics(assessment).items():
+        table.append([key, figure(value), _METRICS[key].meaning])
     confused = _mistakes(assessment, assessment.in_index)
     accepted = _mistakes(assessment, ~assessment.in_index & assessment.answered)
-    frames = "In blue frames, the queries. After them, their nearest images of the class that they were taken for."
-    sections = [
-        Section("Figures", table=[["name", "value", "meaning"], *figures]),
-        _probabilities(assessment),
-        *(
-            Section(heading, frames, _pictures(assessment, mistakes))
-            for heading, mistakes in (("The most confused classes", confused), ("Unknown, but answered", accepted))
-            if mistakes
-        ),
-        _classes(assessment, confused),
-    ]
-    return sections_page(
-        f"Evaluation of the index {name}", "Labelled queries against the index as it stands.", sections
-    )
+
+    sections = [Section("Metrics", table=table), _probabilities_section(assessment)]
+    if confused:
+        sections.append(_mistakes_section("The most confused classes", assessment, confused))
+    if accepted:
+        heading = "Unknown classes that were taken for known ones"
+        sections.append(_mistakes_section(heading, assessment, accepted))
+    sections.append(_classes_section(assessment, confused))
+    note = "The index named each of the labelled queries, and this page measures its answers."
+    return sections_page(f"Evaluation of the index {name}", note, sections)

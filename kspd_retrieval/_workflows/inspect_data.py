@@ -1,28 +1,50 @@
-"""How DATA is read, in full."""
+"""`kspd data`: showing how a data set is read, and what may be wrong with it."""
 
 from collections import Counter
 from typing import Any
 
 from .._console import some
-from .._data import Data, classes_of, copies_among, copies_note, has_roles, list_data, part_of, why_no_classes
+from .._data import (
+    Data,
+    Dataset,
+    classes_of,
+    copies_among,
+    copies_note,
+    has_roles,
+    list_data,
+    part_of,
+    why_no_classes,
+)
 from .._files import box_of, file_of
-from .._reports import aligned
+from .._reports import aligned, image_count
 
 _CLASSES_SHOWN = 10
 
 
-def inspect_data(data: Data) -> dict[str, Any]:
-    """It decodes no image. `kspd audit` does."""
-    dataset = list_data(data)
-    samples, problems = dataset.samples, [*dataset.notes, *filter(None, [why_no_classes(dataset)])]
-    if missing := [sample.path for sample in samples if not file_of(sample.path).is_file()]:
+def _problems(dataset: Dataset) -> list[str]:
+    problems = list(dataset.notes)
+    if cause := why_no_classes(dataset):
+        problems.append(cause)
+    missing = [sample.path for sample in dataset.samples if not file_of(sample.path).is_file()]
+    if missing:
         problems.append(f"{len(missing):,} files do not exist: {some(missing, 3)}.")
-    train, measured = dataset.split("train"), [*dataset.split("val"), *dataset.split("test")]
+    train = dataset.split("train")
+    measured = [*dataset.split("val"), *dataset.split("test")]
     if copies := copies_among(measured, train):
         problems.append(copies_note(copies))
-    new = sorted(set(classes_of(measured)) - set(classes_of(train)))
-    if train and new and not has_roles(samples):
-        problems.append(f"{len(new):,} classes of the val or test split are missing from train: {some(new)}.")
+    untrained = sorted(set(classes_of(measured)) - set(classes_of(train)))
+    # Data that marks its queries and its gallery is expected to measure other classes.
+    if train and untrained and not has_roles(dataset.samples):
+        problems.append(
+            f"{len(untrained):,} classes of the val or test split are missing from train: {some(untrained)}."
+        )
+    return problems
+
+
+def inspect_data(data: Data) -> dict[str, Any]:
+    """Returns the facts that `kspd data --json` prints. Unlike an audit, it decodes no image."""
+    dataset = list_data(data)
+    samples = dataset.samples
     sizes = Counter(sample.label for sample in samples)
     return {
         "root": str(dataset.root),
@@ -34,7 +56,7 @@ def inspect_data(data: Data) -> dict[str, Any]:
         "classes": {label: sizes[label] for label in dataset.classes},
         "columns": dict(dataset.roles),
         "other_columns": list(dict.fromkeys(name for sample in samples for name in sample.meta)),
-        "problems": problems,
+        "problems": _problems(dataset),
     }
 
 
@@ -43,12 +65,9 @@ def _describe_classes(sizes: list[int]) -> str:
     if not sizes:
         return "0"
     smallest, largest = min(sizes), max(sizes)
+    images = image_count(largest)
     if smallest < largest:
-        images = f"{smallest:,} to {largest:,} images"
-    elif largest == 1:
-        images = "1 image"
-    else:
-        images = f"{largest:,} images"
+        images = f"{smallest:,} to {images}"
     if len(sizes) == 1:
         return f"1, with {images}"
     return f"{len(sizes):,}, with {images} each"

@@ -1,18 +1,28 @@
-"""The page of queries beside their matches."""
+"""The HTML page of `kspd index query`, which shows each query beside its matches."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from .._data import ImageSource
-from .._index import Result, Store
+from .._index import Match, Result, Store
 from .._reports import Card, Row, also_possible, gallery_page, verdict
-from .._search import explain
+from .._search import Explanation, explain
 
-_EXPLAINED = 10
+_MATCHES_EXPLAINED = 10
 _NOTE = (
-    "The figure is the cosine with the query. Under a match are the query and that match as the model saw them, "
-    "lit where they carry their similarity."
+    "The number under a match is its cosine similarity to the query. The two small pictures show "
+    "the query and the match as the model saw them. Their bright regions contribute most to the "
+    "similarity."
 )
+
+
+def _match_card(match: Match, picture: ImageSource, why: Explanation | None) -> Card:
+    lines = [f"{match.score:.3f}", Path(match.path).name]
+    lines += [f"{key}: {value}" for key, value in match.meta.items() if value]
+    if match.label:
+        return Card(picture, match.label, lines, why=why)
+    score, *other_lines = lines
+    return Card(picture, score, other_lines, why=why)
 
 
 def results_page(
@@ -22,18 +32,32 @@ def results_page(
     rerank: str | None = None,
     about: str = "",
 ) -> str:
-    """`queries` has each query's file, and the picture that was searched for, which may be a crop of it."""
+    """Returns the page's HTML.
+
+    Args:
+        queries: For each query, its file and the picture that was searched for. The picture is
+            either that file or a crop of it.
+        rerank: The name of the re-ranker that ordered the matches, if any.
+        about: Text for the start of the page's introduction.
+    """
     runner = store.read(lambda catalogue: store.runner(catalogue.settings.model))
-    matched = store.read(lambda catalogue: [catalogue.pictures_of(result.matches) for result in results])
-    rows, keypoints = [], rerank == "keypoints"
-    for (file, picture), result, pictures in zip(queries, results, matched, strict=True):
-        reasons = iter(explain(runner, picture, pictures[:_EXPLAINED], keypoints))
-        cards = [Card(picture, "Query", [str(Path(*file.parts[-2:]))], is_query=True)]
-        for match, shown in zip(result.matches, pictures, strict=True):
-            lines = [Path(match.path).name, *(f"{key}: {value}" for key, value in match.meta.items() if value)]
-            score = f"{match.score:.3f}"
-            title, *lines = [match.label, score, *lines] if match.label else [score, *lines]
-            cards.append(Card(shown, title, lines, why=next(reasons, None)))
-        rows.append(Row(": ".join(filter(None, [file.name, verdict(result)])), cards, also_possible(result)))
-    note = about + _NOTE + (" Lines join the keypoints that agree." if keypoints else "")
-    return gallery_page("Search results", note + (f" The order is that of {rerank}." if rerank else ""), rows)
+    matched = store.read(lambda catalogue: [catalogue.pictures_of(r.matches) for r in results])
+    with_keypoints = rerank == "keypoints"
+    rows = []
+    for (file, query), result, pictures in zip(queries, results, matched, strict=True):
+        explanations = iter(explain(runner, query, pictures[:_MATCHES_EXPLAINED], with_keypoints))
+        folder_and_name = str(Path(*file.parts[-2:]))
+        cards = [Card(query, "Query", [folder_and_name], is_query=True)]
+        for match, picture in zip(result.matches, pictures, strict=True):
+            cards.append(_match_card(match, picture, next(explanations, None)))
+        heading = file.name
+        if answer := verdict(result):
+            heading += f": {answer}"
+        rows.append(Row(heading, cards, also_possible(result)))
+
+    note = about + _NOTE
+    if with_keypoints:
+        note += " Lines join the keypoints that match."
+    if rerank:
+        note += f" The matches are in the order of the re-ranker {rerank}."
+    return gallery_page("Search results", note, rows)

@@ -1,9 +1,14 @@
-"""A run's folder: what it records at the start, and what makes a later command the same run."""
+"""What a run's folder records at the start, and how a resumed run is checked against that.
+
+`recipe.toml` contains the whole recipe. `run.json` contains a fingerprint of the images, a list of
+those that were left out as unreadable, and whether the run has a transform of the user's.
+"""
 
 import hashlib
 import json
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,87 +22,145 @@ from .._training.checkpoints import LAST, load_checkpoint
 from .folders import require_unclaimed
 
 FORMAT_VERSION = 1
-RECIPE, MODEL = "recipe.toml", "model"
-_IDENTITY, _DAMAGED_MODEL = "run.json", "model-damaged"
-_ELSEWHERE = "Put them back, or train into another --out."
+RECIPE = "recipe.toml"
+MODEL = "model"
+_IDENTITY = "run.json"
+_DAMAGED_MODEL = "model-damaged"
+_REMEDY = "Put them back, or train into another --out."
+
+_ImageKey = tuple[int, str, str, str | None]
+"""An image's split number, folder name, file name and label. Moving the data changes none."""
 
 
-def _named(splits: Splits) -> list[list[tuple[str, str | None]]]:
-    return [[(sample.path.name, sample.label) for sample in part] for part in splits.parts]
+@dataclass(frozen=True)
+class _Identity:
+    """The content of `run.json`."""
+
+    fingerprint: str
+    left_out: set[_ImageKey]
+    has_transform: bool
 
 
 def data_fingerprint(splits: Splits) -> str:
-    """Of the images' names and labels, in their splits and their order, wherever they lie."""
-    return hashlib.sha256(json.dumps(_named(splits)).encode()).hexdigest()[:32]
+    """A hash of each split's file names and labels, in order. It ignores where the data is."""
+    names = []
+    for samples in splits.parts:
+        names.append([(sample.path.name, sample.label) for sample in samples])
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
 
 
-def _key(part: int, sample: Sample) -> tuple[int, str, str, str | None]:
-    return part, sample.path.parent.name, sample.path.name, sample.label
+def _key(split_number: int, sample: Sample) -> _ImageKey:
+    return split_number, sample.path.parent.name, sample.path.name, sample.label
 
 
-def _keeping(splits: Splits, keeps: Callable[[int, Sample], bool]) -> Splits:
-    return Splits(*([sample for sample in samples if keeps(part, sample)] for part, samples in enumerate(splits.parts)))
+def _without(splits: Splits, left_out: set[_ImageKey]) -> Splits:
+    parts = []
+    for number, samples in enumerate(splits.parts):
+        parts.append([sample for sample in samples if _key(number, sample) not in left_out])
+    return Splits(*parts)
 
 
-def usable_recipe(folder: Path, recipe: Recipe, overrides: Mapping[str, Any], resume: bool) -> Recipe:
-    """The recipe to run. Refuses a folder that holds anything but this run, and without `resume` that too."""
+def _left_out(listed: Splits, used: Splits) -> list[_ImageKey]:
+    used_paths = {sample.path for samples in used.parts for sample in samples}
+    keys = []
+    for number, samples in enumerate(listed.parts):
+        keys += [_key(number, sample) for sample in samples if sample.path not in used_paths]
+    return keys
+
+
+def usable_recipe(
+    folder: Path,
+    recipe: Recipe,
+    overrides: Mapping[str, Any],
+    resume: bool,
+) -> Recipe:
+    """Check that the run may use `folder`, and return the recipe to run there.
+
+    The folder must be unused. With `resume`, it may also contain a run with the same settings.
+    """
     if not (folder / RECIPE).is_file():
         require_unclaimed(folder)
         return recipe
     if not resume:
-        require_unused(folder, ", or add --resume to go on with that run")
+        require_unused(folder, ", or add --resume to continue that run")
     try:
-        earlier = Recipe.model_validate(tomllib.loads((folder / RECIPE).read_text(encoding="utf-8")))
+        text = (folder / RECIPE).read_text(encoding="utf-8")
+        earlier = Recipe.model_validate(tomllib.loads(text))
     except ValueError as error:
         raise KSPDError(
             f"{folder / RECIPE} is damaged, or a later release wrote it. Restore it, or upgrade."
         ) from error
     recipe = as_begun(earlier, recipe, overrides)
-    require_same(earlier, recipe, f"The run in {folder}", _ELSEWHERE)
+    require_same(earlier, recipe, f"The run in {folder}", _REMEDY)
     return recipe
 
 
-def _identity(folder: Path) -> dict[str, Any] | None:
-    if not (file := folder / _IDENTITY).is_file():
+def _read_identity(folder: Path) -> _Identity | None:
+    file = folder / _IDENTITY
+    if not file.is_file():
         return None
     try:
         stored = json.loads(file.read_bytes())
         require_format(f"The run in {folder}", stored["format_version"], FORMAT_VERSION)
         left_out = {tuple(image) for image in stored.get("left_out", [])}
-        return {"data": stored["data"], "left_out": left_out, "transform": stored.get("transform", False)}
+        return _Identity(stored["data"], left_out, stored.get("transform", False))
     except (ValueError, LookupError, TypeError) as error:
         raise KSPDError(
-            f"{file} is damaged. Restore it, or delete it to go on without a check that the images are the same."
+            f"{file} is damaged. Restore it, or delete it to continue without checking that the images are the same."
         ) from error
 
 
-def begin(folder: Path, recipe: Recipe, listed: Splits, readable: Splits, has_transform: bool) -> Splits:
-    """Record the run, and return its images: those that were readable when it first began.
+def begin(
+    folder: Path,
+    recipe: Recipe,
+    listed: Splits,
+    readable: Splits,
+    has_transform: bool,
+) -> Splits:
+    """Record the run in its folder, and return the images to use.
 
-    So an image that has since gone bad, or been mended, moves no other one to another batch or split.
+    These are the images that were readable when the run first began. So an image that has since
+    been damaged or repaired does not move any other image to another batch or split.
+
+    Args:
+        listed: All the images of the data.
+        readable: Those of them that can be read now.
+
+    Raises:
+        KSPDError: If the folder's run began with other images, or differs in `has_transform`.
     """
     images = readable
-    if (earlier := _identity(folder)) and earlier["transform"] != has_transform:
-        began = "a transform. Give kr.train the same one" if earlier["transform"] else "no transform. Leave it out"
-        raise KSPDError(f"The run in {folder} began with {began}, or train into another folder.")
-    if earlier and earlier["data"] != data_fingerprint(images):
-        images = _keeping(listed, lambda part, sample: _key(part, sample) not in earlier["left_out"])
-        if earlier["data"] != data_fingerprint(images):
+    earlier = _read_identity(folder)
+    if earlier and earlier.has_transform != has_transform:
+        if earlier.has_transform:
             raise KSPDError(
-                f"The images or labels in {recipe.data.root} are not those that the run in {folder} began with. "
-                + _ELSEWHERE
+                f"The run in {folder} began with a transform. Give kr.train the same one, or train into another folder."
             )
-    used = {sample.path for samples in images.parts for sample in samples}
-    left_out = [_key(part, s) for part, samples in enumerate(listed.parts) for s in samples if s.path not in used]
-    identity = {"format_version": FORMAT_VERSION, "data": data_fingerprint(images), "left_out": left_out}
-    identity |= {"transform": True} if has_transform else {}
+        raise KSPDError(f"The run in {folder} began with no transform. Leave it out, or train into another folder.")
+    if earlier and earlier.fingerprint != data_fingerprint(images):
+        images = _without(listed, earlier.left_out)
+        if earlier.fingerprint != data_fingerprint(images):
+            raise KSPDError(
+                f"The images or labels in {recipe.data.root} are not those that the run in "
+                f"{folder} began with. {_REMEDY}"
+            )
+    identity = {
+        "format_version": FORMAT_VERSION,
+        "data": data_fingerprint(images),
+        "left_out": _left_out(listed, images),
+    }
+    if has_transform:
+        identity["transform"] = True
     write_text(folder / RECIPE, as_toml(recipe))
     write_text(folder / _IDENTITY, json.dumps(identity))
     return images
 
 
 def finished_model(folder: Path) -> dict[str, Any] | None:
-    """The weights of the run's model, if it has a sound one. A damaged one is moved aside."""
+    """The weights of the run's finished model, or None if it has none.
+
+    A damaged model is moved aside if there is a checkpoint from which to write it again.
+    """
     if not (folder / MODEL).exists():
         return None
     try:
@@ -107,12 +170,15 @@ def finished_model(folder: Path) -> dict[str, Any] | None:
             raise KSPDError(f"{error} Or delete {folder / MODEL} to train it again.") from error
         delete(folder / _DAMAGED_MODEL)
         (folder / MODEL).rename(folder / _DAMAGED_MODEL)
-        warn(f"{folder / MODEL} could not be read. It is now {_DAMAGED_MODEL}, and the run writes its model again.")
+        warn(
+            f"{folder / MODEL} could not be read. It was renamed to {_DAMAGED_MODEL}, "
+            "and the run writes its model again."
+        )
         return None
 
 
 def finished_history(folder: Path) -> list[dict[str, float]]:
-    """A finished run needs its checkpoint only for the report's curves."""
+    """A finished run's history, for the report's curves. It is empty if the checkpoint is lost."""
     try:
         return load_checkpoint(folder / "checkpoints" / LAST).progress.history
     except (KSPDError, FileNotFoundError):

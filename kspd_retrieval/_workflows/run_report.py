@@ -1,95 +1,167 @@
-"""What a run's report shows: its mistakes, and where its classes lie."""
+"""Collecting the content of a run's report: the model's mistakes, and points for scatter plots."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .._data import Sample, View
 from .._embedding import Runner, some_of
 from .._pooling import unit
-from .._reports import Card, Row, RunReport
+from .._reports import Card, Row, RunReport, image_count
 from .._search import Evaluation, nearest
 from .._training import PHASE_NAMES
 
-_ROWS = 5
-_PLOTTED_CLASSES, _PLOTTED_IMAGES, _PLOTTED_POSITIONS = 6, 12, 16
+_ROWS_SHOWN = 5
+_PLOTTED_CLASSES = 6
+_PLOTTED_IMAGES = 12  # Of each class.
+_PLOTTED_POSITIONS = 16  # Of each image.
+
+
+class _Miss(NamedTuple):
+    """A query whose first match has the wrong class.
+
+    Attributes:
+        margin: The cosine to `nearest_right`, minus the cosine to the first match.
+        query: A position among the queries.
+        nearest_right: The position in the gallery of the nearest image of the query's own class.
+    """
+
+    margin: float
+    query: int
+    nearest_right: int
 
 
 def _card(sample: Sample, *lines: str, is_query: bool = False) -> Card:
     return Card(sample.path, sample.label or "", [*lines, sample.path.name], is_query)
 
 
-def _members(samples: Sequence[Sample]) -> dict[str | None, list[int]]:
-    members = defaultdict(list)
-    for i, sample in enumerate(samples):
-        members[sample.label].append(i)
-    return members
+def _positions_by_label(samples: Sequence[Sample]) -> dict[str | None, list[int]]:
+    positions = defaultdict(list)
+    for position, sample in enumerate(samples):
+        positions[sample.label].append(position)
+    return positions
+
+
+def _guesses(evaluation: Evaluation) -> Sequence[str | None]:
+    """Each query's predicted class, or without a classifier the class of its first match."""
+    if evaluation.predicted:
+        return evaluation.predicted
+    return [evaluation.gallery[i].label if i >= 0 else None for i in evaluation.matches[:, 0]]
 
 
 def _confusions(evaluation: Evaluation) -> list[Row]:
-    """The commonest pairs of a class and the one that it was taken for."""
-    gallery, members, confusions = evaluation.gallery, _members(evaluation.gallery), defaultdict(list)
-    guesses: Sequence[str | None] = [gallery[i].label if i >= 0 else None for i in evaluation.matches[:, 0]]
-    for query, guess in zip(evaluation.queries, evaluation.predicted or guesses, strict=True):
+    """One row for each of the commonest pairs of a true class and the class it was taken for."""
+    confusions = defaultdict(list)
+    for query, guess in zip(evaluation.queries, _guesses(evaluation), strict=True):
         if guess not in (query.label, None):
             confusions[query.label, guess].append(query)
-    return [
-        Row(
-            f"{label} taken for {guess}: {len(images)} {'image' if len(images) == 1 else 'images'}",
-            [_card(image, is_query=True) for image in images[:3]] + [_card(gallery[i]) for i in members[guess][:3]],
-        )
-        for (label, guess), images in sorted(confusions.items(), key=lambda pair: -len(pair[1]))[:_ROWS]
-    ]
+    commonest = sorted(confusions.items(), key=lambda pair: -len(pair[1]))[:_ROWS_SHOWN]
 
-
-def _worst_misses(evaluation: Evaluation) -> list[Row]:
-    """The queries that a wrong class wins by the most."""
-    queries, gallery, matches = evaluation.queries, evaluation.gallery, evaluation.matches
-    members, missed = _members(gallery), defaultdict(list)
-    for i in np.flatnonzero(matches[:, 0] >= 0).tolist():
-        if gallery[matches[i, 0]].label != queries[i].label:
-            missed[queries[i].label].append(i)
-
-    def cosine(query: int, image: int) -> float:
-        return float(evaluation.query_vectors[query] @ evaluation.gallery_vectors[image])
-
-    misses = []
-    for label, asked in missed.items():  # Two neighbours within the class, since one may be the query itself.
-        _, found = nearest(evaluation.query_vectors[asked], evaluation.gallery_vectors[members[label]], 2)
-        for i, pair in zip(asked, np.array(members[label])[found].tolist(), strict=True):
-            right = pair[0] if gallery[pair[0]].path != queries[i].path else pair[1]
-            misses.append((cosine(i, right) - cosine(i, matches[i, 0]), i, right))
-
+    members = _positions_by_label(evaluation.gallery)
     rows = []
-    for _, i, right in sorted(misses)[:_ROWS]:
-        cards = [_card(gallery[image], f"{cosine(i, image):.3f}") for image in (*matches[i], right) if image >= 0]
-        title = f"{queries[i].label}: the query, its first matches, and the nearest image of its own class"
-        rows.append(Row(title, [_card(queries[i], is_query=True), *cards]))
+    for (label, guess), queries in commonest:
+        cards = [_card(query, is_query=True) for query in queries[:3]]
+        cards += [_card(evaluation.gallery[i]) for i in members[guess][:3]]
+        rows.append(Row(f"{label} taken for {guess}: {image_count(len(queries))}", cards))
     return rows
 
 
-def _points(runner: Runner, samples: Sequence[Sample]) -> tuple[list[str], dict[str, tuple[np.ndarray, np.ndarray]]]:
-    """The embeddings of a few of the largest classes, and the strongest local descriptors behind them."""
-    classes = [str(name) for name, _ in Counter(sample.label for sample in samples).most_common(_PLOTTED_CLASSES)]
-    chosen = [s for name in classes for s in some_of([s for s in samples if s.label == name], _PLOTTED_IMAGES)]
+def _cosine(evaluation: Evaluation, query: int, image: int) -> float:
+    return float(evaluation.query_vectors[query] @ evaluation.gallery_vectors[image])
+
+
+def _misses(evaluation: Evaluation) -> list[_Miss]:
+    queries = evaluation.queries
+    gallery = evaluation.gallery
+    first_matches = evaluation.matches[:, 0]
+    missed_by_label = defaultdict(list)
+    for query in np.flatnonzero(first_matches >= 0).tolist():
+        if gallery[first_matches[query]].label != queries[query].label:
+            missed_by_label[queries[query].label].append(query)
+
+    members = _positions_by_label(gallery)
+    misses = []
+    for label, missed in missed_by_label.items():
+        # Find two neighbours within the class, since the nearest may be the query itself.
+        class_vectors = evaluation.gallery_vectors[members[label]]
+        _, found = nearest(evaluation.query_vectors[missed], class_vectors, 2)
+        neighbours = np.array(members[label])[found].tolist()
+        for query, pair in zip(missed, neighbours, strict=True):
+            is_itself = gallery[pair[0]].path == queries[query].path
+            right = pair[1] if is_itself else pair[0]
+            to_right = _cosine(evaluation, query, right)
+            to_wrong = _cosine(evaluation, query, first_matches[query])
+            misses.append(_Miss(to_right - to_wrong, query, right))
+    return misses
+
+
+def _worst_misses(evaluation: Evaluation) -> list[Row]:
+    """One row for each of the queries where a wrong class wins by the widest margin."""
+    rows = []
+    for miss in sorted(_misses(evaluation))[:_ROWS_SHOWN]:
+        query = evaluation.queries[miss.query]
+        cards = [_card(query, is_query=True)]
+        for image in (*evaluation.matches[miss.query], miss.nearest_right):
+            if image >= 0:
+                cosine = _cosine(evaluation, miss.query, image)
+                cards.append(_card(evaluation.gallery[image], f"{cosine:.3f}"))
+        contents = "the query, its first matches, and the nearest image of its own class"
+        rows.append(Row(f"{query.label}: {contents}", cards))
+    return rows
+
+
+def _largest_classes(samples: Sequence[Sample]) -> list[str]:
+    sizes = Counter(sample.label for sample in samples)
+    return [str(label) for label, _ in sizes.most_common(_PLOTTED_CLASSES)]
+
+
+def _points(
+    runner: Runner,
+    samples: Sequence[Sample],
+    classes: list[str],
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The embeddings of a few images of each class, and their strongest local descriptors.
+
+    The result has the form of `RunReport.points`.
+    """
+    chosen: list[Sample] = []
+    for label in classes:
+        chosen += some_of([sample for sample in samples if sample.label == label], _PLOTTED_IMAGES)
     views = [View(sample.path) for sample in chosen]
-    found = runner.collect(views, ["embedding", "last_map"], "Plotting")
-    embeddings, local = found.tensors["embedding"], found.tensors["last_map"].flatten(2).mT
-    strongest = local.norm(dim=2).topk(min(_PLOTTED_POSITIONS, local.shape[1])).indices
+    outputs = runner.collect(views, ["embedding", "last_map"], "Plotting")
+    local = outputs.tensors["last_map"].flatten(2).mT  # (images, positions, channels)
+    count = min(_PLOTTED_POSITIONS, local.shape[1])
+    strongest = local.norm(dim=2).topk(count).indices
     local = unit(local.take_along_dim(strongest[..., None], 1))
-    numbers = np.array([classes.index(str(chosen[position].label)) for position in found.positions])
-    return classes, {
-        "Local descriptors": (local.flatten(0, 1).numpy(), numbers.repeat(local.shape[1])),
-        "Image embeddings": (embeddings.numpy(), numbers),
+    numbers = np.array([classes.index(str(chosen[i].label)) for i in outputs.positions])
+    return {
+        "Local descriptors": (local.flatten(0, 1).numpy(), numbers.repeat(count)),
+        "Image embeddings": (outputs.tensors["embedding"].numpy(), numbers),
     }
 
 
 def describe_run(
-    summary: str, recipe: str, history: Sequence[Mapping[str, float]], evaluation: Evaluation | None, runner: Runner
+    summary: str,
+    recipe: str,
+    history: Sequence[Mapping[str, float]],
+    evaluation: Evaluation | None,
+    runner: Runner,
 ) -> RunReport:
+    """Collect what the report shows. With no `evaluation`, that is the curves and the recipe."""
     phases = [PHASE_NAMES[int(row["stage"])] for row in history]
     if evaluation is None:
         return RunReport(summary, recipe, history, phases)
-    mistakes, points = (_confusions(evaluation), _worst_misses(evaluation)), _points(runner, evaluation.queries)
-    return RunReport(summary, recipe, history, phases, evaluation.metrics, *mistakes, *points)
+    classes = _largest_classes(evaluation.queries)
+    return RunReport(
+        summary,
+        recipe,
+        history,
+        phases,
+        metrics=evaluation.metrics,
+        confused=_confusions(evaluation),
+        worst=_worst_misses(evaluation),
+        plotted_classes=classes,
+        points=_points(runner, evaluation.queries, classes),
+    )

@@ -1,4 +1,8 @@
-"""A comparison's folder. Each finished trial is a file in it, which is all that resuming needs."""
+"""Storing a comparison's trials, so that an interrupted comparison can continue.
+
+A trial is one training of one recipe: either a step of the search for a pool's settings, or one of
+its seeds. Each finished trial is a JSON file under `trials/` in the comparison's folder.
+"""
 
 import hashlib
 import json
@@ -17,33 +21,49 @@ FORMAT_VERSION = 1
 _SETTINGS = "comparison.json"
 
 Trial = dict[str, Any]
+"""A trial's results, as they are stored in its file."""
 
 
 def _key(kind: str, recipe: Recipe) -> str:
-    digest = hashlib.sha256(json.dumps(experiment_of(recipe), sort_keys=True).encode()).hexdigest()
+    experiment = json.dumps(experiment_of(recipe), sort_keys=True)
+    digest = hashlib.sha256(experiment.encode()).hexdigest()
     return f"{recipe.model.pool}-{kind}-{digest[:12]}"
 
 
 class Trials:
-    """A trial is known by the recipe that its file holds. The file's name is only for people."""
+    """The finished trials in one folder.
+
+    A stored trial is identified by the recipe inside its file, and by the kind in the file's name.
+    The hash in that name is not read, so a later release may compute it differently.
+    """
 
     def __init__(self, folder: Path, processes: Processes) -> None:
-        self._folder, self._processes = folder, processes
+        self._folder = folder
+        self._processes = processes
         self._finished: dict[str, Trial] = {}
 
     def usable_recipe(self, recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-        """The recipe to go on with. Refuses a folder that holds anything but a comparison."""
+        """Returns the recipe to run. Raises if the folder contains anything but a comparison."""
         if not (self._folder / _SETTINGS).is_file():
             require_unclaimed(self._folder)
             return recipe
-        return as_begun(self._stored()[0], recipe, overrides)
+        earlier, _ = self._stored()
+        return as_begun(earlier, recipe, overrides)
 
     def begin(self, recipe: Recipe, images: str) -> None:
-        """Start the folder, or read it if it is of this recipe and of the data with the fingerprint `images`."""
+        """Record the comparison's settings, and load any trials that have finished.
+
+        Raises if the folder's comparison began with another recipe, or with data whose fingerprint
+        is not `images`.
+        """
         self._finished = self._processes.from_main(lambda: self._open(recipe, images))
 
     def result(self, kind: str, recipe: Recipe, work: Callable[[Recipe], Trial]) -> Trial:
-        """What `work` gave for this recipe, now or in an earlier call. `kind` is "search" or "seed"."""
+        """Returns the stored trial for this recipe, or runs `work` and stores its result.
+
+        Args:
+            kind: "search" or "seed".
+        """
         key = _key(kind, recipe)
         if key not in self._finished:
             trial = work(recipe) | {"recipe": recipe.model_dump()}
@@ -60,13 +80,15 @@ class Trials:
         if file.is_file():
             self._require_same(recipe, images)
         settings = recipe.model_dump() | {"images": images}
-        write_text(file, json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=2))
+        content = {"format_version": FORMAT_VERSION, "settings": settings}
+        write_text(file, json.dumps(content, indent=2))
 
         finished = {}
         for stored in sorted(self._folder.glob("trials/*.json")):
             try:
                 trial = json.loads(stored.read_bytes())
-                finished[_key(stored.name.split("-")[-2], Recipe.model_validate(trial["recipe"]))] = trial
+                kind = stored.name.split("-")[-2]  # The name is POOL-KIND-HASH.json.
+                finished[_key(kind, Recipe.model_validate(trial["recipe"]))] = trial
             except (ValueError, LookupError, TypeError):
                 warn(f"{stored} is damaged, so that trial runs again.")
         return finished
@@ -89,6 +111,6 @@ class Trials:
         require_same(earlier, recipe, f"The comparison in {self._folder}", "Use another --out.")
         if earlier_images != images:
             raise KSPDError(
-                f"The images or labels in {recipe.data.root} are not those that the comparison in {self._folder} "
-                "began with. Put them back, or use another --out."
+                f"The images or labels in {recipe.data.root} are not those that the comparison in "
+                f"{self._folder} began with. Put them back, or use another --out."
             )
