@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from cyclopts import Parameter
 
@@ -11,7 +11,13 @@ from .._errors import KSPDError
 from .shared import Device, Folder, Html, IndexModel, Json, Rerank, page_writer, show, show_json
 
 if TYPE_CHECKING:
-    from .._index import Box, Result
+    from .._index import Box, Index, Result
+
+
+class _Answer(NamedTuple):
+    image: Path
+    box: "Box | None"
+    result: "Result"
 
 
 def _as_json(image: Path, box: "Box | None", result: "Result") -> dict[str, Any]:
@@ -43,6 +49,17 @@ def _as_text(image: Path, box: "Box | None", result: "Result") -> str:
     ]
     lines = [heading, also_possible(result), aligned(table) or "  No match."]
     return "\n".join(filter(None, lines))
+
+
+def _as_page(index: "Index", answers: Sequence[_Answer], rerank: str | None) -> str:
+    from .._index import crops, store_of
+    from .._workflows.results import results_page
+
+    queries = []
+    for image, box, _ in answers:
+        searched_for = crops(image, [box])[0] if box else image
+        queries.append((image, searched_for))
+    return results_page(store_of(index), queries, [answer.result for answer in answers], rerank)
 
 
 def _files_in(images: Sequence[str]) -> list[Path]:
@@ -88,7 +105,7 @@ def query(
         where: Search only the images with this value in a column, as in store=north. Can be repeated.
         exclude_self: If an image is in the index, answer as if it were not.
     """
-    from .._index import Index, crops, open_store, parse_box, parse_where
+    from .._index import Index, parse_box, parse_where
 
     write_page = page_writer(html)
     if not images:
@@ -105,20 +122,15 @@ def query(
     }
     with Index.open(folder, device=device, model=model) as index:
         if boxes:
-            results = [result for file in files for result in index.query_boxes(file, boxes, **options)]
+            answers = [
+                _Answer(file, part, result)
+                for file in files
+                for part, result in zip(boxes, index.query_boxes(file, boxes, **options), strict=True)
+            ]
         else:
             results = index.query_many(files, **options)
-    parts: Sequence[Box | None] = boxes if boxes else (None,)
-    asked = [(file, part) for file in files for part in parts]
-
-    def page() -> str:
-        from .._workflows.results import results_page
-
-        pictures = [(file, crops(file, [part])[0] if part else file) for file, part in asked]
-        return results_page(open_store(folder, device, model), pictures, results, rerank)
-
-    write_page(page)
-    answers = [(*question, result) for question, result in zip(asked, results, strict=True)]
+            answers = [_Answer(file, None, result) for file, result in zip(files, results, strict=True)]
+        write_page(lambda: _as_page(index, answers, rerank))
     if json:
         show_json([_as_json(*answer) for answer in answers])
     else:

@@ -19,7 +19,7 @@ from .copies import Copy
 from .describing import describe
 from .filters import Filter, parse_where
 from .folder import FolderStore, stored_images
-from .index import Index
+from .index import Index, store_of
 from .listing import Listing
 from .queries import Box, crops, parse_box
 from .results import Candidate, Match, Result
@@ -49,5 +49,6 @@ __all__ = [
     "parse_box",
     "parse_where",
     "reliability",
+    "store_of",
     "stored_images",
 ]

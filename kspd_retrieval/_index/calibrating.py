@@ -118,8 +118,8 @@ def on_held_out(
     answered = np.mean(probabilities >= calibration.threshold)
     if answered < _FEW_ANSWERED:
         warn(
-            f"To be right {precision:.0%} of the time, the index may answer only {answered:.0%} "
-            "of such queries. Lower --precision, or add images of the classes that it gets wrong. "
+            f"For a precision of {precision:.0%}, the index has to call {1 - answered:.0%} of these "
+            "queries unknown. Lower --precision, or add images of the classes that it gets wrong. "
             "`kspd index evaluate --html` shows which those are."
         )
     return replace(calibration, origin=images.origin)

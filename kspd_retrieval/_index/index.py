@@ -24,8 +24,9 @@ from .copying import copy_index
 from .describing import describe
 from .filters import Filter, Names, Where, as_names
 from .folder import FolderStore
-from .items import Changes, Listing, rows_to_remove
+from .items import Changes, rows_to_remove
 from .labelled import Labelled
+from .listing import Listing
 from .queries import Box, Query, rereadable
 from .results import Result
 from .store import Store
@@ -505,3 +506,8 @@ class Index:
     def _answer(self, asked: Sequence[Query], request: Request, origins: Sequence[Query]) -> list[Result]:
         store = self._store
         return store.read(lambda catalogue: Answering(store, catalogue, request).to_queries(asked, origins))
+
+
+def store_of(index: Index) -> Store:
+    """Return an open index's store, so that the rest of the package can reuse its loaded model."""
+    return index._store

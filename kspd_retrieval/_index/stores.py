@@ -14,5 +14,7 @@ def open_store(index: StrPath, device: str | None = None, model: ModelSource | N
     try:
         from .milvus import MilvusStore
     except ModuleNotFoundError as error:
-        raise KSPDError(f"An index in Milvus needs {error.name}. Install it with: pip install '.[milvus]'") from error
+        raise KSPDError(
+            f"An index in Milvus needs {error.name}. Install it with: pip install 'kspd-retrieval[milvus]'"
+        ) from error
     return MilvusStore(str(index), device, model)

@@ -32,8 +32,8 @@ class KSPDPool(SPDPool):
         degree: The degree of the polynomial kernel.
         function: "power", or "log" for the matrix logarithm.
         alpha: The first value of the learned α, which stays within [0.01, 1].
-        eps: As for `matrix_power`.
-        solver: As for `matrix_power`.
+        eps (float): The shift of the diagonal, as for `matrix_power`.
+        solver (str): How the power is computed, as for `matrix_power`.
 
     Raises:
         KSPDError: If an option is out of its range, or the descriptor would be too large.

@@ -17,7 +17,6 @@ from .._console import warn_once
 from .._data import (
     Augmentation,
     Data,
-    PixelSource,
     Sample,
     Splits,
     Transform,
@@ -180,11 +179,10 @@ def build_runner(
     """
     settings = recipe.train
     precision = precision_of(recipe, processes.device)
-    runner = Runner.of(model, processes, precision)
     augmentation = augmentation_of(recipe, transform)
-    source = PixelSource(runner.preprocessing, processes, recipe.data.workers, augmentation)
+    runner = Runner.of(model, processes, precision, recipe.data.workers, augmentation)
     # On a GPU, `half` switches to fp16 after one check, which changed weights would invalidate.
-    runner = replace(runner, source=source, half=None)
+    runner = replace(runner, half=None)
     if not settings.cache or _has_random_crops(recipe):
         return runner
 

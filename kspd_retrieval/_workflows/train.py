@@ -50,10 +50,19 @@ def _summary(job: Job) -> str:
     model = job.recipe.model
     splits = job.splits
     return (
-        f"{model.backbone} with the pool {model.pool}, on {len(splits.train):,} images of "
-        f"{len(classes_of(splits.train)):,} classes, with {len(splits.val):,} for validation and "
+        f"{model.backbone} with the pool {model.pool}, on {len(classes_of(splits.train)):,} classes. "
+        f"Images: {len(splits.train):,} for training, {len(splits.val):,} for validation, "
         f"{len(splits.test):,} for the test."
     )
+
+
+def _hardware(job: Job) -> str:
+    processes = job.runner.processes
+    device = processes.device.type
+    line = f"Device: {device}, in {job.runner.encoder.precision}. Processes: {processes.count}."
+    if device == "cpu":
+        line += f" Threads in each: {torch.get_num_threads()}."
+    return line
 
 
 def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
@@ -64,9 +73,8 @@ def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
         say(f"The run in {folder} has finished. Measuring its model again.")
         job.model.load_state_dict(weights)
         return processes.from_main(lambda: run_folder.finished_history(folder))
-    place = f"Processes: {processes.count}, on {processes.device.type} in {job.runner.encoder.precision}"
-    threads = f" Threads in each: {torch.get_num_threads()}." if processes.device.type == "cpu" else ""
-    say(f"Training {_summary(job)} {place}.{threads}")
+    say(f"Training {_summary(job)}")
+    say(_hardware(job))
     history = job.run(folder)
     processes.from_main(lambda: save_model(job.model, folder / run_folder.MODEL))
     return history
