@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 MILVUS = $(VENV)/milvus-lite
 
-.PHONY: demo test test-slow test-training lint gpu-report
+.PHONY: demo test test-slow test-training lint docs reference gpu-report
 
 demo: $(VENV)/.installed
 	$(BIN)/kspd demo
@@ -27,6 +27,12 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build --strict
+
+reference: $(VENV)/.installed
+	$(BIN)/python -m tests.manual.reference
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -25,6 +25,7 @@ from .tables import names as usual_names
 
 Example = tuple[Any, Any]
 """An image, and its label or None."""
+_TABLES = "tables"
 _CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
 
 
@@ -32,6 +33,11 @@ def cache_folder() -> Path:
     if folder := os.environ.get("KSPD_CACHE"):
         return absolute(folder)
     return absolute(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kspd"))
+
+
+def is_from_python(table: Path) -> bool:
+    """Whether `as_table` wrote this table."""
+    return table.parent == cache_folder() / _TABLES
 
 
 def _hugging_face_examples(dataset: Any) -> Iterator[Example]:
@@ -194,4 +200,4 @@ def as_table(data: Any) -> Path:
         for image, label in progress(examples, "Reading the dataset", len(dataset)):
             writer.writerow([_as_file(image, digest_counts), label, split])
     content = text.getvalue().encode(errors="backslashreplace")
-    return _cached(Path("tables", f"{digest_of(content)}.csv"), content)
+    return _cached(Path(_TABLES, f"{digest_of(content)}.csv"), content)

@@ -12,7 +12,7 @@ from .._files import StrPath, absolute
 from . import images, tables
 from .folder import read_folder
 from .layouts import read_layout
-from .python_data import as_table
+from .python_data import as_table, is_from_python
 from .sample import ROLES_IN_SEARCH, SPLITS, Dataset, Sample, classes_of
 from .tables_inside import with_tables_inside
 
@@ -107,6 +107,8 @@ def summary(dataset: Dataset) -> str:
         facts.append(f"{unlabelled:,} with no label")
     parts = Counter(map(part_of, dataset.samples))
     facts += [f"{size:,} in {part}" for part, size in parts.items() if part]
+    if is_from_python(dataset.root):  # The path of its table would mean nothing to the user.
+        return f"Read the dataset: {', '.join(facts)}."
     return f"Read {dataset.root} as {kind}: {', '.join(facts)}."
 
 

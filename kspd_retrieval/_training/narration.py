@@ -60,7 +60,7 @@ def epoch_line(phase: Phase, epoch: int, figures: dict[str, float], seconds: flo
         return f"{title}: {summary}"
 
     line = f"{title}, epoch {epoch + 1}/{phase.epochs}: {summary}"
-    epochs_left = phase.epochs - epoch - 1
-    if epochs_left:
-        line += f" ({duration(seconds * epochs_left)} left in this phase)"
+    seconds_left = seconds * (phase.epochs - epoch - 1)
+    if seconds_left >= 1:
+        line += f" ({duration(seconds_left)} left in this phase)"
     return line

@@ -79,3 +79,8 @@ def test_what_cannot_be_read_is_explained(lookalikes):
         read_data({"dev": Own(lookalikes / "test")})
     with pytest.raises(kr.KSPDError, match="one text or one whole number"):
         read_data([(torch.zeros(3, 8, 8), torch.ones(2))])
+
+
+def test_a_dataset_is_announced_without_the_path_of_its_table(photos, capsys):
+    read_data(ImageFolder(photos / "train"))
+    assert capsys.readouterr().err == "Read the dataset: 24 images, 4 classes.\n"

@@ -1,66 +1,94 @@
-"""The examples in the manual. Blocks of `sh`, `python`, `toml` and `csv` run in order, in one folder for each page.
+"""The manual: its links lead somewhere, its examples run, and its reference is complete and current."""
 
-A `console` block needs other hardware or data, so its `kspd` commands are only parsed.
-"""
-
+import doctest
+import inspect
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+import kspd_retrieval as kr
 from kspd_retrieval._cli import app
-from kspd_retrieval._training import load_recipe, parse_overrides
-from tests.photographs import write_classes, write_picture
+from kspd_retrieval._pooling import registry
+from kspd_retrieval._training import load_recipe, losses, parse_overrides
+from tests.manual import reference
+from tests.manual.folders import prepare, write_examples, write_stand_in
+from tests.manual.pages import PAGES, ROOT, blocks, kspd_arguments, run_page
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)(?: (\S+))?\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+PUBLIC = dict(reference.public_objects())
 
 
-def commands(block):
-    """The arguments of each `kspd` command. Launching has tests of its own, so here one process stands in."""
-    for line in block.replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
-        if starts := [i for i, word in enumerate(words) if word == "kspd_retrieval" or (word == "kspd" and not i)]:
-            yield words[starts[0] + 1 :]
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture(scope="module")
+def grocery(tmp_path_factory):
+    return write_stand_in(tmp_path_factory.mktemp("grocery"))
+
+
+@pytest.fixture(scope="module")
+def examples(grocery, pretrained, tmp_path_factory):
+    return write_examples(grocery, tmp_path_factory.mktemp("examples"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere_and_commands_parse(page):
+    """`make docs` checks the links' anchors too."""
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
-    for words in (words for kind, _, block in blocks(page) if kind == "console" for words in commands(block)):
-        _, bound, _ = app.parse_args(words, exit_on_error=False)
-        if words[0] in ("train", "compare"):
-            load_recipe(words[1] if words[0] == "train" else "compare", parse_overrides(bound.args[1:]))
+    for block in blocks(page):
+        assert block.code.strip(), "An output is missing. Run tests.manual.refresh."
+        for words in kspd_arguments(block.code) if block.language == "console" else ():
+            _, bound, _ = app.parse_args(words, exit_on_error=False)
+            if words[0] in ("train", "compare"):
+                load_recipe(words[1] if words[0] == "train" else "compare", parse_overrides(bound.args[1:]))
+
+
+def without_dino_s_download(code):
+    return code.replace("kspd train dino", "kspd train dino model.pretrained=false data.image_size=56")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if {"sh", "python"} & {kind for kind, *_ in blocks(page)}], ids=lambda p: p.name
-)
-def test_the_examples_run(page, kspd, run, pretrained, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_classes(Path("photos"), 2, 5)
-    write_classes(Path("more"), 3, 1, seed=1)
-    write_picture(Path("query.jpg"), 1, 9)
-    if "--out runs/photos" not in page.read_text(encoding="utf-8"):
-        shutil.copytree(run, "runs/photos")
+@pytest.mark.parametrize("page", [page for page in PAGES if any(block.runs for block in blocks(page))], ids=name_of)
+def test_the_examples_run(page, grocery, examples, tmp_path):
+    folder = prepare(page, tmp_path / "reader", grocery, examples)
+    for shown, printed in run_page(page, folder, without_dino_s_download):
+        assert printed.strip(), f"Nothing was printed, where the page shows:\n{shown.code}"
+        assert '"detail"' not in printed, "The server refused the request."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in inspect.getdoc(value)])
+def test_the_docstrings_examples_run(name, examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(examples, tmp_path / "reader"))
+    for names in (registry._POOLS, losses._LOSSES):  # What an example registers must not reach other tests.
+        monkeypatch.setattr(names, "_added", dict(names._added))
     variables = {}
-    for kind, name, block in blocks(page):
-        if name:
-            Path(name).write_text(block, encoding="utf-8")
-        elif kind == "python":
-            exec(block, variables)
-        elif kind == "sh":
-            for words in commands(block):
-                status, _, err = kspd(*words)
-                assert status == 0, f"{words}: {err}"
+    exec(reference.SETUP, variables)
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), variables, name, None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    assert {f"kr.{name}" for name in kr.__all__} <= PUBLIC.keys()
+    stale = [name_of(page) for page, text in reference.pages().items() if page.read_text(encoding="utf-8") != text]
+    assert stale == [], "Run `make reference`."
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_explains_its_arguments_and_result_and_has_an_example(name):
+    docstring = reference.docstring_of(PUBLIC[name])
+    described = {item.arg_name for item in docstring.params}
+    borrowed = re.search(r"arguments are those of `(\w+)`", inspect.getdoc(PUBLIC[name]))
+    if borrowed:
+        lender = PUBLIC[f"{name.rpartition('.')[0]}.{borrowed[1]}"]
+        described |= {item.arg_name for item in reference.docstring_of(lender).params}
+    assert {parameter.name for parameter in reference.parameters_of(PUBLIC[name])} <= described
+    if not inspect.isclass(PUBLIC[name]):
+        assert (docstring.returns is None) == (PUBLIC[name].__annotations__["return"] is None)
+    assert docstring.examples or name.startswith("kr.Pool.")  # The class's example shows its methods.
 
 
 def test_the_manual_names_every_recipe_key_and_pool():

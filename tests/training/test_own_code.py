@@ -1,7 +1,6 @@
 """A user's pool, loss and transform, with no edit to the package."""
 
 import json
-import re
 import signal
 import sys
 
@@ -18,6 +17,7 @@ from kspd_retrieval._distributed import Processes
 from kspd_retrieval._pooling.registry import _POOLS
 from kspd_retrieval._training import load_recipe, parse_overrides
 from tests.launching import ENVIRONMENT, KSPD, finish, start
+from tests.manual.pages import blocks
 from tests.photographs import TINY, picture, words
 
 
@@ -70,10 +70,11 @@ def test_a_stored_model_cannot_name_code_to_import(model_folder, tmp_path, monke
 
 @pytest.mark.slow
 def test_the_manual_s_pool_from_an_installed_package_trains_saves_indexes_and_answers(photos, repository, tmp_path):
-    manual, package = (repository / "docs/extending.md").read_text(encoding="utf-8"), tmp_path / "package"
+    package = tmp_path / "package"
     package.mkdir()
-    for name, text in re.findall(r"^```\w+ (\S+)\n(.*?)^```$", manual, re.DOTALL | re.MULTILINE):
-        (package / name).write_text(text, encoding="utf-8")
+    for block in blocks(repository / "docs/extending.md"):
+        if block.file:
+            (package / block.file).write_text(block.code, encoding="utf-8")
     finish(start(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package))
     installed = ENVIRONMENT | {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{tmp_path / 'site'}"}
     query = "index", "query", tmp_path / "index", photos / "test/class1/0.jpg", "--json"

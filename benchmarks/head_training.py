@@ -1,6 +1,6 @@
-"""An epoch of the paper's first stage with ResNet-18, from cached descriptors and from the images.
+"""An epoch of head training with ResNet-18, from cached descriptors and from the images.
 
-python -m benchmarks.stage_one DATA
+python -m benchmarks.head_training DATA
 """
 
 import argparse
@@ -21,7 +21,7 @@ def main() -> None:
     times["a cached epoch"] = seconds(lambda: cached.run_phases([epoch]))
     times["an uncached epoch"] = seconds(lambda: uncached.run_phases(uncached.phases()[1:]))
     rows = ([name, f"{time:.1f}", f"{time / times['a cached epoch']:.1f}"] for name, time in times.items())
-    print_table(["stage one", "seconds", "ratio"], rows)
+    print_table(["head training", "seconds", "ratio"], rows)
 
 
 if __name__ == "__main__":
