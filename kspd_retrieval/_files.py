@@ -145,7 +145,7 @@ def require_unused(path: Path, remedy: str = "") -> None:
     `remedy` continues the message's last sentence, as in ", or add --resume".
     """
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise KSPDError(f"{path} is already in use, and nothing was changed. Choose another name{remedy}.")
+        raise KSPDError(f"{path} is already in use by earlier files. Nothing was changed. Choose another name{remedy}.")
     require_writable(path)
 
 

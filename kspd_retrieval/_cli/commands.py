@@ -5,7 +5,7 @@ import shutil
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
@@ -139,7 +139,7 @@ def evaluate(
     gallery: str | None = None,
     protocol: str | None = None,
     rerank: Rerank = None,
-    split: Split = None,
+    split: Annotated[str | None, Parameter(help="Take the queries from this split, not from test.")] = None,
     device: Device = None,
     json: Json = False,
     reading: Reading = AS_USUAL,
@@ -149,8 +149,8 @@ def evaluate(
     Example: `kspd evaluate runs/photos photos/test --gallery photos/train`
 
     Args:
-        gallery: The DATA that the queries search. The default is the train split. Without one, the
-            queries search the images of MODEL if that is an index, or else each other.
+        gallery: The DATA that the queries search. The default is the train split. If there is no
+            train split, the queries search the images of MODEL if that is an index, or else each other.
         protocol: seen or unseen. With unseen, the images of the second half of the classes search each
             other. The default is the protocol that the model was trained with.
     """
@@ -166,7 +166,7 @@ def evaluate(
 
 @app.command
 def predict(
-    model: Model,
+    model: Annotated[str, Parameter(help="The folder of a run or a saved model, or hf-hub:ORG/NAME.")],
     data: Data,
     /,
     *more: str,
@@ -276,6 +276,8 @@ def audit(
         show_json(as_json(found))
     else:
         show(as_text(found))
+        if html is None:
+            show("Add --html FILE to see the pictures, or --json to list every finding.")
 
 
 @app.command

@@ -28,10 +28,8 @@ index = App(
 )
 
 Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
-_PRESETS = (
-    "The search method: auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string. "
-    "Milvus takes only auto, exact and hnsw."
-)
+_FOLDER_PRESETS = "The search method: auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string."
+_PRESETS = f"{_FOLDER_PRESETS} Milvus takes only auto, exact and hnsw."
 
 
 @index.command
@@ -92,6 +90,8 @@ def add(
     opened = Index(folder, device, model=model)
     done = opened.add(reading.of(data), prune=prune, label=label, split=split)
     say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
+    if label is not None:
+        say(f"The images of {data} now have the label {label}.")
 
 
 @index.command
@@ -113,11 +113,11 @@ def remove(folder: Folder, /, *paths: str, id: list[str] | None = None, label: l
 
 @index.command
 def rebuild(
-    folder: Folder,
+    folder: Annotated[str, Parameter(name="INDEX", help="The index's folder. An index in Milvus cannot be rebuilt.")],
     /,
     *,
     model: str | None = None,
-    preset: Annotated[str | None, Parameter(help=_PRESETS)] = None,
+    preset: Annotated[str | None, Parameter(help=_FOLDER_PRESETS)] = None,
     device: Device = None,
     image_size: ImageSize = None,
 ) -> None:
@@ -191,8 +191,9 @@ def calibrate(
     if found["calibrated_on"] == "too few images":
         say("Not calibrated: there are too few images.")
     else:
-        say(f"Calibrated on {found['calibrated_on']}.")
-    say(f"A query is called unknown if its probability is below {found['threshold']:.0%}.")
+        source = "the index's own images" if found["calibrated_on"] == "own images" else data
+        say(f"Calibrated on {source}.")
+    say(f'The answer is "unknown" when the best label\'s probability is below {found["threshold"]:.0%}.')
 
 
 @index.command

@@ -40,7 +40,8 @@ class Reading:
     Args:
         column: Choose a table's column for the path, label, split or id, as in label=breed. Can be repeated.
         depth: How many levels of folders make up a label, or all. The default is 1.
-        drop_copies: Do not measure images that are exact copies of training or gallery images.
+        drop_copies: In train, evaluate and compare, do not measure images that are exact copies of training or
+            gallery images. The other commands ignore this.
     """
 
     column: list[str] | None = None

@@ -89,7 +89,7 @@ class Index:
             The open index.
 
         Raises:
-            KSPDError: If `path` is in use, or `data` or `model` cannot be read.
+            KSPDError: If `path` holds anything but this same build, or `data` or `model` cannot be read.
 
         Example:
             >>> index = kr.Index.build("indexes/new", "photos", "runs/photos", split="train")
@@ -113,7 +113,7 @@ class Index:
             The open index.
 
         Raises:
-            KSPDError: If the index is missing, damaged or unfinished, or `model` is another model.
+            KSPDError: If the index is missing, damaged or unfinished, or was not built with `model`.
 
         Example:
             >>> index = kr.Index.open("indexes/photos", device="cpu")
@@ -288,7 +288,7 @@ class Index:
             The copy, open.
 
         Raises:
-            KSPDError: If `path` is in use.
+            KSPDError: If something already exists at `path`.
 
         Example:
             >>> len(index.copy("indexes/backup"))
@@ -312,7 +312,7 @@ class Index:
         Args:
             data: Labelled images that are not in the index, and that resemble your real queries.
                 Include classes that the index lacks. Without it, the index uses its own images.
-            precision: Of the results with `known`, the share that should have the right label.
+            precision: Of the results whose `known` is True, the share that should have the right label.
             split: Use only this split of `data`. The default is val, or else test, or else all.
 
         Returns:

@@ -71,8 +71,8 @@ class Result:
     Attributes:
         matches: The nearest images, best first.
         label: The best class. It does not depend on `k`. It is None if no searched image has a label.
-        confidence: The probability of `label`, if the query is sure to show one of the index's classes.
-        probability: The probability of `label`, given that the query may show something else altogether.
+        confidence: The probability of `label`, assuming that the query shows one of the index's classes.
+        probability: The probability of `label`, without that assumption. Use this one.
         known: Whether `probability` is high enough to trust `label`. `Index.calibrate` sets the threshold.
         candidates: Up to five classes, best first.
 

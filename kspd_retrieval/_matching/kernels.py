@@ -54,7 +54,7 @@ def mmd(a: Tensor, b: Tensor, kernel: str = "gaussian", gamma: float = 2.0, code
     The arguments are those of `match_kernel`.
 
     Returns:
-        The distance between the two maps' kernel means. It is differentiable.
+        `sqrt(k(a, a) + k(b, b) - 2 k(a, b))`, where k is `match_kernel`. It is differentiable.
 
     Raises:
         KSPDError: As `match_kernel` does.

@@ -62,8 +62,8 @@ def match_keypoints(a: Tensor, b: Tensor, max_distance: float = 0.5, tolerance: 
         tolerance: How far a match may lie from its expected place, in positions of `b`.
 
     Returns:
-        The matches. Their `len` is the similarity. `first[i]` in `a` matches `second[i]` in `b`,
-        and both are (x, y) from 0 to 1.
+        An object whose `len` is the number of matches. Its arrays `first` and `second` have each
+        match's position in `a` and in `b`, as (x, y) from 0 to 1.
 
     Raises:
         KSPDError: If a map has a batch axis, or the channels differ.

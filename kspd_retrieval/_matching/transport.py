@@ -38,12 +38,12 @@ def emd(a: Tensor, b: Tensor, blur: float = 0.0) -> Tensor:
     Args:
         a: Feature maps, (..., C, H, W).
         b: Feature maps with the same C.
-        blur: 0 solves the transport exactly, on the CPU. A value of 0.03 or more is the entropic
-            weight of Sinkhorn's approximation, which runs on the maps' device.
+        blur: 0 solves the transport exactly, on the CPU. A value of 0.03 or more uses Sinkhorn's
+            approximation, which runs on the maps' device. A larger value is less exact.
 
     Returns:
-        The least mean cosine distance over which the local descriptors of `a` can be moved onto
-        those of `b`. It is differentiable. Its shape is that of the leading axes, broadcast.
+        The mean cosine distance between the positions of `a` and `b`, when they are paired as well as
+        possible. It is differentiable. Its shape is that of the leading axes, broadcast.
 
     Raises:
         KSPDError: If the maps' channels differ, or `blur` is neither 0 nor at least 0.03.

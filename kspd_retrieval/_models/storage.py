@@ -65,7 +65,7 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
         classes: The names of the classifier's outputs, in order. The default is `model.classes`.
 
     Raises:
-        KSPDError: If `folder` is in use, `model` is not a kspd model, or `classes` has the wrong
+        KSPDError: If `folder` is not empty, `model` is not a kspd model, or `classes` has the wrong
             length.
 
     Example:
@@ -154,8 +154,8 @@ def load_model(model: ModelSource | None = None) -> PooledNet:
     """Load a model onto the CPU, in evaluation mode.
 
     Args:
-        model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and the
-            head `tuned`, which is not yet fitted. A kspd model is returned as it is.
+        model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and a new
+            KSPD head, which `fit_head` can then fit. A kspd model is returned as it is.
 
     Returns:
         A model like that of `swap_pool`. Its `embed` method turns normalised images into embeddings

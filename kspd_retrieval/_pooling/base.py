@@ -65,7 +65,7 @@ class Pool(nn.Module):
             weights: The number of weights that the pool is about to allocate.
 
         Raises:
-            KSPDError: If either is beyond its limit.
+            KSPDError: If there would be more than 2²² values, or more than 2²⁸ weights.
         """
         if out_features > MAX_OUT_FEATURES or weights > MAX_WEIGHTS:
             raise KSPDError(

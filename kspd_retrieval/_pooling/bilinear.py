@@ -9,12 +9,12 @@ from .vectors import signed_sqrt
 
 
 class BilinearPool(Pool):
-    """Averages the outer products of the local descriptors x, as B-CNN does.
+    """Averages the outer products of the local descriptors x, as bilinear CNNs do.
 
         M = mean over positions of x xᵀ
 
     The output is the upper triangle of M, which has d(d+1)/2 values, after a signed square root
-    and at unit length. Its inner products are the same as if the whole matrix had been kept.
+    and at unit length. Dropping the lower triangle does not change the similarity of two outputs.
 
     Args:
         in_channels: The number of channels in the feature map.

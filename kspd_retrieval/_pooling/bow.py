@@ -21,7 +21,8 @@ class BagOfWordsPool(Pool):
             convolution. 0 keeps all channels.
         codewords: M, the number of codewords, which is also the size of the output.
         gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
-        hard: Whether h(x) is one-hot, at the nearest codeword. The gradient stays the softmax's.
+        hard: Whether h(x) is one-hot, at the nearest codeword. The backward pass
+            still uses the softmax.
     """
 
     pool_type = "bow"

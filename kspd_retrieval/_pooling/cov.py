@@ -12,9 +12,9 @@ class CovariancePool(SPDPool):
     This is `KSPDPool` with a covariance in place of the kernel. Each of the d channels is a vector
     `x_i` over the positions, scaled as `softness` says. Then
 
-        K_ij = ⟨x_i - mean(x_i), x_j - mean(x_j)⟩        H = K^α
+        K_ij = ⟨x_i - mean(x_i), x_j - mean(x_j)⟩        P = K^α
 
-    The output is the upper triangle of `H / ‖H‖`, which has d(d+1)/2 values.
+    The output is the upper triangle of `P / ‖P‖`, which has d(d+1)/2 values.
 
     Args:
         in_channels: The number of channels in the feature map.
@@ -22,10 +22,10 @@ class CovariancePool(SPDPool):
             convolution. 0 keeps all channels. d is the number that remain.
         softness: How the channels are scaled. At 0, each is divided by its own length. At 1, all
             are divided by their root mean square length, so K is the plain covariance up to scale.
-        function: "power" for `H = K^α`, or "log" for the matrix logarithm `H = log K`.
+        function: "power" for `P = K^α`, or "log" for the matrix logarithm `P = log K`.
         alpha: The initial value of α. It is learned, and stays within [0.01, 1].
         eps: This multiple of K's mean eigenvalue is added to its diagonal, to make it definite.
-        solver: How H is computed: "auto", "eigh", "matmul" or "fused". See `matrix_power`.
+        solver: How P is computed: "auto", "eigh", "matmul" or "fused". See `matrix_power`.
     """
 
     pool_type = "cov"

@@ -74,10 +74,9 @@ class TokenPool(AveragePool):
 
         z = token
 
-    The model passes the token as a feature map with one position, whose mean is the token itself.
-
     Args:
         in_channels: The size of the token, and so of the output.
     """
 
+    # The model passes the token as a map with one position, whose average is the token itself.
     pool_type = "cls"

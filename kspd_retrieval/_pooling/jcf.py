@@ -17,8 +17,8 @@ class JCFPool(Pool):
         h(x) = softmax over m of γ cos(x, μ_m)
         z_i = mean over positions of (h(x)ᵀ U_i x)(h(x)ᵀ V_i x)
 
-    U_i and V_i are learned matrices (M, d). Each z_i is a rank-one projection of `h ⊗ x ⊗ h ⊗ x`,
-    which is never formed. The output is z at unit length.
+    U_i and V_i are learned matrices (M, d). This avoids building a whole matrix of second moments
+    for every pair of codewords. The output is z at unit length.
 
     Args:
         in_channels: The number of channels in the feature map.

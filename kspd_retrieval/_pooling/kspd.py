@@ -19,7 +19,7 @@ class KSPDPool(SPDPool):
         K_ij = exp(-θ‖x_i - x_j‖²)        P = K^α        output = upper triangle of P / ‖P‖
 
     So maps of the shape (B, C, H, W) become descriptors of the shape (B, d(d+1)/2). With no
-    options, this is the block of the DeepKSPD paper up to its batch norm.
+    options, this is the layer of the DeepKSPD paper, which follows it with a batch norm.
 
     Args:
         in_channels: The number of channels C.
@@ -28,10 +28,10 @@ class KSPDPool(SPDPool):
         softness: With 0, each channel is divided by its own length. With 1, all are divided by their
             root mean square length, so that a weak channel stays weak.
         kernel: "gaussian", "polynomial" for `(1 + θ⟨x_i, x_j⟩)^degree`, or "linear" for `⟨x_i, x_j⟩`.
-        theta: The first value of the learned θ, which stays within [0.001, 20].
+        theta: The initial value of the learned θ, which stays within [0.001, 20].
         degree: The degree of the polynomial kernel.
         function: "power", or "log" for the matrix logarithm.
-        alpha: The first value of the learned α, which stays within [0.01, 1].
+        alpha: The initial value of the learned α, which stays within [0.01, 1].
         eps (float): The shift of the diagonal, as for `matrix_power`.
         solver (str): How the power is computed, as for `matrix_power`.
 

@@ -13,7 +13,7 @@ class LowRankBilinearPool(Pool):
 
         z_i = mean over positions of (u_iᵀ x)²
 
-    A linear layer on z is a low-rank classifier of the bilinear matrix, which is never formed.
+    Each z_i equals `u_iᵀ M u_i` for the matrix M of the pool `bilinear`, without building M.
     The output is the square root of z, at unit length.
 
     Args:

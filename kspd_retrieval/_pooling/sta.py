@@ -29,7 +29,8 @@ class STAPool(Pool):
         radius: The neighbours of x are the positions at most this many rows and columns away,
             including x itself.
         gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
-        hard: Whether h(x) is one-hot, at the nearest codeword. The gradient stays the softmax's.
+        hard: Whether h(x) is one-hot, at the nearest codeword. The backward pass
+            still uses the softmax.
     """
 
     pool_type = "sta"

@@ -28,7 +28,8 @@ class VLATPool(Pool):
             convolution. 0 keeps all channels. d is the number that remain.
         codewords: M, the number of codewords.
         gamma: γ, the sharpness of the assignment. A larger value favours the nearest codeword.
-        hard: Whether h(x) is one-hot, at the nearest codeword. The gradient stays the softmax's.
+        hard: Whether h(x) is one-hot, at the nearest codeword. The backward pass
+            still uses the softmax.
     """
 
     pool_type = "vlat"

@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from .._data import ImageSource
 from .._search import Explanation
 from . import pictures
-from .tables import PoolRow, comparison_table, figure
+from .tables import SHOWN_METRICS, PoolRow, comparison_table, figure
 
 _PAGES = Environment(
     loader=FileSystemLoader(Path(__file__).parent),
@@ -107,11 +107,12 @@ def _curve_groups(history: Sequence[Mapping[str, float]]) -> dict[str, list[str]
     names = list(dict.fromkeys(name for row in history for name in row))
     validation = [name for name in names if name.startswith("val ") and name != "val score"]
     not_losses = {"stage", "epoch", "seconds", "theta", "alpha", "val score", *validation}
+    changed = [name for name in names if len({row[name] for row in history if name in row}) > 1]
     groups = {
         "Loss": [name for name in names if name not in not_losses],
         "Validation: " + ", ".join(name.removeprefix("val ") for name in validation): validation,
-        "θ, the kernel's sharpness": [name for name in names if name == "theta"],
-        "α, the matrix power": [name for name in names if name == "alpha"],
+        "θ, the kernel's sharpness": [name for name in changed if name == "theta"],
+        "α, the matrix power": [name for name in changed if name == "alpha"],
     }
     return {title: group for title, group in groups.items() if group}
 
@@ -137,7 +138,7 @@ def comparison_page(title: str, note: str, rows: Sequence[PoolRow]) -> str:
 
     pools = [row.pool for row in rows]
     shown = {}
-    for name in ("top1", "recall@1", "map@r"):
+    for name in SHOWN_METRICS:
         if name in rows[0].means:
             means = [row.means[name] for row in rows]
             spreads = [row.spreads[name] for row in rows]

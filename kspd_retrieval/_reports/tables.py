@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from .._index import Result
 
 LEAD_NOTE = (
-    "A lead is the pool's score minus that of the best baseline pool, in percentage points. "
-    "The brackets give its 95% confidence interval, from a paired bootstrap. "
+    "A lead is the score in the row above it, minus the best score among the usual pools. "
+    "The brackets give its 95% confidence interval. "
     "If the interval includes 0, the lead may be due to chance."
 )
 SHOWN_METRICS = ("top1", "recall@1", "recall@8", "map@r")

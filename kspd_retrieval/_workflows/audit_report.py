@@ -29,6 +29,10 @@ def _spans_splits(audit: Audit, positions: Iterable[int]) -> bool:
     return len(_splits(audit, positions)) > 1
 
 
+def _has_labels(audit: Audit) -> bool:
+    return any(sample.label is not None for sample in audit.samples)
+
+
 def as_json(audit: Audit) -> dict[str, Any]:
     mislabelled = []
     for suspect in audit.mislabelled:
@@ -54,27 +58,28 @@ def as_json(audit: Audit) -> dict[str, Any]:
 
 
 def as_text(audit: Audit) -> str:
-    """The number of findings of each kind, and the first few of each."""
+    """The number of findings of each kind that applies to these images, and the first few of each."""
     found = as_json(audit)
     suspects = [
         f"{suspect['path']} is labelled {suspect['label']}, but looks like {suspect['suggested']}"
         for suspect in found["mislabelled"]
     ]
     groups = [f"{len(paths):,} images that look like {paths[0]}" for paths in found["groups"]]
-    findings = {
-        "Likely wrong labels": suspects,
-        "Sets of duplicates": [some(paths, 3) for paths in found["duplicates"]],
-        "Sets of duplicates that span splits": [some(paths, 3) for paths in found["across_splits"]],
-        "Outliers (images unlike the rest)": found["outliers"],
-        "Groups of similar unlabelled images": groups,
-    }
+    findings = {}
+    if _has_labels(audit):
+        findings["Likely wrong labels"] = suspects
+    findings["Sets of duplicates"] = [some(paths, 3) for paths in found["duplicates"]]
+    if _spans_splits(audit, range(len(audit.samples))):
+        findings["Sets of duplicates that span splits"] = [some(paths, 3) for paths in found["across_splits"]]
+    findings["Outliers (images unlike the rest)"] = found["outliers"]
+    if any(sample.label is None for sample in audit.samples):
+        findings["Groups of similar unlabelled images"] = groups
     lines = []
     for heading, items in findings.items():
         lines.append(f"{heading}: {len(items):,}")
         lines += [f"  {item}" for item in items[:_IN_TEXT]]
         if len(items) > _IN_TEXT:
             lines.append(f"  ... and {len(items) - _IN_TEXT:,} more")
-    lines.append("Add --html FILE to see the pictures, or --json to list every finding.")
     return "\n".join(lines)
 
 
@@ -101,6 +106,8 @@ def _suspect_row(audit: Audit, suspect: Suspect, labels: np.ndarray) -> Row:
 
 
 def _picture_row(audit: Audit, heading: str, positions: np.ndarray) -> Row:
+    if len(positions) > _PICTURES_IN_A_ROW:
+        heading += f" (the first {_PICTURES_IN_A_ROW} are shown)"
     return Row(heading, [_card(audit, position) for position in positions[:_PICTURES_IN_A_ROW]])
 
 
@@ -127,7 +134,13 @@ def _section(heading: str, note: str, count: int, rows: Sequence[Row]) -> Sectio
 def as_page(audit: Audit) -> str:
     labels = np.array([sample.label for sample in audit.samples], object)
     duplicates = sorted(audit.duplicates, key=lambda copies: not _spans_splits(audit, copies))
-    groups = audit.groups[:_ON_PAGE]
+    about_duplicates = "Each set holds the same picture, perhaps resized or compressed again."
+    if any(_spans_splits(audit, copies) for copies in duplicates):
+        about_duplicates += " Sets that span splits come first, because they inflate a model's test scores."
+    group_rows = [
+        _picture_row(audit, f"Group {number}: {len(group):,} images", group)
+        for number, group in enumerate(audit.groups[:_ON_PAGE], start=1)
+    ]
     sections = [
         _section(
             "Likely wrong labels",
@@ -139,7 +152,7 @@ def as_page(audit: Audit) -> str:
         ),
         _section(
             "Duplicates",
-            "Duplicates that span splits come first, because they inflate a model's test scores.",
+            about_duplicates,
             len(duplicates),
             [_copies_row(audit, copies) for copies in duplicates[:_ON_PAGE]],
         ),
@@ -151,9 +164,9 @@ def as_page(audit: Audit) -> str:
         ),
         _section(
             "Groups of unlabelled images",
-            "Each group seems to show one kind of thing. One kind may fill several groups.",
+            "Each group seems to show one kind of thing. One kind is often split over several groups.",
             len(audit.groups),
-            [_picture_row(audit, f"{len(group):,} images", group) for group in groups],
+            group_rows,
         ),
     ]
     if audit.skipped:

@@ -137,8 +137,8 @@ class _Comparison:
                 history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
                 last_score = history[-1].get("val score", 0.0) if history else 0.0
                 tried = " ".join(f"{key}={value}" for key, value in settings.items())
-                tried = tried or "the recipe's own settings"
-                say(f"Tuning {pool}: it validates at {last_score:.1%} with {tried}.")
+                tried = tried or "the default settings"
+                say(f"Tuning {pool}: validation score {last_score:.1%} with {tried}.")
                 return {"score": last_score}
 
             return self.trials.result("search", self.recipe_of(pool, settings), validate)["score"]
@@ -265,10 +265,11 @@ def compare(
     comparison.prepare(pools)
     comparison.whole = without_unreadable(comparison.whole, recipe, processes)
 
+    tested_on = "the same classes" if recipe.data.protocol == "seen" else "classes that training never saw"
     note = (
-        f"Backbone: {recipe.model.backbone}. Data: the {recipe.data.protocol} classes of "
-        f"{absolute(data).name}. Seeds: {seeds}. The seconds cover training and measuring, but not "
-        "the backbone's frozen layers where those are cached. "
+        f"Backbone: {recipe.model.backbone}. Data: {absolute(data).name}, tested on {tested_on}. "
+        f"Runs of each pool: {seeds}. The seconds are for training and measuring, "
+        "without any backbone layers that are computed once for all pools. "
     )
 
     def write(rows: Sequence[PoolRow]) -> None:

@@ -129,10 +129,10 @@ def evaluate(
     Args:
         model: MODEL.
         data: DATA, with labels. If it has splits, the test images are the queries.
-        gallery: The DATA that the queries search. The default is the train split of `data`. Without
-            one, the queries search the images of `model` if that is an index, or else each other.
-        protocol: "seen" is as described above. With "unseen", the images of the second half of the
-            classes search each other. The default is the protocol that the model was trained with.
+        gallery: The DATA that the queries search. The default is the train split of `data`. If
+            there is none, they search the images of `model` if that is an index, or else each other.
+        protocol: With "seen", the queries search the gallery. With "unseen", the images of the second
+            half of the classes search each other. The default is the one that the model was trained with.
         rerank: A re-ranker, as for `Index.query`.
         split: Take the queries from this split, in place of the test split.
         device: "cpu", "cuda", "cuda:N" or "mps". The default is a GPU if there is one.

@@ -15,7 +15,7 @@ _CLASSES_SHOWN = 500
 
 
 class _Wording(NamedTuple):
-    """A metric's short label for the terminal, and its explanation for the page."""
+    """A metric's short label, and the explanation that the page adds."""
 
     label: str
     meaning: str
@@ -45,8 +45,12 @@ _METRICS = {
     ),
     "queries": _Wording("queries", "The number of query images."),
     "unknown": _Wording(
-        "queries of unknown classes",
+        "  of classes not in the index",
         "The number of queries whose class is not in the index.",
+    ),
+    "accepted": _Wording(
+        "    of those, wrongly given a label",
+        "How many of those queries got a label, although they should have been called unknown.",
     ),
     "skipped": _Wording(
         "unreadable images skipped",
@@ -59,8 +63,10 @@ Mistakes = dict[tuple[str, str], list[int]]
 
 
 def _shown_metrics(assessment: Assessment) -> dict[str, float]:
-    """The metrics that are single numbers and apply to these queries, by their JSON keys."""
+    """The metrics that are single numbers and apply to these queries, by their keys in `_METRICS`."""
     metrics = assessment.metrics()
+    strangers = ~assessment.in_index
+    metrics["accepted"] = int((strangers & assessment.answered).sum()) if strangers.any() else None
     return {key: metrics[key] for key in _METRICS if metrics[key] is not None}
 
 
@@ -84,7 +90,7 @@ def _mistake_row(assessment: Assessment, label: str, given: str, positions: list
     for position in positions[:_PICTURES_SHOWN]:
         path = assessment.queries[position].path
         result = assessment.results[position]
-        lines = [f"{result.probability:.0%} sure", path.name]
+        lines = [f"taken for {given} ({result.probability:.0%})", path.name]
         cards.append(Card(path, label, lines, is_query=True))
         matched += [match._picture for match in result.matches if match.label == given]
     distinct = list(dict.fromkeys(matched))
@@ -141,7 +147,7 @@ def _probabilities_section(assessment: Assessment) -> Section:
 def as_page(name: str, assessment: Assessment) -> str:
     table = [["name", "value", "meaning"]]
     for key, value in _shown_metrics(assessment).items():
-        table.append([key, figure(value), _METRICS[key].meaning])
+        table.append([_METRICS[key].label.strip(), figure(value), _METRICS[key].meaning])
     confused = _mistakes(assessment, assessment.in_index)
     accepted = _mistakes(assessment, ~assessment.in_index & assessment.answered)
 

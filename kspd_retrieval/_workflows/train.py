@@ -49,11 +49,10 @@ def _job_on(images: Splits, recipe: Recipe, processes: Processes, transform: Tra
 def _summary(job: Job) -> str:
     model = job.recipe.model
     splits = job.splits
-    return (
-        f"{model.backbone} with the pool {model.pool}, on {len(classes_of(splits.train)):,} classes. "
-        f"Images: {len(splits.train):,} for training, {len(splits.val):,} for validation, "
-        f"{len(splits.test):,} for the test."
-    )
+    counts = {"training": len(splits.train), "validation": len(splits.val), "the test": len(splits.test)}
+    images = ", ".join(f"{count:,} for {purpose}" for purpose, count in counts.items() if count)
+    classes = len(classes_of(splits.train))
+    return f"a model of {classes:,} classes, from {model.backbone} with {model.pool} pooling. Images: {images}."
 
 
 def _hardware(job: Job) -> str:
@@ -84,7 +83,7 @@ def _measure(job: Job, history: list[dict[str, float]], images: Splits, skipped:
     """Measure the model, and write the metrics and the report."""
     runner = job.runner
     processes = runner.processes
-    summary = _summary(job)
+    summary = f"This is {_summary(job)}"
     if runner.encoder.precision != "fp32":
         # Measure what a user of the saved model will get, and not training's lower precision.
         runner = Runner.of(job.model, processes, workers=job.recipe.data.workers)
@@ -131,7 +130,7 @@ def train(
         on the validation images.
 
     Raises:
-        KSPDError: If the recipe or the data has a mistake, or `out` is in use.
+        KSPDError: If the recipe or the data has a mistake, or `out` is not empty and `resume` is False.
 
     Example:
         >>> metrics = kr.train("cpu", {"train.epochs": 0}, data="photos", out="runs/frozen")

@@ -1,6 +1,8 @@
 """The commands that name queries, calibrate an index and measure it."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 
@@ -53,3 +55,13 @@ def test_a_query_in_plain_text_needs_no_matplotlib(index, photos):
     words = ["index", "query", str(index), str(photos / "test/class0/0.jpg")]
     code = f"import sys; from kspd_retrieval._cli import main; main({words}); sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_evaluation_counts_the_strangers_that_got_a_label(kspd, index, photos, tmp_path):
+    queries = shutil.copytree(photos / "test", tmp_path / "queries")
+    (queries / "class1").rename(queries / "lookalike")  # The index takes these for class1.
+    with kr.Index.open(index) as opened:
+        answers = opened.query_many([*queries.glob("lookalike/*"), *queries.glob("class3/*")])
+    accepted = sum(answer.known for answer in answers)
+    assert accepted >= 3
+    assert re.search(rf"wrongly given a label +{accepted}\n", kspd("index", "evaluate", index, queries)[1])

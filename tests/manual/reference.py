@@ -43,7 +43,14 @@ This page has each pool's formula and options. [Pools](../pools.md) says which t
 of `kr.create_pool`, or in a recipe as `model.pool_options.NAME`.
 
 The heads `tuned` and `joined` change two defaults of `kspd` and `cov`: `reduce_to` is 128, and `softness` is 0.8.
-The head `paper` sets their `reduce_to` to 512."""
+The head `paper` sets their `reduce_to` to 512.
+
+| notation | means |
+| --- | --- |
+| local descriptor | The vector at one position of the feature map. |
+| `⟨x, y⟩`, `x ⊗ y`, `x ⊙ y` | The inner product, the outer product, and the element-wise product. |
+| signed square root | `sign(z) · sqrt(abs(z))`, for each value. |
+| sketch | A short random projection that preserves inner products on average. |"""
 _ABOUT_COMMANDS = """\
 Every command shows this same text with `--help`. [How kspd works](../concepts.md) defines the words, and says what
 [DATA, MODEL and INDEX](../concepts.md#data-model-and-index) can be. [Formats](../formats.md#output-for-programs) lists
@@ -98,7 +105,8 @@ def _python_entry(name, value):
     yield f"{'#' * (2 + name.count('.'))} {name}"
     has_attributes = any(item.args[0] == "attribute" for item in docstring.params)
     if not has_attributes and value is not kr.KSPDError:
-        yield f"```py\n{name}{inspect.Signature(parameters_of(value))}\n```"
+        signature = str(inspect.Signature(parameters_of(value))).replace("<factory>", "{}")
+        yield f"```py\n{name}{signature}\n```"
     yield _description(value)
     if docstring.params:
         rows = [[f"`{item.arg_name}`", item.description] for item in docstring.params]

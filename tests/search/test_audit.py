@@ -82,3 +82,11 @@ def test_unlabelled_photographs_are_grouped(kinds, kspd, pretrained, tmp_path):
     status, out, _ = kspd("audit", tmp_path / "photos", "--image-size", 96, "--json", "--html", tmp_path / "audit.html")
     groups = [sorted(path.rpartition("/")[2][0] for path in paths) for paths in json.loads(out)["groups"]]
     assert (status, sorted(groups)) == (0, [[str(kind)] * 6 for kind in range(kinds) if each > 1])
+
+
+def test_the_text_has_only_the_findings_that_apply(kspd, pretrained, photos):
+    labelled = kspd("audit", photos, "--image-size", 64)[1]
+    unlabelled = kspd("audit", photos / "train/class0", "--image-size", 64)[1]
+    for heading in ("Likely wrong labels", "span splits"):
+        assert heading in labelled and heading not in unlabelled
+    assert "Groups of" in unlabelled and "Groups of" not in labelled

@@ -112,7 +112,7 @@ def build(
     processes: Processes,
 ) -> None:
     """Build an index with the model `source`, or continue a build of the same DATA and model."""
-    remedy = ", or use `kspd index add`" if (folder / CATALOGUE).exists() else ""
+    remedy = ", or delete it. To add images to it, use `kspd index add`" if (folder / CATALOGUE).exists() else ""
     processes.from_main(lambda: require_unused(folder, remedy))
     staging = _staging_for(folder)
     model = model_to_build_with(listing, source, image_size)

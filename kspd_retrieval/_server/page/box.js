@@ -17,7 +17,7 @@ function showBox(next) {
   $("frame").classList.toggle("boxed", Boolean(box));
   $("toggle-box").textContent = box ? "Use the whole picture" : "Draw a box";
   $("box-help").textContent = box
-    ? "Drag to draw it again. The arrow keys move it, and resize it with Shift."
+    ? "Drag to draw a new box. The arrow keys move the box. With Shift, they resize it."
     : "Drag across the picture to search for one part of it.";
   if (!box) return;
   const sides = [box.top, 1 - box.right, 1 - box.bottom, box.left];

@@ -19,8 +19,8 @@ function inWords({ label, known, probability, matches }) {
     return { heading: "No match", sentence: "The index is empty. Add this photograph below." };
   }
   if (label === null) {
-    const sentence = "The images have no labels yet. Add this photograph with a label below.";
-    return { heading: "No name", sentence };
+    const sentence = "This index has no labels, so it only finds similar photographs.";
+    return { heading: "Similar photographs", sentence };
   }
   const chance = percent(probability);
   if (known) {
