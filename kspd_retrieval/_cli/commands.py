@@ -39,6 +39,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 
+_SPLIT_TO_COMPARE = "Use only this split, as if DATA had no others. The pools are measured on images held out from it."
 _YOUR_OWN = """
 The search results are in {out}/results.html. The training report is {out}/run/report.html.
 To do the same with your own photographs, put each class in a sub-folder of photos/, and run:
@@ -209,7 +210,7 @@ def compare(
     pools: str | None = None,
     seeds: int = 3,
     out: str,
-    split: Split = None,
+    split: Annotated[str | None, Parameter(help=_SPLIT_TO_COMPARE)] = None,
     device: Device = None,
     json: Json = False,
     reading: Reading = AS_USUAL,

@@ -191,7 +191,7 @@ def calibrate(
     if found["calibrated_on"] == "too few images":
         say("Not calibrated: there are too few images.")
     else:
-        source = "the index's own images" if found["calibrated_on"] == "own images" else data
+        source = "the index's own images" if found["calibrated_on"] == "own images" else f"the images in {data}"
         say(f"Calibrated on {source}.")
     say(f'The answer is "unknown" when the best label\'s probability is below {found["threshold"]:.0%}.')
 

@@ -41,7 +41,7 @@ class Index:
 
     Many threads may use one index at once. Each call sees every change that any process has
     finished. In a folder, a change is all or nothing, even if the process is killed. Under
-    `accelerate launch`, every process must call `build`, `add` and `rebuild`.
+    `accelerate launch`, make any call to `build`, `add` or `rebuild` in every process.
 
     Args:
         path: The index's folder, or its Milvus address. Nothing is checked until the first call.
@@ -89,7 +89,8 @@ class Index:
             The open index.
 
         Raises:
-            KSPDError: If `path` holds anything but this same build, or `data` or `model` cannot be read.
+            KSPDError: If `path` is neither empty nor an interrupted build, or `data` or `model`
+                cannot be read.
 
         Example:
             >>> index = kr.Index.build("indexes/new", "photos", "runs/photos", split="train")

@@ -6,7 +6,7 @@ With the query q, a class of n images whose mean vector is m has the score
 
 where W = I - DᵀD, and D comes from `fit_damping`. "None of the classes" has the score
 NONE + CROWDING c, where c is the cosine of the query's tenth nearest image. docs/mathematics.md
-gives the reason for each term, under "Naming a query".
+gives the reason for each term, under "Choosing a query's label".
 """
 
 from collections.abc import Sequence

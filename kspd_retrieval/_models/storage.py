@@ -155,7 +155,7 @@ def load_model(model: ModelSource | None = None) -> PooledNet:
 
     Args:
         model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and a new
-            KSPD head, which `fit_head` can then fit. A kspd model is returned as it is.
+            KSPD head, which `fit_head` can then fit. A model object is returned unchanged.
 
     Returns:
         A model like that of `swap_pool`. Its `embed` method turns normalised images into embeddings

@@ -19,7 +19,7 @@ class KSPDPool(SPDPool):
         K_ij = exp(-θ‖x_i - x_j‖²)        P = K^α        output = upper triangle of P / ‖P‖
 
     So maps of the shape (B, C, H, W) become descriptors of the shape (B, d(d+1)/2). With no
-    options, this is the layer of the DeepKSPD paper, which follows it with a batch norm.
+    options, this is the layer of the DeepKSPD paper, apart from the division by ‖P‖.
 
     Args:
         in_channels: The number of channels C.
