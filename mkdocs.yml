@@ -7,6 +7,7 @@ theme:
   font: false # Load nothing from other sites.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [site.css]
 plugins: [search]
 
 markdown_extensions:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .. import _data
 
 _MODEL = "The folder of a run, a saved model or an index. It may also be hf-hub:ORG/NAME, or a timm backbone's name."
-_DATA = "A folder with a sub-folder for each class, a CSV table, a benchmark's official layout, or one image."
+_DATA = "A folder of images (any sub-folders are the labels), a CSV table, a benchmark's layout, or one image."
 _RERANK = "Reorder the first matches with a re-ranker: reciprocal, qe, patches, keypoints, sum, mmd or emd."
 _IMAGE_SIZE = "When --model is a timm backbone: the side of its input in pixels. The default is the backbone's own."
 

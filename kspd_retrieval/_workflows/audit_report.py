@@ -169,6 +169,8 @@ def as_page(audit: Audit) -> str:
             group_rows,
         ),
     ]
+    if not _has_labels(audit):
+        del sections[0]  # No label can be wrong.
     if audit.skipped:
         table = [["cause"], *([problem] for problem in audit.skipped[:_ON_PAGE])]
         sections.append(Section(f"Images that cannot be read: {len(audit.skipped):,}", table=table))

@@ -90,7 +90,8 @@ def _mistake_row(assessment: Assessment, label: str, given: str, positions: list
     for position in positions[:_PICTURES_SHOWN]:
         path = assessment.queries[position].path
         result = assessment.results[position]
-        lines = [f"taken for {given} ({result.probability:.0%})", path.name]
+        outcome = "taken for" if result.known else "called unknown, with the best guess"
+        lines = [f"{outcome} {given} ({result.probability:.0%})", path.name]
         cards.append(Card(path, label, lines, is_query=True))
         matched += [match._picture for match in result.matches if match.label == given]
     distinct = list(dict.fromkeys(matched))

@@ -4,6 +4,7 @@ The pages are kept in the repository, so that they can be read without building 
 """
 
 import inspect
+import textwrap
 
 from docstring_parser import Style, parse
 
@@ -106,7 +107,8 @@ def _python_entry(name, value):
     has_attributes = any(item.args[0] == "attribute" for item in docstring.params)
     if not has_attributes and value is not kr.KSPDError:
         signature = str(inspect.Signature(parameters_of(value))).replace("<factory>", "{}")
-        yield f"```py\n{name}{signature}\n```"
+        wrapped = textwrap.fill(name + signature, 100, subsequent_indent="    ")
+        yield f"```py\n{wrapped}\n```"
     yield _description(value)
     if docstring.params:
         rows = [[f"`{item.arg_name}`", item.description] for item in docstring.params]
