@@ -265,11 +265,13 @@ def compare(
     comparison.prepare(pools)
     comparison.whole = without_unreadable(comparison.whole, recipe, processes)
 
-    tested_on = "the same classes" if recipe.data.protocol == "seen" else "classes that training never saw"
+    tested_on = (
+        "the classes that were trained on" if recipe.data.protocol == "seen" else "classes that training never saw"
+    )
     note = (
         f"Backbone: {recipe.model.backbone}. Data: {absolute(data).name}, tested on {tested_on}. "
-        f"Runs of each pool: {seeds}. The seconds are for training and measuring, "
-        "without any backbone layers that are computed once for all pools. "
+        f"Runs of each pool: {seeds}. The seconds leave out tuning, and any frozen layers "
+        "that run only once for all pools. "
     )
 
     def write(rows: Sequence[PoolRow]) -> None:

@@ -107,8 +107,7 @@ def _python_entry(name, value):
     has_attributes = any(item.args[0] == "attribute" for item in docstring.params)
     if not has_attributes and value is not kr.KSPDError:
         signature = str(inspect.Signature(parameters_of(value))).replace("<factory>", "{}")
-        wrapped = textwrap.fill(name + signature, 100, subsequent_indent="    ")
-        yield f"```py\n{wrapped}\n```"
+        yield textwrap.fill(name + signature, 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
     yield _description(value)
     if docstring.params:
         rows = [[f"`{item.arg_name}`", item.description] for item in docstring.params]
