@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .._index import Result
 
 LEAD_NOTE = (
-    "A lead is the score in the row above it, minus the best score among the usual pools. "
+    'Each lead is a pool\'s score minus that of the best standard pool, which is named after "vs". '
     "The brackets give its 95% confidence interval. "
     "If the interval includes 0, the lead may be due to chance."
 )

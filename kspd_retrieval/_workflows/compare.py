@@ -138,7 +138,7 @@ class _Comparison:
                 last_score = history[-1].get("val score", 0.0) if history else 0.0
                 tried = " ".join(f"{key}={value}" for key, value in settings.items())
                 tried = tried or "the default settings"
-                say(f"Tuning {pool}: validation score {last_score:.1%} with {tried}.")
+                say(f"Tuning {pool}: it validates at {last_score:.1%} with {tried}.")
                 return {"score": last_score}
 
             return self.trials.result("search", self.recipe_of(pool, settings), validate)["score"]
