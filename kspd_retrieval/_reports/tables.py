@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .._index import Result
 
 LEAD_NOTE = (
-    'Each lead is a pool\'s score minus that of the best standard pool, which is named after "vs". '
+    'A "lead" row shows how far the pool above it is ahead of the best baseline pool. '
     "The brackets give its 95% confidence interval. "
     "If the interval includes 0, the lead may be due to chance."
 )
