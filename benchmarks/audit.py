@@ -1,4 +1,4 @@
-"""What `kspd audit` finds of faults that are planted in a train split.
+"""Plants faults in a train split, and counts how many `kspd audit` finds.
 
 python -m benchmarks.audit DATA STRANGERS
 

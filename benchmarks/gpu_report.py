@@ -29,7 +29,7 @@ PACKAGES = {"torch", "triton", "timm", "faiss-gpu", "faiss-cpu", "pillow"}
 
 
 def write_photographs(folder: Path, count: int) -> None:
-    """JPEG files of the size that ImageNet's usually have. Each of 256 is written under several names."""
+    """Write JPEG files of ImageNet's usual size. There are 256 pictures, each under several names."""
     rng, originals = random.Random(0), [Image.fromarray(load()) for load in (data.astronaut, data.chelsea, data.coffee)]
     files: list[Path] = []
     for number in range(count):

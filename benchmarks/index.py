@@ -1,4 +1,4 @@
-"""An index at 100,000 and 1,000,000 vectors. They are real embeddings, multiplied by mixing.
+"""Builds and searches indexes of 100,000 and 1,000,000 vectors, which are mixtures of real embeddings.
 
 kspd index build SMALL PHOTOS && kspd embed SMALL PHOTOS --out real.npz
 python -m benchmarks.index SMALL real.npz
@@ -21,7 +21,7 @@ CASES = ["100000:auto:1000", "100000:auto:100000", "1000000:auto:1000"]
 
 
 def mixed(real: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Each is a real vector, with random shares of one of its 50 neighbours and of two others."""
+    """Mix each vector from a real one, one of its 50 neighbours, and two other real ones."""
     rng, neighbours = np.random.default_rng(seed), faiss.knn(real, real, 50, faiss.METRIC_INNER_PRODUCT)[1]
     vectors = np.empty((count, real.shape[1]), np.float32)
     for part in np.array_split(vectors, max(1, count // 10_000)):

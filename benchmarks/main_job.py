@@ -1,4 +1,4 @@
-"""The README's job: train under Accelerate's launcher, build an index of the train split, and query it.
+"""The main job: train under Accelerate's launcher, build an index of the train split, and query it.
 
 python -m benchmarks.main_job DATA [KEY=VALUE ...] [--recipe cpu] [--peer CHECKOUT] [--keep FOLDER]
 

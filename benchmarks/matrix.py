@@ -81,7 +81,7 @@ def both_passes(function: Root, x: Tensor, weights: Tensor) -> tuple[Tensor, Ten
 
 
 def errors(function: Root, exact: Root, K: Tensor, weights: Tensor) -> list[float]:
-    """Of the value and of the gradient's symmetric part: relative Frobenius norms, for the worst matrix."""
+    """Return the worst matrix's relative Frobenius error, in the value and in the gradient's symmetric part."""
     pairs = zip(both_passes(function, K, weights), both_passes(exact, K.double(), weights), strict=True)
     return [(((a + a.mT) / 2 - b).norm(dim=(1, 2)) / b.norm(dim=(1, 2))).max().item() for a, b in pairs]
 

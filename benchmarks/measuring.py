@@ -1,4 +1,4 @@
-"""Timing peers in turn, so that a machine's changing speed touches all alike, and their peak memory."""
+"""Measures time and peak memory. Peers take turns, so that changes in the machine's speed affect all alike."""
 
 import ctypes
 import math
@@ -34,7 +34,7 @@ def _resident(field: str) -> float:
 
 
 def peak_megabytes(work: Work, device: torch.device | None = None) -> float:
-    """What `work` adds at its peak. On the CPU that is resident memory, which only Linux reports."""
+    """Return the memory that `work` adds at its peak. On the CPU that is resident memory, which only Linux reports."""
     if device is not None and device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -51,7 +51,7 @@ def peak_megabytes(work: Work, device: torch.device | None = None) -> float:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """In Markdown, a row as soon as it is known."""
+    """Print a Markdown table. Each row is printed as soon as it is computed."""
     print("\n| " + " | ".join(header) + " |\n|" + " --- |" * len(header), flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

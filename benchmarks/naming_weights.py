@@ -21,7 +21,7 @@ NAMES = ["COSINE", "DOT", "DAMPED", "SMALLNESS", "TIGHTNESS", "NONE", "CROWDING"
 
 
 def terms_and_answers(task: OpenSet, gallery: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """(queries, classes + 1, terms), and each query's right class. The last class is "none"."""
+    """Return the terms, (queries, classes + 1, terms), and each query's right class. The last class is "none"."""
     vectors, queries, labels = task.vectors[gallery], task.vectors[task.queries], task.arrays["labels"]
     sums = ClassSums.of(zip(labels[gallery], vectors, strict=True), vectors.shape[1])
     directions, numbers = class_terms(sums, fit_damping(vectors))

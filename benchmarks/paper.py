@@ -38,7 +38,7 @@ BATCHES, BATCH = 20, 20
 
 
 def frozen_and_fine_tuned(settings: dict[str, Any]) -> Iterator[str]:
-    """One run, measured after each stage."""
+    """One run, measured after each phase."""
     job = job_of("paper", settings)
     *frozen, fine_tuning = job.phases()
     for phases in (frozen, [fine_tuning]):

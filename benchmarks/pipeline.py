@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--random-weights", action="store_true", help="for a machine that cannot download any")
     arguments = parser.parse_args()
-    torch.backends.cudnn.allow_tf32 = False  # As the command has it. The peer's convolutions are in bf16.
+    torch.backends.cudnn.allow_tf32 = False  # The command does this too. The peer's convolutions are in bf16.
     processes, everything = Processes.single(arguments.device), read_data(arguments.data).samples
     # Four images at a time from one class, so that a batch has pairs.
     starts = np.linspace(0, len(everything) - 4, arguments.images // 4, dtype=int)

@@ -19,7 +19,7 @@ from benchmarks.runs import percent
 
 
 def figures(task: OpenSet, given: np.ndarray, sureness: np.ndarray) -> list[float]:
-    """Right on the old classes and on the added ones, and the AUROC of known against unknown."""
+    """Return the accuracy on the old classes and on the added ones, and the AUROC of known against unknown."""
     numbers, right = task.numbers[task.queries], given == task.arrays["labels"][task.queries]
     return [right[numbers % 2 == 0].mean(), right[numbers % 4 == 1].mean(), roc_auc_score(numbers % 4 != 3, sureness)]
 
@@ -33,7 +33,7 @@ def by_class_mean(task: OpenSet, gallery: np.ndarray) -> list[float]:
 
 
 def one_draw(task: OpenSet, shots: int, draw: int, folder: Path) -> list[float]:
-    """Both rules' `figures`, and for each calibration its error and the shares answered rightly and at all."""
+    """Return both rules' `figures`, and each calibration's error and its shares of right and of all answers."""
     added = task.added(shots, draw)
     index = kr.Index.build(folder / "index", task.write(task.old, folder / "old.npz"), task.model)
     index.add(task.write(added, folder / "added.npz"))

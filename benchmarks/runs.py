@@ -26,7 +26,7 @@ def given_settings(description: str | None) -> dict[str, Any]:
 
 
 def job_of(recipe: str, settings: Mapping[str, Any]) -> Job:
-    """It trains on the whole train split."""
+    """Create a job that trains on the whole train split."""
     resolved = load_recipe(recipe, settings)
     return Job(resolved, read_splits(resolved), Processes.single(None), _caches)
 
@@ -42,6 +42,6 @@ def percent(share: float) -> str:
 
 
 def lead(ours: Ranking, theirs: Ranking, metric: str) -> str:
-    """In points, with its 95% interval."""
+    """Format a lead in percentage points, with its 95% confidence interval."""
     gain = paired_difference(ours.outcomes[metric], theirs.outcomes[metric])
     return f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]"

@@ -67,7 +67,7 @@ def trainings(counts: Sequence[int]) -> Iterator[list[str]]:
 
 
 def evaluations(count: int) -> Iterator[list[str]]:
-    """Classes of five. The bare search asks for the nine neighbours that recall@8 needs, and computes nothing more."""
+    """Time the metrics on classes of five. The peer only finds the nine neighbours that recall@8 needs."""
     rng, labels = np.random.default_rng(0), np.arange(count) // 5
     vectors = rng.standard_normal((count // 5 + 1, 512), np.float32)[labels]
     vectors += 2 * rng.standard_normal(vectors.shape, np.float32)

@@ -59,7 +59,7 @@ def served(index: Path) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def query_all(address: str, images: Iterator[bytes]) -> list[tuple[int, float]]:
-    """Each query's status and seconds. A client sends its next as soon as it has an answer."""
+    """Return each query's status and seconds. A client sends its next query as soon as it has an answer."""
 
     def client(_: int) -> list[tuple[int, float]]:
         outcomes = []
@@ -75,7 +75,7 @@ def query_all(address: str, images: Iterator[bytes]) -> list[tuple[int, float]]:
 
 
 def compare(address: str, index: Path, files: list[Path], rounds: int) -> None:
-    """`kspd embed` runs in this process. Its time to load the model and embed one image is taken off."""
+    """`kspd embed` runs in this process. Its time to load the model and embed one image is subtracted."""
     images, rates, latencies = [file.read_bytes() for file in files], {"embed": [], "serve": []}, []
 
     def embedding(some: list[Path]) -> float:
