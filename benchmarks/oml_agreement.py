@@ -26,7 +26,7 @@ RANKS = (1, 2, 4, 5, 8, 10)
 
 
 def table_of(data: str, count: int) -> pd.DataFrame:
-    """Write a table whose images take turns to be a query, a gallery image, or both."""
+    """Return a table whose images take turns to be a query, a gallery image, or both."""
     samples = sorted(some_of(read_data(data).samples, count), key=lambda sample: sample.label)
     classes, turns = classes_of(samples), np.arange(len(samples)) % 3
     # Such a query has nothing to find. We leave it out, and Open Metric Learning counts it as a miss.
