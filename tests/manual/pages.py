@@ -2,7 +2,7 @@
 
 A fenced block's first line says what happens to it:
 
-    sh                    runs in bash. A block with `kspd serve` keeps running until the page ends.
+    sh                    runs in bash. Its last line may be `kspd serve`, which runs until the page ends.
     python                runs in a process of its own.
     ANY title="FILE"      is saved as that file.
     text                  is what the block before it printed.
@@ -67,13 +67,12 @@ class Terminal(ExitStack):
     def run(self, language, code):
         """Returns what the code printed, on stdout and stderr together."""
         if "kspd serve" in code:
-            printed = self._serve(code)
-        elif language == "python":
-            printed = self._finish([sys.executable, "-c", code])
-        else:
-            code = code.replace(f":{_PORT_IN_MANUAL}", f":{self.port}")
-            printed = self._finish(["bash", "-e", "-o", "pipefail", "-c", code])
-        return printed.replace(f":{self.port}", f":{_PORT_IN_MANUAL}")
+            *before, serve = code.splitlines()
+            return self.run(language, "\n".join(before)) + self._serve(serve)
+        if language == "python":
+            return self._finish([sys.executable, "-c", code])
+        code = code.replace(f":{_PORT_IN_MANUAL}", f":{self.port}")
+        return self._finish(["bash", "-e", "-o", "pipefail", "-c", code])
 
     def _finish(self, command):
         done = subprocess.run(
@@ -85,7 +84,7 @@ class Terminal(ExitStack):
     def _serve(self, code):
         log = self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         server = subprocess.Popen(
-            ["bash", "-e", "-c", f"{code.rstrip()} --port {self.port}"],
+            ["bash", "-e", "-c", f"{code} --port {self.port}"],
             cwd=self.folder,
             env=self.environment,
             stdout=subprocess.PIPE,
@@ -98,7 +97,7 @@ class Terminal(ExitStack):
         log.seek(0)
         assert link, log.read()
         self.callback(os.killpg, server.pid, signal.SIGTERM)
-        return log.read() + link
+        return log.read() + link.replace(f":{self.port}", f":{_PORT_IN_MANUAL}")
 
 
 def run_page(page, folder, adapt=lambda code: code):
