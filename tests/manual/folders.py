@@ -54,6 +54,7 @@ def write_examples(grocery, folder):
         _copy_some(train / "Pear" / pear, folder / "more" / pear, 2)
     shutil.copy(max(train.glob("Apple/Pink-Lady/*.jpg")), folder / "query.jpg")
     kr.train("cpu", data=folder / "photos", out=folder / "runs/photos")
+    shutil.rmtree(folder / "runs/photos/checkpoints")  # They are large, and every page copies this folder.
     kr.Index.build(folder / "indexes/photos", folder / "photos", folder / "runs/photos", split="train").close()
     return folder
 

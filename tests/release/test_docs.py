@@ -33,6 +33,13 @@ def examples(grocery, pretrained, tmp_path_factory):
     return write_examples(grocery, tmp_path_factory.mktemp("examples"))
 
 
+@pytest.fixture
+def reader(tmp_path):
+    """The path of a folder to work in. It is deleted afterwards, since all of them would take many gigabytes."""
+    yield tmp_path / "reader"
+    shutil.rmtree(tmp_path / "reader", ignore_errors=True)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere_and_commands_parse(page):
     """`make docs` checks the links' anchors too."""
@@ -52,8 +59,8 @@ def without_dino_s_download(code):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(block.runs for block in blocks(page))], ids=name_of)
-def test_the_examples_run(page, grocery, examples, tmp_path):
-    folder = prepare(page, tmp_path / "reader", grocery, examples)
+def test_the_examples_run(page, grocery, examples, reader):
+    folder = prepare(page, reader, grocery, examples)
     for shown, printed in run_page(page, folder, without_dino_s_download):
         assert printed.strip(), f"Nothing was printed, where the page shows:\n{shown.code}"
         assert '"detail"' not in printed, "The server refused the request."
@@ -61,8 +68,8 @@ def test_the_examples_run(page, grocery, examples, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in inspect.getdoc(value)])
-def test_the_docstrings_examples_run(name, examples, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(examples, tmp_path / "reader"))
+def test_the_docstrings_examples_run(name, examples, reader, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(examples, reader))
     for names in (registry._POOLS, losses._LOSSES):  # What an example registers must not reach other tests.
         monkeypatch.setattr(names, "_added", dict(names._added))
     variables = {}
