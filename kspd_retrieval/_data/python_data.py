@@ -36,8 +36,11 @@ def cache_folder() -> Path:
 
 
 def is_from_python(table: Path) -> bool:
-    """Whether `as_table` wrote this table."""
-    return table.parent == cache_folder() / _TABLES
+    """Whether `as_table` wrote this table, which it names after the table's content.
+
+    This does not call `cache_folder`, which fails for a user who has no home folder.
+    """
+    return table.parent.name == _TABLES and table.stem == digest_of(table)
 
 
 def _hugging_face_examples(dataset: Any) -> Iterator[Example]:

@@ -64,9 +64,9 @@ def _labelled(dataset: Dataset, samples: Sequence[Sample]) -> list[Sample]:
 def _from_two(data: Dataset, split: str | None, other: Dataset) -> tuple[Sequence[Sample], Sequence[Sample]]:
     """Return the queries from `data`, and the gallery from `other`."""
     require_real_classes(other)
-    if split is None and has_roles(data.samples):
+    if not split and has_roles(data.samples):
         split = "query"
-    queries = only_split(data, split).samples
+    queries = only_split(data, split or None).samples
     if split is None:
         queries = data.split("test") or queries
 

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchvision.datasets import FGVCAircraft, StanfordCars
+from torchvision.datasets import FGVCAircraft, ImageFolder, StanfordCars
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import balanced_batches, classes_of, hold_out, read_data, split_by_protocol
+from kspd_retrieval._data.sources import summary
 from tests import layouts
 from tests.photographs import write_classes, write_picture
 
@@ -123,6 +124,15 @@ def test_a_path_goes_up_from_where_a_linked_table_really_lies(tmp_path):
     (tmp_path / "shop/tables/t.csv").write_text("path\n../a.jpg\n")
     (tmp_path / "link").symlink_to(tmp_path / "shop/tables")
     assert read_data(tmp_path / "link/t.csv").samples[0].path == tmp_path / "shop/a.jpg"
+
+
+def test_a_folder_is_read_by_a_user_without_a_home(photos, monkeypatch):
+    monkeypatch.setenv("KSPD_CACHE", "~nobody-of-this-name/cache")
+    assert summary(read_data(photos / "train")).endswith("as a folder of classes: 24 images, 4 classes.")
+
+
+def test_a_dataset_in_python_is_summed_up_without_a_path(photos):
+    assert summary(read_data(ImageFolder(photos / "train"))) == "Read the dataset: 24 images, 4 classes."
 
 
 def test_validation_takes_images_when_seen_and_whole_classes_when_unseen(tmp_path):

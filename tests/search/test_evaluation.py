@@ -24,6 +24,10 @@ def test_a_query_does_not_find_its_own_file_through_a_link(model_folder, tmp_pat
     assert linked == direct and direct["recall@1"] < 1
 
 
+def test_an_empty_split_means_all_the_queries(model_folder, photos):
+    assert kr.evaluate(model_folder, photos, photos / "train", split="")["queries"] == 36
+
+
 def test_unseen_classes_take_no_gallery(model_folder, photos):
     with pytest.raises(kr.KSPDError, match="search each other"):
         kr.evaluate(model_folder, photos, photos, protocol="unseen")
