@@ -126,7 +126,7 @@ class _Ladder(torch.autograd.Function):
         for m in reversed(range(len(rungs) - 1)):
             half = state - product(rungs[m], state.mT)
             state = (half + half.mT).addcmul_(weights[m + 1], grad)
-        matrices_grad = state / scale
+        matrices_grad = state.div_(scale)
         add_shift_gradient(matrices_grad, shift, ctx.eps)
 
         weights_grad = None
@@ -141,8 +141,8 @@ def _fused_ladder(matrices: Tensor, weights: Tensor, scale: Tensor, eps: float, 
     """Compute `_ladder` with the Triton kernels. Autograd handles the shift and the identity."""
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
     # F_0 = (K + Kᵀ + 2 · shift · I) / (2 · scale)
-    first = matrices + matrices.mT
-    first = torch.addcmul(first, shift_of(matrices, eps)[:, None], identity, value=2) / (2 * scale)
+    shift = shift_of(matrices, eps)[:, None]
+    first = torch.addcmul(matrices + matrices.mT, shift, identity, value=2) / (2 * scale)
     sum_of_rungs, _ = climb(first, weights[1:], keep)
     return torch.addcmul(sum_of_rungs, weights[0], identity)
 

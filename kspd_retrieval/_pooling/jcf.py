@@ -66,6 +66,7 @@ class JCFPool(Pool):
             weights = h if self.mixtures is None else h @ self.mixtures[side].to(x.dtype)
             coded = (weights[..., None] * descriptors[..., None, :]).flatten(2)  # h ⊗ x
             sides.append(coded @ projector)
+            del coded  # It is large, so free it before the other side's is built.
         return (sides[0] * sides[1]).mean(1)
 
     def normalize(self, pooled: Tensor) -> Tensor:

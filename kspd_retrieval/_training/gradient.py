@@ -150,8 +150,7 @@ class Gradient:
             name: processes.gather(output.detach()).requires_grad_(self._trains_trunk) for name, output in share.items()
         }
         torch.manual_seed(seed)  # In the objective, every process must draw the same numbers.
-        usable = {name: output[rows] for name, output in gathered.items()}
-        terms = self._objective(usable, targets[rows])
+        terms = self._objective({name: output[rows] for name, output in gathered.items()}, targets[rows])
         loss = self._scaler.scale(terms["loss"])
         # In head training, a loss that acts only on the feature maps is a constant.
         if loss.requires_grad:
