@@ -90,8 +90,8 @@ def add(
     opened = Index(folder, device, model=model)
     done = opened.add(reading.of(data), prune=prune, label=label, split=split)
     say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
-    if label is not None:
-        say(f"The images of {data} now have the label {label}.")
+    if label:
+        say(f"The images of {data} that are in the index now have the label {label}.")
 
 
 @index.command

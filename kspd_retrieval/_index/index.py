@@ -214,16 +214,17 @@ class Index:
         Args:
             image: A path, a file's bytes, an open file or a PIL image.
             label: The image's class, new or existing.
-            id: The image's id. An earlier image with this id is replaced. Without an id, a file
-                that the index already contains is not added twice: only its label and `meta` are
-                updated.
+            id: The image's id. If `add_image` has added an image with this id before, that one is
+                replaced. Without an id, a file that the index already contains is not added
+                twice: only its label and `meta` are updated.
             meta: Columns that come back in `Match.meta`, and that `where` can filter on.
 
         Returns:
             The image's id.
 
         Raises:
-            KSPDError: If the image cannot be read.
+            KSPDError: If the image cannot be read, or if `id` belongs to an image from a folder or
+                a table.
 
         Example:
             >>> index.add_image("query.jpg", "Pink-Lady", id="shelf-7", meta={"store": "north"})

@@ -119,8 +119,8 @@ class _Comparison:
         another pool's cache.
         """
         for pool in sorted(pools, key=lambda pool: pool == "cls"):
-            job = Job(self.recipe_of(pool, {}), self.whole, self.processes, self.caches)
-            self.resolved[pool] = job.recipe
+            recipe = self.recipe_of(pool, {})
+            self.resolved[pool] = Job(recipe, self.whole, self.processes, self.caches).recipe
 
     def search(self, pool: str) -> dict[str, Any]:
         """Returns the overrides with which the pool validates best. The test split is not used."""
@@ -137,7 +137,7 @@ class _Comparison:
                 history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
                 last_score = history[-1].get("val score", 0.0) if history else 0.0
                 tried = " ".join(f"{key}={value}" for key, value in settings.items())
-                tried = tried or "the default settings"
+                tried = tried or "the starting settings"
                 say(f"Tuning {pool}: it validates at {last_score:.1%} with {tried}.")
                 return {"score": last_score}
 

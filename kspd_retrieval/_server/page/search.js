@@ -19,7 +19,7 @@ function inWords({ label, known, probability, matches }) {
     return { heading: "No match", sentence: "The index is empty. Add this photograph below." };
   }
   if (label === null) {
-    const sentence = "This index has no labels, so it only finds similar photographs.";
+    const sentence = "The searched images have no labels, so no class can be named.";
     return { heading: "Similar photographs", sentence };
   }
   const chance = percent(probability);
