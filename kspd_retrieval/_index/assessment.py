@@ -137,8 +137,8 @@ def assess(store: Store, listing: Listing) -> Assessment:
             )
         if stored_count := int((images.own_rows >= 0).sum()):
             say(
-                f"{stored_count:,} of the queries are in the index. Each is left out while it is "
-                "answered, but new images would still be harder."
+                f"Queries that are also in the index: {stored_count:,}. Such a query cannot match "
+                "itself, but it is still easier than a new image."
             )
         calibration = store.selection(catalogue).calibration
         if calibration.origin == images.origin:

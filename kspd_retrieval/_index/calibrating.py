@@ -208,7 +208,8 @@ def calibrate_if_due(
         return
     calibrate(catalogue, gallery_of(catalogue), previous.precision)
     if was_held_out:
+        cause = "has a new model" if new_model else "has changed many of its images"
         warn(
-            "The index has changed so much that its calibration on held-out images was dropped. "
-            "Run `kspd index calibrate` with your held-out DATA again."
+            f"The index {cause}, so your calibration was replaced by a rough one. "
+            "Run `kspd index calibrate` with your calibration images again."
         )

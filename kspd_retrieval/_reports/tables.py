@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .._index import Result
 
 LEAD_NOTE = (
-    'A "lead" row shows how far the pool above it is ahead of the best baseline pool. '
+    'A "lead" is the score in the row just above it, minus the best score of the usual pools (avg, max, gem, cls). '
     "The brackets give its 95% confidence interval. "
     "If the interval includes 0, the lead may be due to chance."
 )

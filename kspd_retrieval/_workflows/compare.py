@@ -265,13 +265,13 @@ def compare(
     comparison.prepare(pools)
     comparison.whole = without_unreadable(comparison.whole, recipe, processes)
 
-    tested_on = (
-        "the classes that were trained on" if recipe.data.protocol == "seen" else "classes that training never saw"
-    )
+    tested_on = "classes that training never saw"
+    if recipe.data.protocol == "seen":
+        tested_on = "new images of the training classes"
     note = (
         f"Backbone: {recipe.model.backbone}. Data: {absolute(data).name}, tested on {tested_on}. "
-        f"Runs of each pool: {seeds}. The seconds leave out tuning, and any frozen layers "
-        "that run only once for all pools. "
+        f"Runs of each pool: {seeds}. The seconds do not count tuning, "
+        "or running the images through the backbone's frozen layers. "
     )
 
     def write(rows: Sequence[PoolRow]) -> None:

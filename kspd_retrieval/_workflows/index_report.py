@@ -24,7 +24,7 @@ class _Wording(NamedTuple):
 _METRICS = {
     "top1": _Wording(
         "top-1 accuracy on known classes",
-        "The share of right names, among the queries whose class is in the index.",
+        "The share of right labels, among the queries whose class is in the index.",
     ),
     "unknown_auroc": _Wording(
         "telling known from unknown (AUROC)",
@@ -33,7 +33,7 @@ _METRICS = {
     ),
     "calibration_error": _Wording(
         "calibration error (lower is better)",
-        "The average gap between the stated probability and the share of right names.",
+        "The average gap between the stated probability and the share of right labels.",
     ),
     "answered": _Wording(
         "answered (not called unknown)",
@@ -159,5 +159,5 @@ def as_page(name: str, assessment: Assessment) -> str:
         heading = "Unknown classes that were taken for known ones"
         sections.append(_mistakes_section(heading, assessment, accepted))
     sections.append(_classes_section(assessment, confused))
-    note = "The index named each of the labelled queries, and this page measures its answers."
+    note = "The index chose a label for each query. This page compares those labels with the true ones."
     return sections_page(f"Evaluation of the index {name}", note, sections)

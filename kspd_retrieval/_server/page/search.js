@@ -19,7 +19,7 @@ function inWords({ label, known, probability, matches }) {
     return { heading: "No match", sentence: "The index is empty. Add this photograph below." };
   }
   if (label === null) {
-    const sentence = "The searched images have no labels, so no class can be named.";
+    const sentence = "These matches have no labels, so they do not tell the class.";
     return { heading: "Similar photographs", sentence };
   }
   const chance = percent(probability);
