@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from .._index import Result
 
 LEAD_NOTE = (
-    'A "lead" is the score in the row just above it, minus the best score of the usual pools (avg, max, gem, cls). '
+    'A "lead" row belongs to the pool just above it. '
+    'It is that pool\'s score, minus the score of the pool named after "vs". '
     "The brackets give its 95% confidence interval. "
     "If the interval includes 0, the lead may be due to chance."
 )
