@@ -64,9 +64,8 @@ class JCFPool(Pool):
         sides = []  # The factor with U, and the factor with V.
         for side, projector in enumerate(self.projectors.to(x.dtype)):
             weights = h if self.mixtures is None else h @ self.mixtures[side].to(x.dtype)
-            coded = (weights[..., None] * descriptors[..., None, :]).flatten(2)  # h ⊗ x
-            sides.append(coded @ projector)
-            del coded  # It is large, so free it before the other side's is built.
+            # h ⊗ x is large. Left without a name, it is freed before the other side's is built.
+            sides.append((weights[..., None] * descriptors[..., None, :]).flatten(2) @ projector)
         return (sides[0] * sides[1]).mean(1)
 
     def normalize(self, pooled: Tensor) -> Tensor:
