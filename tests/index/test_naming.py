@@ -135,6 +135,7 @@ def test_an_index_says_when_it_cannot_calibrate_and_does_so_as_it_grows(build, w
     index.remove(label=["class0", "class1"])
     assert index.info()["calibrated_on"] == "own images"
     assert "many of its images, so your calibration was replaced" in caplog.text
+    assert "Run `kspd index calibrate` with your calibration images again" in caplog.text
     for precision in (0, 1, 90, float("nan")):
         with pytest.raises(kr.KSPDError, match="precision must be"):
             index.calibrate(precision=precision)
