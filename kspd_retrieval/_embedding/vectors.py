@@ -84,17 +84,14 @@ def write_vectors(
             raise KSPDError("None of the images could be read, so nothing was written.")
         spool.flush()
 
-        columns = _columns_of(samples, stamps)
-        # Version 1 lacks only the boxes, and every release can read it.
-        version = FORMAT_VERSION if "boxes" in columns else 1
         with partial.open("wb") as stream:
             np.savez(
                 stream,
                 allow_pickle=False,
                 embeddings=np.memmap(spool, "<f4", "r", shape=(len(samples), dim)),
-                format_version=version,
+                format_version=FORMAT_VERSION,
                 fingerprint=fingerprint,
-                **columns,
+                **_columns_of(samples, stamps),
             )
     return len(samples)
 

@@ -37,7 +37,7 @@ def _suited(head: Head, backbone: Backbone) -> Head:
     return replace(
         head,
         focus=head.focus if has_attention else bool(head.focus),
-        # Default layers stay unnamed, so that the model can be saved in version 1 of the format.
+        # Default layers stay unnamed, since naming them would change the fingerprints of stored models.
         layers=backbone.indices if head.layers or has_token else None,
         join=joins_token,
         weighed=head.weighed and has_several_parts,

@@ -1,7 +1,7 @@
 """Defines the settings of the head, and their defaults under "paper", "tuned" and "joined"."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from .._errors import KSPDError, require_choice, require_count
@@ -50,19 +50,6 @@ class Head:
     def pools_token(self) -> bool:
         """Whether the token is the descriptor, or a part of it."""
         return self.join or self.pool == "cls"
-
-
-def later_settings(head: Head) -> dict[str, Any]:
-    """Return the settings that version 1 of the model format cannot express.
-
-    These are the fields that have a default in `Head`, and whose value differs from it.
-    """
-    settings = {}
-    for field in fields(head):
-        value = getattr(head, field.name)
-        if field.default is not MISSING and value != field.default:
-            settings[field.name] = value
-    return settings
 
 
 HEAD_SETTINGS = ("head", *(field.name for field in fields(Head)))

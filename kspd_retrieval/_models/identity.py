@@ -7,13 +7,14 @@ its value differs from that default.
 
 import hashlib
 import json
+from dataclasses import MISSING, fields
 from typing import Any
 
 import torch
 from timm.data import resolve_model_data_config
 
 from .._pooling import pool_options
-from .head import Head, later_settings
+from .head import Head
 from .model import PooledNet
 
 # These options are hashed even at their default values, as in version 1. Never add to them.
@@ -46,6 +47,16 @@ def _hashed_options(head: Head) -> dict[str, Any]:
     return options
 
 
+def _changed_defaults(head: Head) -> dict[str, Any]:
+    """Return the fields that have a default in `Head`, and whose value differs from it."""
+    settings = {}
+    for field in fields(head):
+        value = getattr(head, field.name)
+        if field.default is not MISSING and value != field.default:
+            settings[field.name] = value
+    return settings
+
+
 def fingerprint(model: PooledNet) -> str:
     """Return a hash of the model's weights, its head's settings and its preprocessing.
 
@@ -57,8 +68,8 @@ def fingerprint(model: PooledNet) -> str:
     input_keys = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
     inputs = [config[key] for key in input_keys]
     settings = [head.pool, _hashed_options(head), head.focus, head.norm, model.embedding_size, inputs]
-    if later := later_settings(head):
-        settings.append(later)
+    if changed := _changed_defaults(head):
+        settings.append(changed)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(model.state_dict().items()):
         if not key.startswith("classifier."):

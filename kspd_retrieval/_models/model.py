@@ -11,14 +11,13 @@ from .._pooling import BASELINES, Pool, create_pool, unit
 from .backbone import Backbone
 from .classifier import Classifier
 from .focus import on_grid_of, saliency, strength
-from .head import HORDE_OPTIONS, Head, later_settings, resolve_head
+from .head import HORDE_OPTIONS, Head, resolve_head
 from .horde import HORDE
 from .layer_groups import BACKBONE_PREFIX, prefixed_matcher
 from .names import MAPS, Tensors
 from .neck import Neck, keep_inputs
 
 FORMAT_VERSION = 2
-_NEW_IN_VERSION_2 = ("layers", "join", "weighed")
 
 
 class PooledNet(nn.Module):
@@ -119,12 +118,8 @@ class PooledNet(nn.Module):
         head = asdict(self.head)
         if head["horde"] is not None:
             head["horde"] = HORDE_OPTIONS | head["horde"]
-        version = FORMAT_VERSION
-        if not later_settings(self.head):  # Prefer version 1, which every release can open.
-            version = 1
-            head = {name: value for name, value in head.items() if name not in _NEW_IN_VERSION_2}
         backbone = {"backbone": self.backbone.architecture, "backbone_args": self.backbone.args}
-        return {"format_version": version, **backbone, **head}
+        return {"format_version": FORMAT_VERSION, **backbone, **head}
 
     def focused(self, found: Tensors) -> list[Tensor]:
         """From the backbone's outputs, return each pool's map, weighted towards the object.

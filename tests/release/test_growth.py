@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 
@@ -18,6 +19,7 @@ import kspd_retrieval as kr
 from kspd_retrieval._models import fingerprint
 from kspd_retrieval._models.head import Head
 from kspd_retrieval._training.checkpoints import load_checkpoint
+from kspd_retrieval._workflows.embed import embed
 from tests.photographs import TINY, words
 
 HERE = Path(__file__).parent
@@ -94,3 +96,15 @@ def test_a_new_setting_counts_in_the_fingerprint_once_it_is_used():
     assert fingerprint(model) == released
     model.head = LaterHead(**settings, tokens=1)
     assert fingerprint(model) != released
+
+
+@pytest.mark.parametrize("stored", sorted(HERE.glob("stored/*")), ids=lambda folder: folder.name)
+def test_a_stored_model_is_saved_in_the_current_format_with_the_same_fingerprint(stored, tmp_path):
+    kr.save_model(kr.load_model(stored / "run"), tmp_path / "model")
+    embed(tmp_path / "model", stored / "photos", tmp_path / "photos.npz", None, "cpu")
+
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    assert config["model_args"]["format_version"] == 2
+    with np.load(stored / "photos.npz") as then, np.load(tmp_path / "photos.npz") as now:
+        assert now["format_version"] == 2
+        assert now["fingerprint"] == then["fingerprint"]
