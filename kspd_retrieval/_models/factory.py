@@ -81,7 +81,7 @@ def _load_weights(model: PooledNet, saved: dict[str, Any], cache_dir: Any) -> No
             state = {key: value for key, value in state.items() if not key.startswith("classifier.")}
             state |= model.classifier.state_dict(prefix="classifier.")
         model.load_state_dict(state)
-    except (OSError, SafetensorError, RuntimeError) as error:
+    except (OSError, SafetensorError, RuntimeError, KSPDError) as error:
         raise KSPDError(
             f"Cannot load {WEIGHTS} of {source}: it is missing, damaged, or not made for these settings "
             f"({str(error)[:300]}). Restore it from a copy."

@@ -15,7 +15,7 @@ from .head import HORDE_OPTIONS, Head, resolve_head
 from .horde import HORDE
 from .layer_groups import BACKBONE_PREFIX, prefixed_matcher
 from .names import MAPS, Tensors
-from .neck import Neck, keep_inputs
+from .neck import Neck
 
 FORMAT_VERSION = 2
 
@@ -44,7 +44,7 @@ class PooledNet(nn.Module):
         self.in_chans = backbone.input_size[0]
         self._build_head(head)
         self.reset_classifier(num_classes)
-        self.register_load_state_dict_pre_hook(_take_tuned_weights)
+        self.register_load_state_dict_pre_hook(_refuse_weights_without_shares)
 
     def _build_head(self, head: Head) -> None:
         backbone = self.backbone
@@ -302,21 +302,18 @@ class PooledNet(nn.Module):
         return prefixed_matcher(self.backbone.net.group_matcher(coarse))
 
 
-def _take_tuned_weights(model: PooledNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Change a "joined" head into a "tuned" one, if `load_state_dict` is given a tuned head.
+def _refuse_weights_without_shares(model: PooledNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Raise if a "joined" head is given the whole of a "tuned" one, before any weight is copied.
 
-    `swap_pool` creates the joined head. In release 0.1.0 it created the tuned one, whose neck has
-    no `shares`, and a `state_dict` saved from that must still load.
+    torch would name only the missing keys. With `strict=False` it would mix the two heads.
     """
-    neck_prefix = f"{prefix}neck."
-    has_neck = any(key.startswith(neck_prefix) for key in state)
-    is_tuned_state = has_neck and f"{neck_prefix}shares" not in state
-    if model.neck.shares is None or not is_tuned_state:
+    if model.neck.shares is None or f"{prefix}neck.shares" in state:
         return
-    model.head = replace(model.head, focus=bool(model.head.focus), layers=None, join=False, weighed=False)
-    if model.backbone.token_size:
-        model.backbone.drop_token()
-    model.neck.simplify()
-    if isinstance(model.classifier, Classifier):
-        keep_inputs(model.classifier, model.neck.out_features)
-    model._model_args = model.arguments()  # type: ignore[assignment]
+    only_joined = ("neck.shares", f"neck.statistics.{model.neck.stages}.")  # The last are the token's.
+    head = [name for name in model.state_dict() if name.startswith(("earlier_pool.", "global_pool.", "neck."))]
+    in_both = [prefix + name for name in head if not name.startswith(only_joined)]
+    if in_both and all(name in state for name in in_both):
+        raise KSPDError(
+            'This model has the head "joined", and these weights are of another head: they lack neck.shares. '
+            'Create the model with the head that they were saved from, as in swap_pool(model, head="tuned").'
+        )

@@ -21,12 +21,6 @@ def require_room(layer: str, inputs: int, outputs: int, remedy: str) -> None:
         )
 
 
-def keep_inputs(layer: nn.Linear, count: int) -> None:
-    """Cut a linear layer down to its first `count` inputs, in place."""
-    layer.weight.data = layer.weight.data[:, :count].clone()
-    layer.in_features = count
-
-
 def shares_of(stages: int, earlier: float = 0.5, token: float | None = None) -> list[float]:
     """Return the share of each part of a descriptor: the stages first, and then any token.
 
@@ -173,21 +167,6 @@ class Neck(nn.Module):
         self.register_buffer("shares", shares)
 
         self.projection = nn.Linear(self.sketch_size, embed_dim, bias=False) if embed_dim else None
-
-    def simplify(self) -> None:
-        """Remove the token and the shares, in place.
-
-        The projection keeps its parameter object, because an optimizer may already refer to it.
-        """
-        self.sizes = self.sizes[: self.stages]
-        self.statistics = self.statistics[: self.stages]
-        self.shares = None
-        self.has_token = False
-        self.sketch_size = self._folded
-        if self.projection is None:
-            self.out_features = self.sketch_size
-        else:
-            keep_inputs(self.projection, self.sketch_size)
 
     def _parts(self, descriptors: Tensor) -> list[Tensor]:
         """Split descriptors into parts, and apply the steps of `norm` that need no statistics."""

@@ -1,6 +1,5 @@
 """A transformer's token, attention, layers, sizes and cut."""
 
-import copy
 import json
 
 import pytest
@@ -179,17 +178,3 @@ def test_a_size_is_refused_for_a_fitted_model_and_a_pickle_for_a_backbone(photos
     (tmp_path / "vit/model.safetensors").unlink()
     with pytest.raises(kr.KSPDError, match="a pickle is never opened"):
         kr.Index.build(tmp_path / "index", photos, f"local-dir:{tmp_path / 'vit'}")
-
-
-@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_vit3"])
-@pytest.mark.parametrize("embed_dim", [8, 0])
-def test_the_state_of_a_tuned_head_loads_into_swap_pools_default(name, embed_dim, tmp_path):
-    net, x = timm.create_model(name, num_classes=3).eval(), torch.randn(2, 3, 160, 160)
-    tuned, model = swapped(net, head="tuned", embed_dim=embed_dim), swapped(copy.deepcopy(net), embed_dim=embed_dim)
-    given_to_an_optimizer = set(model.parameters())
-    model.load_state_dict(tuned.state_dict())
-    assert set(model.parameters()) <= given_to_an_optimizer
-    kr.save_model(model, tmp_path / "model")
-    for same in (model, kr.load_model(tmp_path / "model")):
-        assert fingerprint(same) == fingerprint(tuned)
-        torch.testing.assert_close(same(x), tuned(x))
