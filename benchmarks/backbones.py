@@ -10,7 +10,7 @@ from benchmarks.measuring import interleaved, print_table
 from kspd_retrieval._data import View, read_data
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import Runner, some_of
-from kspd_retrieval._models import best_model
+from kspd_retrieval._models import load_model
 
 BACKBONES = [("resnet18", 224), ("vit_small_patch14_dinov2.lvd142m", 224), ("vgg16", 224), ("vgg16", 448)]
 IMAGES = 16
@@ -21,7 +21,9 @@ def main() -> None:
     parser.add_argument("data")
     views = [View(sample.path) for sample in some_of(read_data(parser.parse_args().data).samples, IMAGES)]
     processes = Processes.single(None)
-    runners = {f"{name} at {size} px": Runner.of(best_model(name, size), processes) for name, size in BACKBONES}
+    runners = {
+        f"{name} at {size} px": Runner.of(load_model(name, image_size=size), processes) for name, size in BACKBONES
+    }
     peers = {name: partial(runner.collect, views, ["embedding"], "Embedding") for name, runner in runners.items()}
     times = interleaved(peers, 3, processes.device)
     first = next(iter(times.values()))

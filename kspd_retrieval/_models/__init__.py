@@ -16,11 +16,10 @@ from .stages import front_layers, trained_weights
 from .storage import (
     CATALOGUE,
     ModelSource,
-    best_model,
     classes_in,
     load_model,
+    model_of_embeddings,
     names_backbone,
-    own_model,
     save_model,
 )
 from .token import is_transformer
@@ -33,7 +32,6 @@ __all__ = [
     "Name",
     "PooledNet",
     "Tensors",
-    "best_model",
     "classes_in",
     "cut_before",
     "export_onnx",
@@ -42,9 +40,9 @@ __all__ = [
     "is_batch_norm",
     "is_transformer",
     "load_model",
+    "model_of_embeddings",
     "names_backbone",
     "on_grid_of",
-    "own_model",
     "resolve_head",
     "saliency",
     "save_model",

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._errors import KSPDError, require_between, require_count, require_format
 from .backbone import Backbone
-from .head import HEAD_SETTINGS, Head, resolve_head
+from .head import DEFAULT_HEAD, HEAD_SETTINGS, Head, resolve_head
 from .model import FORMAT_VERSION, PooledNet
 from .sources import create_backbone
 
@@ -195,7 +195,7 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
         (torch.Size([2, 5]), torch.Size([2, 512]))
     """
     num_classes = options.pop("num_classes", getattr(model, "num_classes", 0))
-    settings: dict[str, Any] = {"head": "joined", "pool": pool}
+    settings: dict[str, Any] = {"head": DEFAULT_HEAD, "pool": pool}
     settings |= {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
     settings["pool_options"] = settings.get("pool_options", {}) | options
     net = model
@@ -210,7 +210,7 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
     return swapped.train(model.training)
 
 
-def untrained(backbone: str, head: str, image_size: int | None = None) -> PooledNet:
+def untrained(backbone: str, image_size: int | None = None, head: str = DEFAULT_HEAD) -> PooledNet:
     """Put a new head on a pretrained backbone. The head is seeded, so every call agrees."""
     if image_size is not None:
         require_count("The image size", image_size, 32)

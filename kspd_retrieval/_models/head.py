@@ -7,6 +7,7 @@ from typing import Any, Literal
 from .._errors import KSPDError, require_choice, require_count
 from .._pooling import BASELINES, pool_options, require_options
 
+DEFAULT_HEAD = "joined"
 NORMS = ("batch", "centre", "sqrt", "none")
 HORDE_OPTIONS = {"joined": False} | pool_options("horde")
 

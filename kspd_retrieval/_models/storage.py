@@ -1,10 +1,10 @@
 """Saving a model in timm's format, and finding the one that a user's MODEL means."""
 
-import copy
 import json
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from .._errors import KSPDError, unknown
 from .._files import StrPath, absolute, atomically, require_unused, sqlite_uri
 from .._pooling import list_pools, package_of_pool
 from .factory import WEIGHTS, untrained
+from .identity import fingerprint
 from .model import PooledNet
 from .sources import CONFIG, architecture_of, is_backbone
 
@@ -150,33 +151,8 @@ def names_backbone(model: ModelSource | None) -> bool:
     return not Path(model).exists() and is_backbone(model)
 
 
-def load_model(model: ModelSource | None = None) -> PooledNet:
-    """Load a model onto the CPU, in evaluation mode.
-
-    Args:
-        model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and a new
-            KSPD head, which `fit_head` can then fit. A model object is returned unchanged.
-
-    Returns:
-        A model like that of `swap_pool`. Its `embed` method turns normalised images into embeddings
-        of unit length. Its `classes` names the classifier's outputs.
-
-    Raises:
-        KSPDError: If the model is missing or damaged, or a newer release saved it.
-
-    Example:
-        >>> model = kr.load_model("runs/photos")
-        >>> config = timm.data.resolve_model_data_config(model)
-        >>> pixels = timm.data.create_transform(**config)(Image.open("query.jpg"))
-        >>> model.embed(pixels[None]).shape
-        torch.Size([1, 512])
-    """
-    if isinstance(model, nn.Module):
-        return _unwrapped(model)
-    if model is None or names_backbone(model):
-        # Not the head `joined`, since that would change the vectors that users have stored.
-        return untrained(str(model or DEFAULT_BACKBONE), "tuned")
-    name = str(model).removeprefix("local-dir:")
+def _saved_model(name: str) -> PooledNet:
+    """Load the kspd model in a folder or on the hub."""
     if name.startswith("hf-hub:"):
         return _from_timm(name).eval()
     if absolute(name).is_dir():
@@ -190,23 +166,60 @@ def load_model(model: ModelSource | None = None) -> PooledNet:
     raise KSPDError(f"{unknown('model', name, backbones)} {kinds}")
 
 
-def own_model(model: ModelSource | None) -> PooledNet:
-    """Load a model that the caller may move and change. A model object is copied first."""
-    loaded = load_model(model)
-    if isinstance(model, nn.Module):
-        loaded = copy.deepcopy(loaded)
-    return loaded.float().eval()
-
-
-def best_model(model: ModelSource | None, image_size: int | None = None) -> PooledNet:
-    """Like `own_model`, but a plain backbone gets the head `joined` and this image size."""
-    if names_backbone(model):
-        return untrained(str(model or DEFAULT_BACKBONE), "joined", image_size)
-    loaded = own_model(model)
-    height, width = resolve_model_data_config(loaded)["input_size"][1:]
-    if image_size is not None and (height, width) != (image_size, image_size):
+def _require_size(model: PooledNet, image_size: int) -> None:
+    height, width = resolve_model_data_config(model)["input_size"][1:]
+    if (height, width) != (image_size, image_size):
         raise KSPDError(
             f"This model was fitted to images of {width} x {height} px, not {image_size}. "
             "Leave out the image size, which is for a backbone's name, or train with data.image_size."
         )
+
+
+def load_model(model: ModelSource | None = None, *, image_size: int | None = None, copy: bool = False) -> PooledNet:
+    """Load a model onto the CPU, in evaluation mode.
+
+    Args:
+        model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and the head
+            that `swap_pool` gives it, which `fit_head` can then fit. A model object is returned unchanged.
+        image_size: For a plain backbone, the side of its input in pixels. The default is the backbone's own.
+        copy: For a model object, return a copy of it, in fp32 and in evaluation mode.
+
+    Returns:
+        A model like that of `swap_pool`. Its `embed` method turns normalised images into embeddings
+        of unit length. Its `classes` names the classifier's outputs.
+
+    Raises:
+        KSPDError: If the model is missing or damaged, a newer release saved it, or it is a kspd model
+            for another `image_size`.
+
+    Example:
+        >>> model = kr.load_model("runs/photos")
+        >>> config = timm.data.resolve_model_data_config(model)
+        >>> pixels = timm.data.create_transform(**config)(Image.open("query.jpg"))
+        >>> model.embed(pixels[None]).shape
+        torch.Size([1, 512])
+    """
+    if names_backbone(model):
+        return untrained(str(model or DEFAULT_BACKBONE), image_size)
+    if not isinstance(model, nn.Module):
+        loaded = _saved_model(str(model).removeprefix("local-dir:"))
+    elif copy:
+        loaded = deepcopy(_unwrapped(model)).float().eval()
+    else:
+        loaded = _unwrapped(model)
+    if image_size is not None:
+        _require_size(loaded, image_size)
+    return loaded
+
+
+def model_of_embeddings(model: ModelSource | None, stored_fingerprint: str) -> PooledNet:
+    """Load a copy of MODEL, to use with stored embeddings. The caller compares the fingerprints.
+
+    Stored embeddings of a plain backbone may be of the head "tuned". The backbone then gets that head.
+    """
+    loaded = load_model(model, copy=True)
+    if names_backbone(model) and fingerprint(loaded) != stored_fingerprint:
+        tuned = untrained(str(model or DEFAULT_BACKBONE), head="tuned")
+        if fingerprint(tuned) == stored_fingerprint:
+            return tuned
     return loaded

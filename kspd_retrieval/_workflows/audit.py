@@ -13,7 +13,7 @@ from .._distributed import Processes
 from .._embedding import MAX_SAMPLE, Cache, Runner, cached, fit_to_collection, some_of
 from .._errors import KSPDError
 from .._files import StrPath
-from .._models import ModelSource, best_model, names_backbone
+from .._models import ModelSource, load_model, names_backbone
 from .._pooling import unit
 from .._search.grouping import average_linkage, members_of, nearest_others
 from .._search.suspects import Suspect, outliers, wrong_labels
@@ -73,7 +73,7 @@ def _label_free_runners(
     without labels, on a sample of the images, as is the new head of a bare backbone. The sample's
     feature maps are then in a cache, so it gets its own runner.
     """
-    model = best_model(source, image_size)
+    model = load_model(source, image_size=image_size, copy=True)
     if model.embedding_size > _MAX_EMBEDDING_SIZE:
         raise KSPDError(
             f"An audit takes embeddings of up to {_MAX_EMBEDDING_SIZE:,} values. "

@@ -5,7 +5,7 @@ from .._distributed import Processes
 from .._embedding import Runner, embed_samples, write_vectors
 from .._errors import KSPDError
 from .._files import StrPath, absolute, require_new_file, stamp_of
-from .._models import fingerprint, own_model
+from .._models import fingerprint, load_model
 
 
 def embed(
@@ -22,7 +22,7 @@ def embed(
     processes = Processes.launched(device)
     processes.from_main(lambda: require_new_file(target))
     samples = read_data(data, split).samples
-    model = own_model(source)
+    model = load_model(source, copy=True)
     stamps = {}
     if processes.is_main:
         stamps = {sample.path: stamp_of(sample.path) for sample in samples}

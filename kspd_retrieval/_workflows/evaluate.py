@@ -32,7 +32,7 @@ from .._embedding import Runner
 from .._errors import KSPDError, require_choice
 from .._files import absolute
 from .._index import FolderStore, stored_images
-from .._models import CATALOGUE, ModelSource, best_model
+from .._models import CATALOGUE, ModelSource, load_model
 from .._search import measure, require_reranker
 from .run_folder import RECIPE
 
@@ -172,7 +172,7 @@ def evaluate(
         if indexed is not None:
             searched, stored_vectors = indexed
 
-    net = best_model(model)
+    net = load_model(model, copy=True)
     if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
         require_several_classes(gallery_dataset, searched)
     runner = Runner.of(net, Processes.launched(device))

@@ -11,7 +11,7 @@ from .._data import DataSource, Sample, View, classes_of, labelled, read_data, r
 from .._distributed import Processes
 from .._embedding import Cache, Runner, cached, fit_to_classes, fit_to_collection, initialize_pools, unreadable
 from .._errors import KSPDError
-from .._models import PooledNet, load_model, own_model
+from .._models import PooledNet, load_model
 from .._training import Recipe
 
 M = TypeVar("M", bound=nn.Module)
@@ -85,7 +85,7 @@ def fit_head(model: M, data: DataSource) -> M:
     processes = Processes.single(next(target.parameters()).device)
     samples = _training_images(data, processes)
     with torch.random.fork_rng(devices=[]):
-        fitted = own_model(target)  # A copy, since a runner changes its model's dtype and layout.
+        fitted = load_model(target, copy=True)  # A runner changes its model's dtype and layout.
         runner = Runner.of(fitted, processes)
         if len(classes_of(samples)) < 2:
             fit_to_collection(runner, samples)

@@ -10,7 +10,7 @@ from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError
 from .._files import StrPath
-from .._models import own_model
+from .._models import load_model
 from .._reports import Card, Row, gallery_page
 
 _CLASSES_KEPT = 5
@@ -32,7 +32,7 @@ def predict(
 ) -> list[Prediction]:
     """Classify the images in each item of `data` with the model `source`, skipping damaged ones."""
     samples = [sample for part in data for sample in read_data(part, split).samples]
-    model = own_model(source)
+    model = load_model(source)
     if not model.num_classes:
         raise KSPDError(
             f"{source} has no classifier. Index labelled images with `kspd index build`. "
