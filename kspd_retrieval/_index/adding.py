@@ -12,7 +12,7 @@ from .._data import Sample
 from .._distributed import Processes
 from .._embedding import Runner, embed_samples
 from .._errors import KSPDError
-from .._models import ModelSource, PooledNet, best_model, own_model
+from .._models import ModelSource, PooledNet, load_model, model_of_embeddings
 from .catalogue import AnyCatalogue, Catalogue
 from .items import Changes, Update
 from .listing import Listing, require_same_model
@@ -51,12 +51,12 @@ class Writer(Generic[AnyCatalogue]):
 def model_to_build_with(listing: Listing, source: ModelSource | None, image_size: int | None) -> PooledNet:
     """Load the model for a new index. If DATA is a `.npz` file, this model must have written it."""
     if listing.vectors is None:
-        return best_model(source, image_size)
+        return load_model(source, image_size=image_size, copy=True)
     if image_size is not None:
         raise KSPDError(
             f"{listing.vectors.file} contains embeddings, so an image size has no effect. Leave the image size out."
         )
-    model = own_model(source)
+    model = model_of_embeddings(source, listing.vectors.fingerprint)
     require_same_model(listing.vectors, model_name(model))
     return model
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError
-from .._models import ModelSource, PooledNet, fingerprint, own_model
+from .._models import ModelSource, PooledNet, fingerprint, model_of_embeddings
 from .calibration import PRECISION, Calibration
 from .catalogue import AnyCatalogue, Settings
 from .filters import Filter
@@ -135,7 +135,7 @@ class Store(ABC, Generic[AnyCatalogue]):
 
     def checked_given_model(self, name: str) -> PooledNet:
         """Load the model that the user gave. Raises unless its `model_name` is `name`."""
-        model = own_model(self.given_model)
+        model = model_of_embeddings(self.given_model, name.removeprefix("model-"))
         given_name = model_name(model)
         if given_name != name:
             given = given_name.removeprefix("model-")

@@ -17,7 +17,7 @@ from ..._distributed import Processes
 from ..._embedding import Chunk, Runner, embed_samples, fit_to_collection
 from ..._errors import KSPDError
 from ..._files import delete, file_of, require_unused, write_text
-from ..._models import CATALOGUE, ModelSource, PooledNet, best_model, fingerprint, names_backbone
+from ..._models import CATALOGUE, ModelSource, PooledNet, fingerprint, load_model, names_backbone
 from ..adding import Writer, model_to_build_with
 from ..calibrating import calibrate_if_due
 from ..catalogue import Settings
@@ -192,7 +192,7 @@ def rebuild(
     """Write a new snapshot, in one transaction. With a model `source`, embed all images first."""
     model = None
     if source is not None:
-        model = best_model(source, image_size)
+        model = load_model(source, image_size=image_size, copy=True)
     elif image_size is not None:
         raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
 
