@@ -14,6 +14,7 @@ from .shared import (
     AS_USUAL,
     Data,
     Device,
+    DropCopies,
     Html,
     ImageSize,
     Json,
@@ -111,7 +112,14 @@ def inspect_data(data: Data, /, *, json: Json = False, reading: Reading = AS_USU
 
 @app.command
 def train(
-    recipe: str, /, *settings: str, out: str, resume: bool = False, device: Device = None, reading: Reading = AS_USUAL
+    recipe: str,
+    /,
+    *settings: str,
+    out: str,
+    resume: bool = False,
+    device: Device = None,
+    reading: Reading = AS_USUAL,
+    drop_copies: DropCopies = False,
 ) -> None:
     """Train a model, and measure it on the test split.
 
@@ -126,7 +134,7 @@ def train(
     from .._training import parse_overrides
     from .._workflows.train import train
 
-    overrides = parse_overrides(settings) | reading.as_settings()
+    overrides = parse_overrides(settings) | reading.as_settings(drop_copies)
     show_metrics(train(recipe, overrides, out=out, resume=resume, device=device))
     say(f"The model is in {out}, and its report is {Path(out, 'report.html')}.")
 
@@ -144,6 +152,7 @@ def evaluate(
     device: Device = None,
     json: Json = False,
     reading: Reading = AS_USUAL,
+    drop_copies: DropCopies = False,
 ) -> None:
     """Measure how well a model retrieves and classifies: recall@k, MAP@R and top-1 accuracy.
 
@@ -157,8 +166,9 @@ def evaluate(
     """
     from .._workflows.evaluate import evaluate
 
+    queries = reading.of(data, drop_copies)
     searched = None if gallery is None else reading.of(gallery)
-    metrics = evaluate(model, reading.of(data), searched, protocol=protocol, rerank=rerank, split=split, device=device)
+    metrics = evaluate(model, queries, searched, protocol=protocol, rerank=rerank, split=split, device=device)
     if json:
         show_json(metrics)
     else:
@@ -214,6 +224,7 @@ def compare(
     device: Device = None,
     json: Json = False,
     reading: Reading = AS_USUAL,
+    drop_copies: DropCopies = False,
 ) -> None:
     """Train and measure several pools under the same conditions.
 
@@ -235,7 +246,7 @@ def compare(
     names = None
     if pools is not None:
         names = list(dict.fromkeys(pools.replace(",", " ").split()))  # Each pool once, in order.
-    rows = compare(reading.of(data), split, parse_overrides(settings), names, seeds, out, device)
+    rows = compare(reading.of(data, drop_copies), split, parse_overrides(settings), names, seeds, out, device)
     if json:
         show_json(as_json(rows))
     else:

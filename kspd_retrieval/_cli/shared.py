@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _MODEL = "The folder of a run, a saved model or an index. It may also be hf-hub:ORG/NAME, or a timm backbone's name."
 _DATA = "A folder of images (any sub-folders are the labels), a CSV table, a benchmark's layout, or one image."
 _RERANK = "Reorder the first matches with a re-ranker: reciprocal, qe, patches, keypoints, sum, mmd or emd."
+_DROP_COPIES = "Do not measure images that are exact copies of training or gallery images."
 _IMAGE_SIZE = "When --model is a timm backbone: the side of its input in pixels. The default is the backbone's own."
 
 Model = Annotated[str, Parameter(help=_MODEL)]
@@ -27,6 +28,7 @@ IndexModel = Annotated[str | None, Parameter(help="Only for an index in Milvus: 
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val, test, query or gallery.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
 ImageSize = Annotated[int | None, Parameter(help=_IMAGE_SIZE)]
+DropCopies = Annotated[bool, Parameter(help=_DROP_COPIES)]
 Json = Annotated[bool, Parameter(help="Print the results as JSON.")]
 Html = Annotated[str | None, Parameter(help="Also write the results, with pictures, to this HTML file.")]
 Rerank = Annotated[str | None, Parameter(help=_RERANK)]
@@ -40,15 +42,12 @@ class Reading:
     Args:
         column: Choose a table's column for the path, label, split or id, as in label=breed. Can be repeated.
         depth: How many levels of folders make up a label, or all. The default is 1.
-        drop_copies: In train, evaluate and compare, do not measure images that are exact copies of training or
-            gallery images. The other commands ignore this.
     """
 
     column: list[str] | None = None
     depth: int | Literal["all"] | None = None
-    drop_copies: bool = False
 
-    def of(self, root: str) -> "_data.Data":
+    def of(self, root: str, drop_copies: bool = False) -> "_data.Data":
         from .._data import Data
 
         columns = {}
@@ -57,13 +56,13 @@ class Reading:
                 raise KSPDError(f"--column takes ROLE=NAME, such as label=breed, not {choice!r}.")
             role, name = choice.split("=", 1)
             columns[role.strip().lower()] = name.strip()
-        return Data(root, columns, self.depth, self.drop_copies)
+        return Data(root, columns, self.depth, drop_copies)
 
-    def as_settings(self) -> dict[str, Any]:
+    def as_settings(self, drop_copies: bool) -> dict[str, Any]:
         """The same choices as a recipe's keys."""
         from .._training import with_data
 
-        settings = with_data({}, self.of("."))
+        settings = with_data({}, self.of(".", drop_copies))
         return {key: value for key, value in settings.items() if key != "data.root"}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
-from tests.photographs import TINY, words, write_classes, write_picture
+from tests.photographs import TINY, words, words, write_classes, write_picture
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,43 @@ def test_deeper_classes_get_a_warning_and_an_option(kspd, tmp_path, caplog):
     assert "greens/pepper/red" in kspd("data", tmp_path, "--depth", "all")[1]
 
 
-def test_copies_of_training_images_get_a_warning_and_an_option(model_folder, photos, kspd, tmp_path, caplog):
+@pytest.fixture
+def with_a_copy(photos, tmp_path):
+    """Twelve test images, and a thirteenth that is a copy of a training image."""
     data = shutil.copytree(photos, tmp_path / "data")
     shutil.copy(data / "train/class0/4.jpg", data / "test/class0/copy.jpg")
-    assert kr.evaluate(model_folder, data)["queries"] == 13
+    return data
+
+
+def test_copies_of_training_images_are_measured_with_a_warning(with_a_copy, model_folder, caplog):
+    assert kr.evaluate(model_folder, with_a_copy)["queries"] == 13
     assert "1 measured images are identical" in caplog.text
-    for rest in ([data], [data / "test", "--gallery", data / "train"]):
-        assert json.loads(kspd("evaluate", model_folder, *rest, "--drop-copies", "--json")[1])["queries"] == 12
-    settings = TINY | {"train.epochs": 0, "data.drop_copies": True}
-    assert kr.train("cpu", settings, out=tmp_path / "run", data=data)["queries"] == 12
+
+
+@pytest.mark.parametrize("data", [["."], ["test", "--gallery", "train"]], ids=" ".join)
+def test_evaluate_drops_copies(data, with_a_copy, model_folder, kspd, monkeypatch):
+    monkeypatch.chdir(with_a_copy)
+    _, out, _ = kspd("evaluate", model_folder, *data, "--drop-copies", "--json")
+    assert json.loads(out)["queries"] == 12
+
+
+def test_train_drops_copies(with_a_copy, kspd, tmp_path):
+    settings = words(TINY | {"data.root": with_a_copy, "train.epochs": 0})
+    kspd("train", "cpu", *settings, "--drop-copies", "--out", tmp_path / "run")
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["queries"] == 12
+
+
+def test_compare_drops_copies(with_a_copy, kspd, tmp_path):
+    settings = words(TINY | {"train.epochs": 0, "data.val_fraction": 0})
+    kspd("compare", with_a_copy, *settings, "--pools", "avg", "--seeds", 1, "--drop-copies", "--out", tmp_path / "out")
+    (trial,) = tmp_path.glob("out/trials/*")
+    assert len(json.loads(trial.read_text())["outcomes"]["recall@1"]) == 12
+
+
+def test_a_command_that_cannot_drop_copies_refuses_the_option(photos, kspd):
+    status, _, err = kspd("data", photos, "--drop-copies")
+    assert status == 2
+    assert "--drop-copies" in err
 
 
 def test_a_command_says_in_one_line_how_it_read_its_data(model_folder, photos, kspd):
