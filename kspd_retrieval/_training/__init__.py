@@ -9,8 +9,8 @@ from .job import Job
 from .losses import register_loss
 from .recipe import Recipe
 from .recipe_files import (
-    as_begun,
     as_toml,
+    differences,
     experiment_of,
     find_recipe,
     load_recipe,
@@ -26,9 +26,9 @@ __all__ = [
     "Caches",
     "Job",
     "Recipe",
-    "as_begun",
     "as_toml",
     "build_model",
+    "differences",
     "experiment_of",
     "find_recipe",
     "load_recipe",

@@ -29,8 +29,6 @@ _FREE_KEYS = (
     "train.micro_batch_size",
     "train.trackers",
 )
-# The shipped recipes have these values, which they lacked in release 0.1.0. See `as_begun`.
-_LATER_VALUES = {"model.head": "joined", "train.lr": "auto", "train.layer_decay": "auto"}
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -187,20 +185,12 @@ def experiment_of(recipe: Recipe) -> dict[str, Any]:
     return experiment | {"loss.metric": sorted(recipe.loss.metric)}
 
 
-def as_begun(earlier: Recipe, now: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    """Returns `now`, adjusted to resume a run that began with the recipe `earlier`.
-
-    Where `now` has one of `_LATER_VALUES` and the user did not override that key, the run keeps
-    its own value. So the command that started a run can still resume it after an upgrade.
-    """
+def differences(earlier: Recipe, now: Recipe) -> list[str]:
+    """Describe each key that affects the result, and in which the recipes differ."""
     old = _flat_settings(earlier)
     new = _flat_settings(now)
-    overridden = dict(flattened(overrides))
-    kept = {}
-    for key, later_value in _LATER_VALUES.items():
-        if new[key] == later_value and key not in overridden:
-            kept[key] = old[key]
-    return with_overrides(now.model_dump(), kept)
+    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in _FREE_KEYS]
+    return [f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in changed]
 
 
 def require_same(earlier: Recipe, now: Recipe, what: str, remedy: str) -> None:
@@ -210,11 +200,5 @@ def require_same(earlier: Recipe, now: Recipe, what: str, remedy: str) -> None:
         what: The subject of the error's message, such as "The run in runs/photos".
         remedy: The last sentence of that message.
     """
-    old = _flat_settings(earlier)
-    new = _flat_settings(now)
-    changes = []
-    for key in old | new:
-        if old.get(key) != new.get(key) and key not in _FREE_KEYS:
-            changes.append(f"{key} was {old.get(key)!r} and is now {new.get(key)!r}")
-    if changes:
+    if changes := differences(earlier, now):
         raise KSPDError(f"{what} was started with other settings: {'; '.join(changes)}. {remedy}")

@@ -247,7 +247,8 @@ def compare(
         seeds: How many times each pool is trained and measured.
     """
     require_count("--seeds", seeds)
-    recipe = load_recipe("compare", with_data(overrides, as_data(data)))
+    given = with_data(overrides, as_data(data))
+    recipe = load_recipe("compare", given)
     named = _DEFAULT_POOLS if pools is None else pools
     require_count("The number of --pools", len(named))
     for pool in named:
@@ -258,8 +259,8 @@ def compare(
 
     folder = absolute(out)
     processes = Processes.launched(device)
-    trials = Trials(folder, processes)
-    recipe = processes.from_main(lambda: trials.usable_recipe(recipe, overrides))
+    trials = Trials(folder, given, processes)
+    recipe = processes.from_main(lambda: trials.usable_recipe(recipe))
     comparison = _Comparison(recipe, read_splits(recipe, split), overrides, trials, processes)
     pools = pools or comparison.default_pools()
     comparison.prepare(pools)

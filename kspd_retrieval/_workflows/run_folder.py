@@ -6,8 +6,8 @@ those that were left out as unreadable, and whether the run has a transform of t
 
 import hashlib
 import json
+import shlex
 import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from .._data import Sample, Splits
 from .._errors import KSPDError, require_format
 from .._files import delete, require_unused, write_text
 from .._models import load_model
-from .._training import Recipe, as_begun, as_toml, require_same
+from .._training import Recipe, as_toml, require_same
 from .._training.checkpoints import LAST, load_checkpoint
 from .folders import require_unclaimed
 
@@ -26,7 +26,6 @@ RECIPE = "recipe.toml"
 MODEL = "model"
 _IDENTITY = "run.json"
 _DAMAGED_MODEL = "model-damaged"
-_REMEDY = "Put them back, or train into another --out."
 
 _ImageKey = tuple[int, str, str, str | None]
 """An image's split number, folder name, file name and label. Moving the data changes none."""
@@ -68,19 +67,14 @@ def _left_out(listed: Splits, used: Splits) -> list[_ImageKey]:
     return keys
 
 
-def usable_recipe(
-    folder: Path,
-    recipe: Recipe,
-    overrides: Mapping[str, Any],
-    resume: bool,
-) -> Recipe:
-    """Check that the run may use `folder`, and return the recipe to run there.
+def require_usable(folder: Path, recipe: Recipe, resume: bool) -> None:
+    """Check that a run of `recipe` may use `folder`.
 
     The folder must be unused. With `resume`, it may also contain a run with the same settings.
     """
     if not (folder / RECIPE).is_file():
         require_unclaimed(folder)
-        return recipe
+        return
     if not resume:
         require_unused(folder, ", or add --resume to continue that run")
     try:
@@ -90,9 +84,9 @@ def usable_recipe(
         raise KSPDError(
             f"{folder / RECIPE} is damaged, or a later release wrote it. Restore it, or upgrade."
         ) from error
-    recipe = as_begun(earlier, recipe, overrides)
-    require_same(earlier, recipe, f"The run in {folder}", _REMEDY)
-    return recipe
+    command = shlex.join(["kspd", "train", str(folder / RECIPE), "--out", str(folder), "--resume"])
+    remedy = f"Continue with its own settings, as in `{command}`, or train into another --out."
+    require_same(earlier, recipe, f"The run in {folder}", remedy)
 
 
 def _read_identity(folder: Path) -> _Identity | None:
@@ -142,7 +136,7 @@ def begin(
         if earlier.fingerprint != data_fingerprint(images):
             raise KSPDError(
                 f"The images or labels in {recipe.data.root} are not those that the run in "
-                f"{folder} began with. {_REMEDY}"
+                f"{folder} began with. Put them back, or train into another --out."
             )
     identity = {
         "format_version": FORMAT_VERSION,

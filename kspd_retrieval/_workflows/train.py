@@ -11,7 +11,6 @@ from .._console import say
 from .._data import DataSource, Sample, Splits, Transform, as_data, classes_of, hold_out, queries_and_gallery_of
 from .._distributed import Processes
 from .._embedding import Runner
-from .._errors import KSPDError
 from .._files import StrPath, absolute, write_text
 from .._models import save_model
 from .._reports import run_page
@@ -147,10 +146,10 @@ def train(
         settings = settings.model_copy(update={"data": section})
     processes = Processes.launched(device)
 
-    def usable_recipe() -> Recipe:
-        return run_folder.usable_recipe(folder, settings, overrides or {}, resume)
+    def require_usable() -> None:
+        run_folder.require_usable(folder, settings, resume)
 
-    settings = processes.from_main(usable_recipe)
+    processes.from_main(require_usable)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         listed = read_splits(settings)
         # This refuses a mistake before the slow check of the images.
@@ -160,8 +159,7 @@ def train(
             job = _job_on(readable, settings, processes, transform)
         with claimed(folder, processes):
             # Another run may have used the folder between the first check and the claim.
-            if processes.from_main(usable_recipe) != settings:
-                raise KSPDError(f"Another command has just trained into {folder}. Run this one again.")
+            processes.from_main(require_usable)
             images = processes.from_main(
                 lambda: run_folder.begin(folder, settings, listed, readable, has_transform=transform is not None)
             )

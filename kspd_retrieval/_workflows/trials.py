@@ -7,6 +7,7 @@ its seeds. Each finished trial is a JSON file under `trials/` in the comparison'
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from .._console import warn
 from .._distributed import Processes
 from .._errors import KSPDError, require_format
 from .._files import write_text
-from .._training import Recipe, as_begun, experiment_of, require_same
+from .._training import Recipe, differences, experiment_of, require_same, with_overrides
 from .folders import require_unclaimed
 
 FORMAT_VERSION = 1
 _SETTINGS = "comparison.json"
+_REMEDY = "Put them back, or use another --out."
 
 Trial = dict[str, Any]
 """A trial's results, as they are stored in its file."""
@@ -30,25 +32,58 @@ def _key(kind: str, recipe: Recipe) -> str:
     return f"{recipe.model.pool}-{kind}-{digest[:12]}"
 
 
+@dataclass(frozen=True)
+class _Start:
+    """The content of `comparison.json`: what the comparison began with.
+
+    Attributes:
+        images: The fingerprint of its images.
+        given: The recipe keys that the user set. It is empty if the file does not list them.
+    """
+
+    recipe: Recipe
+    images: str
+    given: set[str]
+
+
 class Trials:
     """The finished trials in one folder.
 
     A stored trial is identified by the recipe inside its file, and by the kind in the file's name.
     The hash in that name is not read, so a later release may compute it differently.
+
+    Args:
+        overrides: The recipe keys that the user sets, with their values.
     """
 
-    def __init__(self, folder: Path, processes: Processes) -> None:
+    def __init__(self, folder: Path, overrides: Mapping[str, Any], processes: Processes) -> None:
         self._folder = folder
+        self._overrides = overrides
         self._processes = processes
         self._finished: dict[str, Trial] = {}
 
-    def usable_recipe(self, recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-        """Returns the recipe to run. Raises if the folder contains anything but a comparison."""
+    def usable_recipe(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe to run: `recipe` in a new folder, and otherwise the stored one.
+
+        The built-in recipe may have changed since the comparison began. The user cannot undo that
+        with an override, since an overridden key is no longer tuned.
+
+        Raises:
+            KSPDError: If the folder contains anything but a comparison with the user's settings.
+        """
         if not (self._folder / _SETTINGS).is_file():
             require_unclaimed(self._folder)
             return recipe
-        earlier, _ = self._stored()
-        return as_begun(earlier, recipe, overrides)
+        start = self._stored()
+        what = f"The comparison in {self._folder}"
+        if not start.given <= self._overrides.keys():  # To leave a setting out is to change it.
+            require_same(start.recipe, recipe, what, _REMEDY)
+            return recipe
+        resumed = with_overrides(start.recipe.model_dump(), self._overrides)
+        require_same(start.recipe, resumed, what, _REMEDY)
+        if changes := differences(resumed, recipe):
+            warn(f"{what} keeps the settings that it began with. A new one would differ: {'; '.join(changes)}.")
+        return resumed
 
     def begin(self, recipe: Recipe, images: str) -> None:
         """Record the comparison's settings, and load any trials that have finished.
@@ -80,7 +115,7 @@ class Trials:
         if file.is_file():
             self._require_same(recipe, images)
         settings = recipe.model_dump() | {"images": images}
-        content = {"format_version": FORMAT_VERSION, "settings": settings}
+        content = {"format_version": FORMAT_VERSION, "settings": settings, "given": sorted(self._overrides)}
         write_text(file, json.dumps(content, indent=2))
 
         finished = {}
@@ -93,24 +128,23 @@ class Trials:
                 warn(f"{stored} is damaged, so that trial runs again.")
         return finished
 
-    def _stored(self) -> tuple[Recipe, str]:
-        """The recipe that the comparison began with, and the fingerprint of its images."""
+    def _stored(self) -> _Start:
         file = self._folder / _SETTINGS
         try:
             stored = json.loads(file.read_bytes())
             require_format(str(file), stored["format_version"], FORMAT_VERSION)
             images = stored["settings"].pop("images")
-            return Recipe.model_validate(stored["settings"]), images
+            return _Start(Recipe.model_validate(stored["settings"]), images, set(stored.get("given", [])))
         except (ValueError, LookupError, TypeError) as error:
             raise KSPDError(
                 f"{file} is damaged, or a later release wrote it. Restore it, upgrade, or use another --out."
             ) from error
 
     def _require_same(self, recipe: Recipe, images: str) -> None:
-        earlier, earlier_images = self._stored()
-        require_same(earlier, recipe, f"The comparison in {self._folder}", "Use another --out.")
-        if earlier_images != images:
+        start = self._stored()
+        require_same(start.recipe, recipe, f"The comparison in {self._folder}", _REMEDY)
+        if start.images != images:
             raise KSPDError(
                 f"The images or labels in {recipe.data.root} are not those that the comparison in "
-                f"{self._folder} began with. Put them back, or use another --out."
+                f"{self._folder} began with. {_REMEDY}"
             )

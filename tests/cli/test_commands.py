@@ -70,6 +70,15 @@ def test_compare_sets_kspd_against_a_transformers_token(kspd, lookalikes, tmp_pa
     assert interval in kspd(*command)[1] and interval in (tmp_path / "compare.html").read_text()
 
 
+def test_a_comparison_refuses_to_go_on_without_a_setting_that_it_began_with(kspd, photos, tmp_path):
+    settings = words(TINY | {"train.epochs": 0, "data.val_fraction": 0})
+    command = "compare", photos, *settings, "--pools", "avg", "--seeds", 1, "--out", tmp_path
+    kspd(*command, "train.whitening=1")
+    status, _, err = kspd(*command)
+    assert status == 2
+    assert "train.whitening was 1.0 and is now 4.0" in err
+
+
 def test_a_comparison_runs_a_damaged_trial_again(kspd, photos, tmp_path):
     settings = words(TINY | {"train.epochs": 0, "train.whitening": 1, "model.stages": 1})
     command = "compare", photos, *settings, "--pools", "avg", "--seeds", 2, "--out", tmp_path

@@ -6,6 +6,7 @@ run left alone, and a finished comparison. Never write such a folder again.
 
 import dataclasses
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -61,13 +62,33 @@ def test_an_interrupted_run_goes_on_as_its_release_would_have(left):
     assert [row["loss"] for row in history[:-1]] == pytest.approx(expected, rel=5e-3)
 
 
-def test_a_run_goes_on_with_its_own_head_and_rates_though_the_shipped_recipe_has_newer_ones(photos, tmp_path):
-    settings = {key: value for key, value in TINY.items() if key != "train.lr"} | {"data.root": photos}
-    released = {"model.head": "tuned", "train.lr": 1e-3, "train.layer_decay": 1.0, "train.epochs": 0}
-    metrics = kr.train("cpu", settings | released, out=tmp_path)
-    assert kr.train("cpu", settings | {"train.epochs": 0}, out=tmp_path, resume=True) == metrics
-    with pytest.raises(kr.KSPDError, match="was 'tuned' and is now 'joined'"):
-        kr.train("cpu", settings | released | {"model.head": "joined"}, out=tmp_path, resume=True)
+def test_a_run_refuses_a_recipe_that_has_changed_and_names_a_command_that_resumes_it(left, kspd):
+    run, recipe = left / "run", left / "edited.toml"
+    recipe.write_text((run / "recipe.toml").read_text().replace('head = "tuned"', 'head = "joined"'))
+    data = f"data.root={left / 'photos'}"
+
+    status, _, refusal = kspd("train", recipe, data, "--out", run, "--resume")
+    assert status == 2
+    assert "model.head was 'tuned' and is now 'joined'" in refusal
+
+    _, *advised = shlex.split(refusal.split("`")[1])
+    status, _, err = kspd(*advised, data)
+    assert status == 0
+    assert "Going on from" in err
+
+
+def test_a_comparison_keeps_its_stored_recipe_and_says_so(left, kspd, caplog):
+    results = json.loads((left / "comparison/results.json").read_text())
+    _, out, _ = kspd("compare", left / "photos", "--out", left / "comparison", *COMPARED)
+    assert json.loads(out) == results
+    assert "keeps the settings that it began with" in caplog.text
+    assert "model.head was 'tuned' and is now 'joined'" in caplog.text
+
+
+def test_a_stored_comparison_refuses_another_setting(left, kspd):
+    status, _, err = kspd("compare", left / "photos", "--out", left / "comparison", "model.head=joined", *COMPARED)
+    assert status == 2
+    assert "other settings: model.head was 'tuned' and is now 'joined'. Put them back" in err
 
 
 def test_a_release_with_more_settings_opens_and_resumes_everything(left, repository, tmp_path):
