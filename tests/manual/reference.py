@@ -140,12 +140,19 @@ def pools_page():
             yield _table(["option", "default", "description"], rows)
 
 
-def _commands(command, words):
+def public_commands(command=app, words="kspd"):
+    """Each command, with the words that call it."""
     if command.default_command:
         yield words, command
     for name in command:
         if not name.startswith("-"):
-            yield from _commands(command[name], f"{words} {name}")
+            yield from public_commands(command[name], f"{words} {name}")
+
+
+def arguments_of(command):
+    """The arguments and options that a command's help shows."""
+    collection = command.assemble_argument_collection(parse_docstring=True)
+    return [argument for argument in collection if argument.show and not argument.children]
 
 
 def _usage(argument):
@@ -166,9 +173,8 @@ def _help(argument):
 
 def commands_page():
     yield from ["# Commands", _ABOUT_COMMANDS]
-    for words, command in _commands(app, "kspd"):
-        collection = command.assemble_argument_collection(parse_docstring=True)
-        arguments = [argument for argument in collection if argument.show and not argument.children]
+    for words, command in public_commands():
+        arguments = arguments_of(command)
         usage = " ".join(filter(None, [words, *map(_usage, arguments)]))
         yield from [f"## {words}", f"    {usage}", _description(command.default_command)]
         yield _table(["argument", "description"], [[f"`{argument.name}`", _help(argument)] for argument in arguments])
