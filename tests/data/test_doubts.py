@@ -7,7 +7,7 @@ import pytest
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
-from tests.photographs import TINY, words, words, write_classes, write_picture
+from tests.photographs import TINY, words, write_classes, write_picture
 
 
 @pytest.mark.parametrize(
