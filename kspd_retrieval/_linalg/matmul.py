@@ -29,7 +29,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .fused import climb
-from .products import is_captured, product
+from .products import is_captured, is_exported, product
 from .shift import add_shift_gradient, shift_of
 
 # With a smaller shift, rounding can make an eigenvalue negative, and the ladder then diverges.
@@ -98,8 +98,14 @@ def _ladder(matrices: Tensor, weights: Tensor, shift: Tensor, scale: Tensor, kep
     for m in range(2, weights.shape[0]):
         if kept is not None:
             kept.append(rung)
-        rung = torch.lerp(product(rung, rung), rung, 2.0)  # 2F - F², in one pass
-        out.addcmul_(weights[m], rung)
+        square = product(rung, rung)
+        if is_exported():
+            # `lerp` and `addcmul_` are slow to trace, and become many operators in ONNX.
+            rung = 2 * rung - square
+            out = out + weights[m] * rung
+        else:
+            rung = torch.lerp(square, rung, 2.0)  # 2F - F², in one pass
+            out.addcmul_(weights[m], rung)
     if kept is not None:
         kept.append(rung)
     return out
