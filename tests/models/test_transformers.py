@@ -1,14 +1,12 @@
 """A transformer's token, attention, layers, sizes and cut."""
 
-import json
-
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
 
 import kspd_retrieval as kr
 from kspd_retrieval._models import Encoder, cut_before, fingerprint, trained_weights
+from tests.models.backbones import write_backbone
 
 TINY_VIT = {"depth": 4, "embed_dim": 48, "num_heads": 3}
 WITH_TOKENS = {
@@ -140,15 +138,6 @@ def test_the_encoder_of_a_joined_head_is_captured_as_one_graph():
     model = swapped(timm.create_model("test_vit", img_size=64).eval(), "bilinear", reduce_to=8)
     encoder, arguments = Encoder(model), ({"images": torch.randn(2, 3, 64, 64)}, ["embedding"])
     torch.testing.assert_close(torch.compile(encoder, fullgraph=True, backend="eager")(*arguments), encoder(*arguments))
-
-
-def write_backbone(folder, name):
-    folder.mkdir(parents=True)
-    net = timm.create_model(name)
-    config = {"architecture": name, "num_classes": 1000, "pretrained_cfg": net.pretrained_cfg}
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(net.state_dict(), folder / "model.safetensors")
-    return net
 
 
 @pytest.mark.parametrize(("name", "size"), [("test_vit3", 96), ("test_vit3", 100), ("test_vit", 100)])
