@@ -1,13 +1,40 @@
+import gc
 from pathlib import Path
 
 import pytest
 import timm
 import torch
+from matplotlib.figure import Figure
+from PIL import Image
 
 import kspd_retrieval as kr
 from kspd_retrieval._cli import main
+from kspd_retrieval._reports import plots
 from tests.milvus import MilvusLite
 from tests.photographs import TINY, write_classes, write_lookalikes
+
+
+class BlankFigure(Figure):
+    def savefig(self, file, **options):
+        Image.new("L", (1, 1)).save(file, "png")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that torch and the other libraries have imported.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _blank_plots():
+    """Plots are built but not rasterised, which would take as long as a tiny run's training. See `drawn_plots`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plots, "Figure", BlankFigure)
+        yield
+
+
+@pytest.fixture
+def drawn_plots(monkeypatch):
+    """For a test that looks at a page's plots."""
+    monkeypatch.setattr(plots, "Figure", Figure)
 
 
 @pytest.fixture(autouse=True)

@@ -89,7 +89,7 @@ def test_a_comparison_runs_a_damaged_trial_again(kspd, photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_trains_searches_and_leaves_its_pages(kspd, pretrained, tmp_path):
+def test_the_demo_trains_searches_and_leaves_its_pages(kspd, pretrained, drawn_plots, tmp_path):
     status, out, _ = kspd("demo", "--out", tmp_path)
     assert status == 0 and "results.html" in out
     assert json.loads((tmp_path / "run/metrics.json").read_text())["top1"] > 0.85

@@ -32,8 +32,7 @@ def test_shapes_values_and_gradients(name):
 
 
 @pytest.mark.parametrize("name", kr.list_pools())
-def test_it_trains_saves_loads_and_serves_an_index(name, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr("kspd_retrieval._workflows.train.run_page", lambda *_: "")  # Its plots take the longest.
+def test_it_trains_saves_loads_and_serves_an_index(name, photos, tmp_path):
     settings = {"data.root": photos, "model.pool": name, "model.pool_options": small(name), "data.image_size": 96}
     if name == "cls":
         settings["model.backbone"] = "test_vit"

@@ -11,7 +11,7 @@ NAME = "<img src=x onerror=alert(1)>"
 
 
 @pytest.mark.skipif(not CHROMIUM or sys.platform == "win32", reason="needs Chromium, and < in file names")
-def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, tmp_path):
+def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, drawn_plots, tmp_path):
     data, out = tmp_path / NAME, tmp_path / "out"
     for number, label in enumerate([NAME, "a_very_long_name_" * 8, "$x^$ 車"]):
         for i in range(8):  # Two classes look alike, so that the report has mistakes to show.
@@ -38,5 +38,6 @@ def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, tmp_pat
             page.goto(file.as_uri())
             assert NAME in page.inner_text("body")
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
-            assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
+            widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+            assert min(widths) > 1
     assert events == [file.as_uri() for file in pages]
