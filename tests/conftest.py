@@ -4,8 +4,6 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from matplotlib.figure import Figure
-from PIL import Image
 
 import kspd_retrieval as kr
 from kspd_retrieval._cli import main
@@ -14,9 +12,8 @@ from tests.milvus import MilvusLite
 from tests.photographs import TINY, write_classes, write_lookalikes
 
 
-class BlankFigure(Figure):
-    def savefig(self, file, **options):
-        Image.new("L", (1, 1)).save(file, "png")
+# The plots of `report.html` and `compare.html`.
+_PLOTS = {name: getattr(plots, name) for name in ("curves", "scatter", "means")}
 
 
 def pytest_collection_finish():
@@ -24,17 +21,18 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _blank_plots():
-    """Plots are built but not rasterised, which would take as long as a tiny run's training. See `drawn_plots`."""
+def _no_plots():
+    """A run's plots take as long as a tiny run's training, so only a test that uses `drawn_plots` gets them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plots, "Figure", BlankFigure)
+        for name in _PLOTS:
+            patch.setattr(plots, name, lambda *_: "data:,")
         yield
 
 
 @pytest.fixture
 def drawn_plots(monkeypatch):
-    """For a test that looks at a page's plots."""
-    monkeypatch.setattr(plots, "Figure", Figure)
+    for name, draw in _PLOTS.items():
+        monkeypatch.setattr(plots, name, draw)
 
 
 @pytest.fixture(autouse=True)

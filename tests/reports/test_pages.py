@@ -39,5 +39,5 @@ def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, drawn_p
             assert NAME in page.inner_text("body")
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
             widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-            assert min(widths) > 1
+            assert min(widths) > 0
     assert events == [file.as_uri() for file in pages]

@@ -154,7 +154,7 @@ def test_joined_horde_embeds_every_order(trained, tmp_path):
     torch.testing.assert_close(embeddings.view(2, 3, 16).norm(dim=2), torch.full((2, 3), 3**-0.5))
 
 
-def test_a_catalogue_of_tiny_classes_trains_with_no_classifier(tmp_path):
+def test_a_catalogue_of_tiny_classes_trains_with_no_classifier(drawn_plots, tmp_path):
     write_classes(tmp_path / "data", 12, 1)
     with pytest.raises(kr.KSPDError, match="No class has two images"):
         kr.train("cpu", TINY | {"data.root": tmp_path / "data"}, out=tmp_path / "run")
@@ -164,7 +164,7 @@ def test_a_catalogue_of_tiny_classes_trains_with_no_classifier(tmp_path):
     assert not any(key.startswith("classifier") for key in weights(tmp_path / "run"))
 
 
-def test_the_svm_pipeline_gives_an_ordinary_model(photos, tmp_path):
+def test_the_svm_pipeline_gives_an_ordinary_model(photos, drawn_plots, tmp_path):
     settings = TINY | {"data.root": photos, "model.embed_dim": 4096}
     assert kr.train("kspd-vgg", settings, out=tmp_path / "run")["top1"] > 0.9
     assert kr.Index.build(tmp_path / "index", photos, tmp_path / "run").info()["dim"] == 12
