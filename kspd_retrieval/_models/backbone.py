@@ -168,7 +168,7 @@ class Backbone(nn.Module):
         return {name: layers.get(name, -1) for name in self.outputs}
 
     def _probe(self) -> None:
-        """Run blank images through the network, to measure its outputs and find unused weights.
+        """Run a blank image through the network, to measure its outputs and find unused weights.
 
         timm's pruning can leave modules that no output depends on. They are removed here, because
         DDP would wait for their gradients.
@@ -179,8 +179,8 @@ class Backbone(nn.Module):
         # The autograd graph shows which weights are used, so every weight must take part in it.
         with torch.inference_mode(False), torch.enable_grad():
             self.eval().requires_grad_()
-            blank_images = next(self.parameters()).new_zeros(2, *self.input_size)
-            found = self._run(blank_images)
+            blank_image = next(self.parameters()).new_zeros(1, *self.input_size)
+            found = self._run(blank_image)
         maps = [found[name] for name in MAPS if name in found]
         if any(feature_map.ndim != 4 for feature_map in maps):
             raise KSPDError(f"{self.architecture} has no feature map to pool. Choose another backbone.")
