@@ -11,7 +11,6 @@ from kspd_retrieval._reports import plots
 from tests.milvus import MilvusLite
 from tests.photographs import TINY, write_classes, write_lookalikes
 
-
 # The plots of `report.html` and `compare.html`.
 _PLOTS = {name: getattr(plots, name) for name in ("curves", "scatter", "means")}
 

@@ -14,6 +14,8 @@ TINY = {
     "train.lr": 1e-4,
     "train.precision": "fp32",
 }
+# For the pool kspd, whose matrices are most of a tiny run's work.
+TINY_KSPD = TINY | {"model.pool_options.reduce_to": 16}
 
 
 def picture(number, seed):

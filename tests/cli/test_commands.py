@@ -179,8 +179,10 @@ def test_the_api_works_under_spawn(photos, tmp_path):
     )
 
 
-def test_onnx_runtime_agrees_with_a_joined_head(kspd, tmp_path):
-    model = kr.swap_pool(timm.create_model("test_vit", img_size=64, depth=2), reduce_to=8, embed_dim=8).eval()
+def test_onnx_runtime_agrees_on_a_transformer_s_token_and_attention(kspd, tmp_path):
+    net = timm.create_model("test_vit", img_size=64, depth=1)
+    # The export's time goes by the solver's steps. The test on photographs has two stages, and the default eps.
+    model = kr.swap_pool(net, reduce_to=8, embed_dim=8, stages=1, eps=0.1).eval()
     pixels = torch.randn(3, 3, 64, 64)
     with torch.no_grad():
         torch.nn.init.normal_(model.backbone.net.blocks[-1].attn.qkv.weight, std=0.3)  # Or it attends evenly.

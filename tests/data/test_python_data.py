@@ -9,7 +9,7 @@ from torchvision.datasets import ImageFolder
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
-from tests.photographs import TINY
+from tests.photographs import TINY_KSPD
 
 NORMALISED = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
 
@@ -63,9 +63,9 @@ def test_a_dataset_measures_as_its_folder_does(kind, lookalikes, model_folder):
 
 def test_a_dataset_trains_as_its_folder_does_resumes_and_is_indexed(lookalikes, tmp_path):
     splits = datasets.DatasetDict({split: hugging_face(lookalikes / split) for split in ("train", "test")})
-    expected = kr.train("cpu", TINY, out=tmp_path / "folder", data=lookalikes)
-    assert kr.train("cpu", TINY, out=tmp_path / "run", data=splits) == pytest.approx(expected)
-    assert kr.train("cpu", TINY, out=tmp_path / "run", data=splits, resume=True) == pytest.approx(expected)
+    expected = kr.train("cpu", TINY_KSPD, out=tmp_path / "folder", data=lookalikes)
+    assert kr.train("cpu", TINY_KSPD, out=tmp_path / "run", data=splits) == pytest.approx(expected)
+    assert kr.train("cpu", TINY_KSPD, out=tmp_path / "run", data=splits, resume=True) == pytest.approx(expected)
     index = kr.Index.build(tmp_path / "index", splits["train"], tmp_path / "run")
     assert index.add(splits["train"]).added == 0
     assert index.evaluate(splits["test"])["top1"] > 0.8

@@ -12,7 +12,7 @@ import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
 from kspd_retrieval._workflows.embed import embed
 from tests import layouts
-from tests.photographs import TINY, lookalike, picture, words
+from tests.photographs import TINY, TINY_KSPD, lookalike, picture, words
 
 # A class, its part, and a camera. Classes 0 and 1 train.
 PARTS = ["query", "query", "gallery", "gallery", "gallery"]
@@ -60,7 +60,7 @@ def test_the_queries_search_the_gallery_in_evaluation_and_in_training(form, mode
     found = kr.evaluate(model_folder, data)
     assert (found["queries"], {name: found[name] for name in expected}) == (6, pytest.approx(expected))
     assert kr.evaluate(model_folder, data, protocol="unseen") == found
-    metrics = kr.train("cpu", TINY | {"train.epochs": 0}, out=tmp_path / "run", data=data)
+    metrics = kr.train("cpu", TINY_KSPD | {"train.epochs": 0}, out=tmp_path / "run", data=data)
     assert metrics == pytest.approx(kr.evaluate(tmp_path / "run", data))
     assert len(read_data(data, "gallery").samples) == 9
 
@@ -141,7 +141,7 @@ def shelves(tmp_path):
 
 def test_boxes_train_and_measure_as_their_crops_do(shelves, model_folder, tmp_path):
     assert kr.evaluate(model_folder, shelves) == pytest.approx(kr.evaluate(model_folder, tmp_path / "crops"))
-    kr.train("cpu", TINY | {"data.augment": "crop"}, out=tmp_path / "run", data=shelves)
+    kr.train("cpu", TINY_KSPD | {"data.augment": "crop"}, out=tmp_path / "run", data=shelves)
     assert kr.evaluate(tmp_path / "run", tmp_path / "crops")["top1"] == 1
 
 

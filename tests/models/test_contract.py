@@ -8,6 +8,7 @@ from timm.data import resolve_model_data_config
 from timm.models import group_parameters
 
 import kspd_retrieval as kr
+from tests.models.backbones import slim
 
 BACKBONES = [
     "vgg11",
@@ -23,7 +24,8 @@ SMALL = {"img_size": 64, "pool_options": {"reduce_to": 24}, "embed_dim": 16}
 @pytest.mark.parametrize("head", ["paper", "joined"])
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_timm_contract(backbone, head, tmp_path):
-    model = timm.create_model("kspd_net", backbone=backbone, head=head, num_classes=5, **SMALL)
+    settings = SMALL | {"backbone": backbone, "backbone_args": slim(backbone), "head": head}
+    model = timm.create_model("kspd_net", num_classes=5, **settings)
     x = torch.randn(3, 3, 64, 64)
     torch.nn.functional.cross_entropy(model(x), torch.arange(3)).backward()
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
@@ -51,7 +53,7 @@ def test_timm_contract(backbone, head, tmp_path):
 
 
 def test_the_default_is_vgg16_cut_at_conv5_3_with_a_light_neck():
-    model = timm.create_model("kspd_vgg16", num_classes=200, drop_path_rate=0.0).eval()
+    model = timm.create_model("kspd_vgg16", num_classes=200, drop_path_rate=0.0, **slim("vgg16")).eval()
     x = torch.randn(1, 3, 64, 64)
     assert model.forward_features(x).shape == (1, 512, 4, 4)
     assert model.global_pool.out_features == 131_328
@@ -108,7 +110,7 @@ def test_global_pool_chooses_the_pool_or_none():
 
 
 def test_gradient_checkpointing_gives_the_same_gradients_on_vgg():
-    model = timm.create_model("kspd_net", backbone="vgg11", num_classes=3, **SMALL).double()
+    model = timm.create_model("kspd_net", backbone="vgg11", num_classes=3, **SMALL, **slim("vgg11")).double()
     x, gradients = torch.randn(5, 3, 32, 32).double(), []
     for enable in (False, True):
         model.set_grad_checkpointing(enable)

@@ -6,11 +6,12 @@ import torch
 
 import kspd_retrieval as kr
 from kspd_retrieval._models import Encoder, cut_before
+from tests.models.backbones import slim
 
 
 def model_of(backbone, **settings):
     small = {"img_size": 64, "pool_options": {"reduce_to": 12}, "embed_dim": 8, "num_classes": 3, "head": "tuned"}
-    model = timm.create_model("kspd_net", backbone=backbone, **small | settings)
+    model = timm.create_model("kspd_net", backbone=backbone, **small | slim(backbone) | settings)
     for name, parameter in model.backbone.named_parameters():  # A residual block starts as the identity.
         if parameter.ndim == 1 and name.endswith("weight"):
             torch.nn.init.uniform_(parameter, 0.5, 1)

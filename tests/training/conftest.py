@@ -5,7 +5,7 @@ import pytest
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._training import Job, load_recipe, read_splits
 from kspd_retrieval._training.objective import Objective
-from tests.photographs import TINY
+from tests.photographs import TINY, TINY_KSPD
 
 
 @pytest.fixture
@@ -13,7 +13,8 @@ def job_of(lookalikes):
     """Makes a job that has no folder, and by default no refit."""
 
     def make(settings):
-        recipe = load_recipe("cpu", TINY | {"data.root": lookalikes, "train.refit": False} | settings)
+        tiny = TINY if "model.pool" in settings else TINY_KSPD
+        recipe = load_recipe("cpu", tiny | {"data.root": lookalikes, "train.refit": False} | settings)
         return Job(recipe, read_splits(recipe), Processes.single("cpu"))
 
     return make

@@ -18,7 +18,7 @@ from kspd_retrieval._pooling.registry import _POOLS
 from kspd_retrieval._training import load_recipe, parse_overrides
 from tests.launching import ENVIRONMENT, KSPD, finish, start
 from tests.manual.pages import blocks
-from tests.photographs import TINY, picture, words
+from tests.photographs import TINY, TINY_KSPD, picture, words
 
 
 @pytest.fixture(autouse=True)
@@ -131,9 +131,8 @@ def test_workers_augment_as_the_main_process_does(photos):
 
 def test_a_transform_shapes_the_run_and_is_needed_to_resume(photos, tmp_path, at_step):
     def train(name, **options):
-        kr.train(
-            "cpu", TINY | {"data.augment": "crop", "data.val_fraction": 0}, out=tmp_path / name, data=photos, **options
-        )
+        settings = TINY_KSPD | {"data.augment": "crop", "data.val_fraction": 0}
+        kr.train("cpu", settings, out=tmp_path / name, data=photos, **options)
         return load_file(tmp_path / name / "model/model.safetensors")["classifier.weight"]
 
     transform = transforms.RandomApply([lambda image: ImageOps.invert(image)])

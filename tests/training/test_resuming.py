@@ -11,13 +11,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kspd_retrieval as kr
 from kspd_retrieval._training.checkpoints import load_checkpoint
-from tests.photographs import TINY
+from tests.photographs import TINY_KSPD
 
 PAIRS = "loss.metric.MultiSimilarityLoss"
+UNCACHED = TINY_KSPD | {"train.cache": False, "data.val_fraction": 0}
 
 
 def weights(run):
     return load_file(run / "model/model.safetensors")
+
+
+def last_weights(run):
+    return load_checkpoint(run / "checkpoints/last.safetensors").weights
 
 
 def terminate(terms):
@@ -37,23 +42,37 @@ def finished(run, tmp_path):
     return shutil.copytree(run, tmp_path / "run")
 
 
+@pytest.fixture(scope="module")
+def with_crops_and_memory(photos):
+    return TINY_KSPD | {"data.root": photos, "data.augment": "crop", f"{PAIRS}.memory": 20}
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(with_crops_and_memory, tmp_path_factory):
+    out = tmp_path_factory.mktemp("uninterrupted")
+    kr.train("cpu", with_crops_and_memory, out=out)
+    return out
+
+
 @pytest.mark.parametrize("step", [2, 8, 11])
-def test_sigterm_saves_and_resuming_ends_bit_for_bit_the_same(step, photos, tmp_path, at_step):
-    settings = TINY | {"data.root": photos, "data.augment": "crop", f"{PAIRS}.memory": 20}
-    kr.train("cpu", settings, out=tmp_path / "straight")
+def test_sigterm_saves_and_resuming_ends_bit_for_bit_the_same(
+    step, with_crops_and_memory, uninterrupted, tmp_path, at_step
+):
     at_step(step, terminate)
     with pytest.raises(SystemExit, match="143"):
-        kr.train("cpu", settings, out=tmp_path / "stopped")
+        kr.train("cpu", with_crops_and_memory, out=tmp_path)
+    kr.train("cpu", with_crops_and_memory, out=tmp_path, resume=True)
+    torch.testing.assert_close(last_weights(tmp_path), last_weights(uninterrupted), atol=0, rtol=0)
+
+
+def test_another_setting_is_no_resume(finished):
     with pytest.raises(kr.KSPDError, match=r"train\.lr was 0\.0001 and is now 0\.5"):
-        kr.train("cpu", settings | {"train.lr": 0.5}, out=tmp_path / "stopped", resume=True)
-    kr.train("cpu", settings, out=tmp_path / "stopped", resume=True)
-    last = [load_checkpoint(tmp_path / name / "checkpoints/last.safetensors") for name in ("straight", "stopped")]
-    torch.testing.assert_close(last[0].weights, last[1].weights, atol=0, rtol=0)
+        resume(finished, {"train.lr": 0.5})
 
 
 @pytest.mark.parametrize("name", ["lamb", "adan"])
 def test_an_optimizer_that_counts_steps_in_its_groups_resumes_exactly(name, photos, tmp_path, at_step):
-    settings = TINY | {"data.root": photos, "train.optimizer": name, "train.epochs": 0, "data.val_fraction": 0}
+    settings = TINY_KSPD | {"data.root": photos, "train.optimizer": name, "train.epochs": 0, "data.val_fraction": 0}
     kr.train("cpu", settings, out=tmp_path / "straight")
     at_step(3, terminate)
     with pytest.raises(SystemExit, match="143"):
@@ -65,7 +84,7 @@ def test_an_optimizer_that_counts_steps_in_its_groups_resumes_exactly(name, phot
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos, tmp_path, at_step):
     at_step(6, lambda terms: {name: value * torch.nan for name, value in terms.items()})
     with pytest.raises(kr.KSPDError, match="not finite in epoch 2 of head training"):
-        kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path / "run")
+        kr.train("cpu", TINY_KSPD | {"data.root": photos}, out=tmp_path / "run")
     assert len(load_checkpoint(tmp_path / "run/checkpoints/last.safetensors").progress.history) == 1
 
 
@@ -73,7 +92,7 @@ def test_damaged_images_are_named_first_and_counted_and_changed_data_is_no_resum
     data = shutil.copytree(photos, tmp_path / "data")
     (data / "test/class0/0.jpg").write_text("no image")
     (data / "train/class0/0.jpg").write_text("no image")
-    settings = TINY | {"data.root": data, "train.trackers": ["tensorboard"]}
+    settings = TINY_KSPD | {"data.root": data, "train.trackers": ["tensorboard"]}
     assert (
         kr.train("cpu", settings, out=tmp_path / "run")["skipped"]
         == kr.evaluate(tmp_path / "run", data)["skipped"]
@@ -109,7 +128,7 @@ def test_the_advice_for_a_damaged_file_works(name, finished):
 
 
 def test_a_second_run_is_kept_out_of_the_folder_while_the_first_trains(photos, tmp_path, at_step):
-    settings, refusals = TINY | {"data.root": photos, "train.epochs": 0}, []
+    settings, refusals = TINY_KSPD | {"data.root": photos, "train.epochs": 0}, []
 
     def start_another(terms):
         with pytest.raises(kr.KSPDError, match="Another job is writing") as refusal:
@@ -128,7 +147,7 @@ def test_an_image_that_goes_bad_stops_neither_the_run_nor_its_resume(photos, tmp
     at_step(1, lambda terms: truncate(data / "train/class0/1.jpg"))
     at_step(8, terminate)
     with pytest.raises(SystemExit, match="143"):
-        kr.train("cpu", TINY | {"data.root": data, "train.cache": False, "data.val_fraction": 0}, out=tmp_path / "run")
+        kr.train("cpu", UNCACHED | {"data.root": data}, out=tmp_path / "run")
     assert "class0/1.jpg" in caplog.text
 
     shutil.copy(photos / "train/class2/0.jpg", data / "train/class2")  # Mended, it still stays out of this run.
@@ -137,11 +156,11 @@ def test_an_image_that_goes_bad_stops_neither_the_run_nor_its_resume(photos, tmp
 
 
 def test_a_disk_that_goes_before_the_last_fit_stops_the_run_and_loses_nothing(photos, tmp_path, at_step):
-    data, settings = shutil.copytree(photos, tmp_path / "data"), TINY | {"train.cache": False, "data.val_fraction": 0}
-    kr.train("cpu", settings | {"data.root": data}, out=tmp_path / "straight")
+    data = shutil.copytree(photos, tmp_path / "data")
+    kr.train("cpu", UNCACHED | {"data.root": data}, out=tmp_path / "straight")
     at_step(16, lambda terms: shutil.rmtree(data / "train/class0"))  # The last of four epochs of four steps.
     with pytest.raises(kr.KSPDError, match="Too many images"):
-        kr.train("cpu", settings | {"data.root": data}, out=tmp_path / "run")
+        kr.train("cpu", UNCACHED | {"data.root": data}, out=tmp_path / "run")
     resume(tmp_path / "run", {"data.root": photos})
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), atol=0, rtol=0)
 
@@ -149,7 +168,7 @@ def test_a_disk_that_goes_before_the_last_fit_stops_the_run_and_loses_nothing(ph
 def test_the_first_fit_is_saved_before_any_step(photos, tmp_path, at_step, capsys):
     at_step(1, lambda terms: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path)
+        kr.train("cpu", TINY_KSPD | {"data.root": photos}, out=tmp_path)
     assert resume(tmp_path)["recall@1"] == 1
     assert "Going on from the end of the first fit" in capsys.readouterr().err
 
@@ -157,5 +176,5 @@ def test_the_first_fit_is_saved_before_any_step(photos, tmp_path, at_step, capsy
 def test_running_out_of_memory_names_a_remedy_that_works(photos, tmp_path, at_step):
     at_step(8, lambda terms: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(kr.KSPDError, match=r"--resume and train\.micro_batch_size=4"):
-        kr.train("cpu", TINY | {"data.root": photos}, out=tmp_path)
+        kr.train("cpu", TINY_KSPD | {"data.root": photos}, out=tmp_path)
     assert resume(tmp_path, {"train.micro_batch_size": 4})["recall@1"] == 1

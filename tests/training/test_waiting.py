@@ -13,6 +13,7 @@ from kspd_retrieval._training import Job, load_recipe, read_splits
 from kspd_retrieval._training.losses import Metric
 from kspd_retrieval._training.optimizer import create_optimizer
 from kspd_retrieval._training.recipe import MetricLoss
+from tests.models.backbones import write_backbone
 
 
 class PythonReads(TorchFunctionMode):
@@ -40,23 +41,34 @@ class OperatorReads(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def last_phase(photos, settings):
-    """The fine-tuning phase of the default recipe, on small images and with a GPU's solver."""
-    small = {"data.root": photos, "data.image_size": 32, "model.pretrained": False, "train.batch_size": 4}
+@pytest.fixture(scope="module")
+def last_phase(photos, tmp_path_factory):
+    """Makes the fine-tuning phase of the default recipe, on small images and with a GPU's solver."""
+    backbone = tmp_path_factory.mktemp("backbones") / "default"
+    write_backbone(backbone, load_recipe("default").model.backbone)
+    small = {"data.root": photos, "data.image_size": 32, "train.batch_size": 4, "model.embed_dim": 16}
+    small |= {"model.backbone": f"local-dir:{backbone}", "model.pool_options.reduce_to": 16}
     small |= {"model.pool_options.solver": "matmul", "train.refit": False, "train.precision": "bf16"}
-    recipe = load_recipe("default", small | settings)
-    phase = Job(recipe, read_splits(recipe), Processes.single("cpu")).phases()[-1]
-    phase.begin(None)
-    return phase
+
+    def make(settings):
+        recipe = load_recipe("default", small | settings)
+        phase = Job(recipe, read_splits(recipe), Processes.single("cpu")).phases()[-1]
+        phase.begin(None)
+        return phase
+
+    return make
 
 
 @pytest.mark.parametrize(
     ("settings", "reads"),
-    [({"train.micro_batch_size": 2}, False), ({"loss.metric.MultiSimilarityLoss.miner": "MultiSimilarityMiner"}, True)],
+    [
+        ({"train.micro_batch_size": 2}, False),
+        ({"loss.metric.MultiSimilarityLoss.miner": "MultiSimilarityMiner", "train.precision": "fp32"}, True),
+    ],
     ids=["default", "with a miner"],
 )
-def test_a_step_of_the_default_recipe_reads_no_value_on_the_host(photos, settings, reads):
-    phase, found = last_phase(photos, settings), []
+def test_a_step_of_the_default_recipe_reads_no_value_on_the_host(last_phase, settings, reads):
+    phase, found = last_phase(settings), []
     steps = phase.take_steps(0, 0)
     next(steps)
     with PythonReads(found), OperatorReads(found):
@@ -65,8 +77,9 @@ def test_a_step_of_the_default_recipe_reads_no_value_on_the_host(photos, setting
     assert len(phase.read_terms(0)) == 2
 
 
-def test_the_default_encoder_is_one_graph(photos):
-    phase = last_phase(photos, {"model.pool_options.solver": "auto"})
+def test_the_default_encoder_is_one_graph(last_phase):
+    # A large eps leaves the solver fewer steps to trace.
+    phase = last_phase({"model.pool_options.solver": "auto", "model.pool_options.eps": 0.5})
     encoder = phase.reads.encoder.train()
     compiled = torch.compile(encoder, fullgraph=True, backend="aot_eager")
     compiled(phase.reads.blank(2), phase.objective.inputs())["descriptor"].sum().backward()
