@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 MILVUS = $(VENV)/milvus-lite
+STANDALONE = $(VENV)/milvus-standalone
 
 .PHONY: demo test test-slow test-training lint docs reference gpu-report
 
@@ -11,7 +12,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed $(MILVUS)/.installed
 	$(BIN)/pytest
 
-test-slow: $(VENV)/.installed $(MILVUS)/.installed
+test-slow: $(VENV)/.installed $(MILVUS)/.installed $(STANDALONE)/.installed
 	$(BIN)/pytest -m slow
 
 test-training: $(VENV)/.installed
@@ -43,4 +44,10 @@ $(VENV)/.installed: pyproject.toml
 $(MILVUS)/.installed:
 	$(PYTHON) -m venv $(MILVUS)
 	$(MILVUS)/bin/pip install --quiet 'milvus-lite>=3.2.2' pymilvus
+	touch $@
+
+# Its makers ship the real server in this wheel, for Linux on x86-64. Elsewhere its tests are skipped.
+$(STANDALONE)/.installed:
+	$(PYTHON) -m venv $(STANDALONE)
+	$(STANDALONE)/bin/pip install --quiet "milvus==2.3.5; sys_platform == 'linux' and platform_machine == 'x86_64'"
 	touch $@

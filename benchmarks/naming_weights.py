@@ -2,7 +2,7 @@
 
 python -m benchmarks.naming_weights KEEP DATA [DATA ...]
 
-See `recognition.py` for KEEP. The weights in `_index/naming.py` come from birds50, cars49 and grocery.
+See `recognition.py` for KEEP. The weights in `_recognition/scores.py` come from birds50, cars49 and grocery.
 """
 
 import argparse
@@ -13,8 +13,7 @@ import torch
 
 from benchmarks.measuring import print_table
 from benchmarks.open_set import DRAWS, SHOTS, OpenSet
-from kspd_retrieval._index.class_sums import ClassSums
-from kspd_retrieval._index.naming import NEIGHBOURS, class_terms, fit_damping
+from kspd_retrieval._recognition.scores import NEIGHBOURS, ClassSums, class_terms, fit_damping
 from kspd_retrieval._search import nearest
 
 NAMES = ["COSINE", "DOT", "DAMPED", "SMALLNESS", "TIGHTNESS", "NONE", "CROWDING"]
@@ -23,7 +22,7 @@ NAMES = ["COSINE", "DOT", "DAMPED", "SMALLNESS", "TIGHTNESS", "NONE", "CROWDING"
 def terms_and_answers(task: OpenSet, gallery: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the terms, (queries, classes + 1, terms), and each query's right class. The last class is "none"."""
     vectors, queries, labels = task.vectors[gallery], task.vectors[task.queries], task.arrays["labels"]
-    sums = ClassSums.of(zip(labels[gallery], vectors, strict=True), vectors.shape[1])
+    sums = ClassSums.of(labels[gallery].tolist(), vectors)
     directions, numbers = class_terms(sums, fit_damping(vectors))
     terms = np.zeros((len(queries), len(sums.labels) + 1, len(NAMES)))
     terms[:, :-1, :3] = np.stack([queries @ direction.T for direction in directions], -1)

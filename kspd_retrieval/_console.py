@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -11,6 +12,12 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 _LOGGER = logging.getLogger("kspd_retrieval")
+CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a file's name or a label could drive the terminal."""
+    return CONTROL.sub(lambda found: repr(found.group())[1:-1], text)
 
 
 def is_main() -> bool:
@@ -19,12 +26,12 @@ def is_main() -> bool:
 
 def say(message: str) -> None:
     if is_main():
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
     if is_main():
-        _LOGGER.warning(message)
+        _LOGGER.warning(printable(message))
 
 
 @functools.lru_cache(10_000)

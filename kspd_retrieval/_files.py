@@ -1,5 +1,6 @@
 """Names and identifies files, and writes files and folders so that they are whole or absent."""
 
+import functools
 import hashlib
 import os
 import re
@@ -10,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ._errors import KSPDError
 
@@ -65,17 +67,29 @@ def stamp_of(path: Path) -> str | None:
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
+def _hash_of(file: Path) -> Any:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256")
+
+
+@functools.lru_cache(16)
+def _hash_of_photograph(file: Path, stamp: str | None) -> Any:
+    """Hash a photograph once for all its boxes. `stamp` is only the cache's key."""
+    return _hash_of(file)
+
+
 def digest_of(file: Path | bytes) -> str | None:
     """Return a hash of a file's bytes and of its box, or None if the file cannot be read."""
     if isinstance(file, bytes):
         return hashlib.sha256(file).hexdigest()[:_DIGEST_LENGTH]
     try:
-        with file_of(file).open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256")
+        if box := box_of(file):
+            digest = _hash_of_photograph(file_of(file), stamp_of(file)).copy()
+            digest.update(repr(box).encode())
+        else:
+            digest = _hash_of(file)
     except OSError:
         return None
-    if box := box_of(file):
-        digest.update(repr(box).encode())
     return digest.hexdigest()[:_DIGEST_LENGTH]
 
 
@@ -105,30 +119,6 @@ def checksum(file: Path) -> int:
         while block := stream.read(2**22):
             value = zlib.crc32(block, value)
     return value
-
-
-def _write_ahead_log(database: Path) -> Path:
-    return database.with_name(f"{database.name}-wal")
-
-
-def unguarded_state(file: Path) -> object:
-    """Return a value that changes when someone writes to an SQLite file that we cannot lock.
-
-    A process cannot lock a database in a folder that it may only read. It compares this value
-    before and after reading instead. Where locks work, the value is always None.
-    """
-    if os.access(file.parent, os.W_OK):
-        return None
-    return stamp_of(file), stamp_of(_write_ahead_log(file))
-
-
-def sqlite_uri(file: Path) -> str:
-    """Return the URI with which to open an SQLite file, even in a read-only folder."""
-    uri = file.absolute().as_uri()
-    # Even a reader creates files beside the database, unless it is told that this never changes.
-    if not os.access(file.parent, os.W_OK) and not _write_ahead_log(file).exists():
-        return f"{uri}?immutable=1"
-    return uri
 
 
 def shipped(folder: str) -> dict[str, Path]:

@@ -1,4 +1,5 @@
 import gc
+import os
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import kspd_retrieval as kr
 from kspd_retrieval._cli import main
 from kspd_retrieval._reports import plots
-from tests.milvus import MilvusLite
+from tests.milvus import PORT_VARIABLE, Milvus, MilvusLite
 from tests.photographs import TINY, write_classes, write_lookalikes
 
 # The plots of `report.html` and `compare.html`.
@@ -89,8 +90,12 @@ def pretrained():
 
 @pytest.fixture(scope="session")
 def milvus(tmp_path_factory):
-    with MilvusLite(tmp_path_factory.mktemp("milvus")) as server:
-        yield server
+    """Milvus Lite, or the Standalone that `python -m tests.milvus` has started."""
+    if port := os.environ.get(PORT_VARIABLE):
+        yield Milvus(int(port))
+    else:
+        with MilvusLite(tmp_path_factory.mktemp("milvus")) as server:
+            yield server
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 from cyclopts import CycloptsError
 
-from .._console import is_main
+from .._console import is_main, printable
 from .._distributed import leave_group, use_every_core
 from .._errors import KSPDError, is_out_of_memory
 from .commands import app
@@ -31,7 +31,7 @@ def _fail(message: str, status: int = _USER_ERROR) -> NoReturn:
         # Most errors occur in every process. Waiting lets the main one print the message alone, since
         # the launcher then ends the others.
         time.sleep(10)
-    print(f"kspd: {message}", file=sys.stderr)
+    print(f"kspd: {printable(message)}", file=sys.stderr)
     sys.exit(status)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from .._console import say
+from .._console import say, warn
 from .query import query
 from .shared import (
     AS_USUAL,
@@ -28,8 +28,10 @@ index = App(
 )
 
 Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
-_FOLDER_PRESETS = "The search method: auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string."
-_PRESETS = f"{_FOLDER_PRESETS} Milvus takes only auto, exact and hnsw."
+_PRESETS = (
+    "The search method: auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string. "
+    "Milvus takes only auto, exact and hnsw."
+)
 
 
 @index.command
@@ -71,32 +73,45 @@ def add(
     prune: bool = False,
     label: str | None = None,
     split: Split = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
     device: Device = None,
     model: IndexModel = None,
     reading: Reading = AS_USUAL,
 ) -> None:
-    """Add the images of DATA that are new or changed, and update the labels of the others.
+    """Apply what has changed in DATA since it was last added. People's changes stay.
 
     Example: `kspd index add indexes/photos photos --prune`
 
     Args:
-        prune: Also remove images. With a folder, it removes those whose files were deleted from that
-            folder. With a table, it removes those that were added from that table and are no longer
-            listed in it.
-        label: Give every image this label.
+        prune: Also remove the images that were deleted from this folder, or from this table. Those that
+            may only be on a disk that is not mounted stay.
+        label: Give every image this label, as a person's correction.
+        dry_run: List what would be done, and change nothing.
+        overwrite: Let DATA win over people's changes. This undoes their labels and removals for its images.
     """
     from .._index import Index
 
     opened = Index(folder, device, model=model)
-    done = opened.add(reading.of(data), prune=prune, label=label, split=split)
-    say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
-    if label:
+    done = opened.add(reading.of(data), prune=prune, label=label, split=split, dry_run=dry_run, overwrite=overwrite)
+    for line in done.planned:
+        show(line)
+    for conflict in done.conflicts:
+        say(f"Conflict: {conflict}")
+    if dry_run:
+        say(f"Would add {done.added:,}, update {done.updated:,}, remove {done.removed:,}. Nothing was changed.")
+    else:
+        say(f"Added {done.added:,}, updated {done.updated:,}, removed {done.removed:,}, skipped {len(done.skipped):,}.")
+    if done.kept or done.conflicts:
+        kept = f"Kept a person's label, columns or removal for {done.kept:,} of DATA's images. " if done.kept else ""
+        say(f"{kept}With --overwrite, DATA wins over people's changes.")
+    if label and not dry_run:
         say(f"The images of {data} that are in the index now have the label {label}.")
 
 
 @index.command
 def remove(folder: Folder, /, *paths: str, id: list[str] | None = None, label: list[str] | None = None) -> None:
-    """Remove images from an index. Your own files are not deleted.
+    """Remove images from an index, and keep them out of later adds. Your own files are not deleted.
 
     Example: `kspd index remove indexes/photos photos/old.jpg --label discontinued`
 
@@ -107,17 +122,32 @@ def remove(folder: Folder, /, *paths: str, id: list[str] | None = None, label: l
     """
     from .._index import Index
 
-    count = Index(folder).remove(*paths, id=id, label=label)
-    say(f"Removed {count:,}.")
+    with Index(folder) as opened:
+        say(f"Removed {opened.remove(*paths, id=id, label=label):,}.")
+
+
+@index.command
+def rename(folder: Folder, old: str, new: str, /) -> None:
+    """Give a class another label. In later DATA, the old label stands for the new one.
+
+    Example: `kspd index rename indexes/photos Royal-Gala Gala`
+
+    Args:
+        old: The class's label.
+        new: Its new label. If a class already has it, the two are merged.
+    """
+    from .._index import Index
+
+    say(f"Renamed {old} to {new} in {Index(folder).rename(old, new):,} images.")
 
 
 @index.command
 def rebuild(
-    folder: Annotated[str, Parameter(name="INDEX", help="The index's folder. An index in Milvus cannot be rebuilt.")],
+    folder: Folder,
     /,
     *,
     model: str | None = None,
-    preset: Annotated[str | None, Parameter(help=_FOLDER_PRESETS)] = None,
+    preset: Annotated[str | None, Parameter(help=_PRESETS)] = None,
     device: Device = None,
     image_size: ImageSize = None,
 ) -> None:
@@ -216,12 +246,11 @@ def evaluate(
     Example: `kspd index evaluate indexes/photos held-out --html evaluation.html`
     """
     from .._files import absolute
-    from .._index import Listing, assess, open_store
+    from .._index import BrowsableIndex
     from .._workflows.index_report import as_page, figures_of
 
     write_page = page_writer(html)
-    store = open_store(folder, device, model)
-    assessment = assess(store, Listing.of_queries(reading.of(data), split))
+    assessment = BrowsableIndex(folder, device, model=model).assess(reading.of(data), split)
     write_page(lambda: as_page(absolute(folder).name, assessment))
     if json:
         show_json(assessment.metrics())
@@ -238,6 +267,12 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
     from .._index import Index
 
     facts = Index.open(folder, device="cpu").info()
+    if facts["missing"]:
+        warn(
+            f"The files of {facts['missing']:,} of the {facts['count']:,} images are missing. Searching works, "
+            "but they cannot be shown, or embedded by another model. "
+            "Put them back, or `kspd index add` them from where they are."
+        )
     if json:
         show_json(facts)
         return

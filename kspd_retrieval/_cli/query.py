@@ -11,7 +11,7 @@ from .._errors import KSPDError
 from .shared import Device, Folder, Html, IndexModel, Json, Rerank, page_writer, show, show_json
 
 if TYPE_CHECKING:
-    from .._index import Box, Index, Result
+    from .._index import Box, BrowsableIndex, Result
 
 
 class _Answer(NamedTuple):
@@ -51,15 +51,15 @@ def _as_text(image: Path, box: "Box | None", result: "Result") -> str:
     return "\n".join(filter(None, lines))
 
 
-def _as_page(index: "Index", answers: Sequence[_Answer], rerank: str | None) -> str:
-    from .._index import crops, store_of
+def _as_page(index: "BrowsableIndex", answers: Sequence[_Answer], rerank: str | None) -> str:
+    from .._index import regions
     from .._workflows.results import results_page
 
     queries = []
     for image, box, _ in answers:
-        searched_for = crops(image, [box])[0] if box else image
+        searched_for = regions(image, [box])[0] if box else image
         queries.append((image, searched_for))
-    return results_page(store_of(index), queries, [answer.result for answer in answers], rerank)
+    return results_page(index, queries, [answer.result for answer in answers], rerank)
 
 
 def _files_in(images: Sequence[str]) -> list[Path]:
@@ -105,7 +105,7 @@ def query(
         where: Search only the images with this value in a column, as in store=north. Can be repeated.
         exclude_self: If an image is in the index, answer as if it were not.
     """
-    from .._index import Index, parse_box, parse_where
+    from .._index import BrowsableIndex, parse_box, parse_where
 
     write_page = page_writer(html)
     if not images:
@@ -120,7 +120,7 @@ def query(
         "rerank": rerank,
         "exclude_self": exclude_self,
     }
-    with Index.open(folder, device=device, model=model) as index:
+    with BrowsableIndex.open(folder, device=device, model=model) as index:
         if boxes:
             answers = [
                 _Answer(file, part, result)

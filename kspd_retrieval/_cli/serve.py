@@ -39,7 +39,8 @@ def serve(
         raise KSPDError(
             f"The server needs {error.name}. Install it with: pip install 'kspd-retrieval[serve]'"
         ) from error
-    from .._index import open_store
+    from .._index import BrowsableIndex
 
     limits = _server.Limits(max_megabytes, max_megapixels, max_queue)
-    _server.serve(open_store(folder, device, model), host, port, public_read, allow_host or [], limits)
+    index = BrowsableIndex(folder, device, model=model)
+    _server.serve(index, host, port, public_read, allow_host or [], limits)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from .._console import is_main, say
+from .._console import is_main, printable, say
 from .._errors import KSPDError
 from .._files import absolute, require_writable, write_text
 
@@ -71,7 +71,7 @@ AS_USUAL = Reading()
 
 def show(text: str) -> None:
     if is_main():
-        print(text)
+        print(printable(text))
 
 
 def show_json(document: object) -> None:

@@ -15,7 +15,16 @@ from .doubts import (
     why_no_classes,
     without_copies,
 )
-from .images import MAX_PIXELS, ImageSource, has_more_pixels, read_image, thumbnail, why_unreadable
+from .images import (
+    MAX_PIXELS,
+    ImageSource,
+    Region,
+    TooManyPixelsError,
+    read_image,
+    suffix_of,
+    thumbnail,
+    why_unreadable,
+)
 from .preprocessing import Preprocessing
 from .protocols import (
     PROTOCOLS,
@@ -26,7 +35,7 @@ from .protocols import (
     split_by_protocol,
     warn_if_disjoint,
 )
-from .sample import Dataset, Sample, as_label, classes_of, labelled
+from .sample import Dataset, Sample, as_label, as_text, classes_of, labelled, require_printable
 from .sampler import balanced_batches
 from .sources import Data, DataSource, as_data, list_data, only_split, part_of, read_data
 from .threads import in_background
@@ -45,18 +54,20 @@ __all__ = [
     "ImageSource",
     "PixelSource",
     "Preprocessing",
+    "Region",
     "Sample",
     "Splits",
+    "TooManyPixelsError",
     "Transform",
     "View",
     "as_data",
     "as_label",
+    "as_text",
     "balanced_batches",
     "classes_of",
     "copies_among",
     "copies_note",
     "fit_to_measure",
-    "has_more_pixels",
     "has_roles",
     "hold_out",
     "in_background",
@@ -67,9 +78,11 @@ __all__ = [
     "queries_and_gallery_of",
     "read_data",
     "read_image",
+    "require_printable",
     "require_real_classes",
     "require_several_classes",
     "split_by_protocol",
+    "suffix_of",
     "thumbnail",
     "warn_if_disjoint",
     "why_no_classes",

@@ -5,6 +5,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +17,7 @@ from torch import Tensor
 from .._distributed import Processes, local_processes
 from .._errors import KSPDError
 from .augmentation import Augmentation
-from .images import ImageSource
+from .images import ImageSource, Photographs
 from .preprocessing import Preprocessing
 from .threads import in_background, worker_count
 from .workers import RESULTS_AHEAD, Workers
@@ -88,10 +89,15 @@ class Decoder:
                 problems[row] = str(error)
         return Batch({"pixels": pixels}, problems)
 
+    @cached_property
+    def _photographs(self) -> Photographs:
+        return Photographs(most=2)  # Made on first use, since its lock cannot be sent to a worker.
+
     def _decode(self, view: View) -> np.ndarray:
+        source = self._photographs.cut(view.source)
         if view.seed is None:
-            return self.preprocessing.pixels(view.source, view.flip)
-        pixels = self.preprocessing.random_pixels(view.source, view.flip, view.seed)
+            return self.preprocessing.pixels(source, view.flip)
+        pixels = self.preprocessing.random_pixels(source, view.flip, view.seed)
         return self.augmentation(pixels, view.seed) if self.augmentation else pixels
 
 

@@ -3,7 +3,11 @@
 import functools
 import io
 import os
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -11,10 +15,8 @@ import pi_heif
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from .._errors import KSPDError
-from .._files import PixelBox, StrPath, box_of, file_of
+from .._files import PixelBox, StrPath, box_of, file_of, stamp_of
 from .salvage import mended
-
-ImageSource = StrPath | bytes | BinaryIO | Image.Image
 
 MAX_PIXELS = 250_000_000
 _MAX_SALVAGED_BYTES = 2**28
@@ -49,35 +51,60 @@ _TURNS = {
 
 pi_heif.register_heif_opener()
 # Pillow's own limit is global, and lower than the size of some phones' photographs.
-# `_decoded` checks our limit before any pixel is decoded.
+# `_opened` checks our limit before any pixel is decoded.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 # The editing history that some programs store in a PNG can exceed Pillow's limit of 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)
 
 
-def _decoded(stream: BinaryIO, min_side: int | None) -> Image.Image:
-    with Image.open(stream, formats=_FORMATS) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+class TooManyPixelsError(KSPDError):
+    """An image is over the limit that it was read with. None of its pixels were decoded."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box in a picture that is already decoded. It is cut out only when it is read."""
+
+    picture: Image.Image
+    box: PixelBox
+
+
+ImageSource = StrPath | bytes | BinaryIO | Image.Image | Region
+
+
+def _opened(stream: BinaryIO, max_pixels: float) -> Image.Image:
+    """Read a file's header. Whatever is decoded passes through here, repaired files too."""
+    image = Image.open(stream, formats=_FORMATS)
+    if image.width * image.height > max_pixels:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _decoded(stream: BinaryIO, min_side: int | None, max_pixels: float) -> Image.Image:
+    with _opened(stream, max_pixels) as image:
         # Only JPEG is drafted. The draft of a HEIC file would be its thumbnail.
         if min_side is not None and image.format in ("JPEG", "MPO"):
             image.draft(None, (min_side, min_side))
         return _as_seen(_upright(image))
 
 
-def _decoded_or_salvaged(stream: BinaryIO, min_side: int | None) -> Image.Image:
+def _decoded_or_salvaged(stream: BinaryIO, min_side: int | None, max_pixels: float) -> Image.Image:
     if not stream.seekable():
         stream = io.BytesIO(stream.read())
     try:
-        return _decoded(stream, min_side)
+        return _decoded(stream, min_side, max_pixels)
     except (Image.DecompressionBombError, MemoryError):
         raise
     except Exception:
         stream.seek(0)
-        for content in mended(stream.read(_MAX_SALVAGED_BYTES), MAX_PIXELS):
-            with suppress(Exception):
-                return _decoded(io.BytesIO(content), min_side)
+        for content in mended(stream.read(_MAX_SALVAGED_BYTES), functools.partial(_opened, max_pixels=max_pixels)):
+            try:
+                return _decoded(io.BytesIO(content), min_side, max_pixels)
+            except (Image.DecompressionBombError, MemoryError):
+                raise
+            except Exception:
+                continue
         raise
 
 
@@ -91,7 +118,7 @@ def _cropped(image: Image.Image, box: PixelBox) -> Image.Image:
     return image.crop((left, top, right, bottom))
 
 
-def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
+def read_image(source: ImageSource, min_side: int | None = None, max_pixels: float = MAX_PIXELS) -> Image.Image:
     """Return an image upright, in 8-bit sRGB, and with white behind whatever is transparent.
 
     Args:
@@ -99,10 +126,13 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
             `with_box`) is cropped to that box.
         min_side: If given, a large JPEG is decoded faster, at 1/2, 1/4 or 1/8 of its size, as
             long as both of its sides keep at least this many pixels.
+        max_pixels: A larger image raises a `TooManyPixelsError`.
 
     Raises:
         KSPDError: If the image cannot be read. The message names the file and the cause.
     """
+    if isinstance(source, Region):
+        return source.picture.crop(source.box)
     if isinstance(source, bytes | bytearray | memoryview):
         source = io.BytesIO(source)
     if not isinstance(source, str | os.PathLike | Image.Image) and not hasattr(source, "read"):
@@ -113,17 +143,18 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
         if isinstance(source, Image.Image):
             return _as_seen(_upright(source)).copy()
         if not isinstance(source, str | os.PathLike):
-            return _decoded_or_salvaged(source, min_side)
+            return _decoded_or_salvaged(source, min_side, max_pixels)
         # We open the file ourselves. Given a path, Pillow maps an uncompressed TIFF into memory,
         # and then scrambles the pixels if its orientation tag rotates it.
         with file_of(source).open("rb") as stream:
             if box := box_of(source):
-                return _cropped(_decoded_or_salvaged(stream, None), box)
-            return _decoded_or_salvaged(stream, min_side)
+                return _cropped(_decoded_or_salvaged(stream, None, max_pixels), box)
+            return _decoded_or_salvaged(stream, min_side, max_pixels)
     except KSPDError as error:
         cause = str(error)
     except Image.DecompressionBombError:
-        cause = f"it has over {MAX_PIXELS // 10**6} megapixels. Shrink it first."
+        message = f"Cannot read {name}: it has over {max_pixels / 10**6:g} megapixels. Shrink it first."
+        raise TooManyPixelsError(message) from None
     except MemoryError:
         cause = "memory ran out while it was decoded. Free some, or shrink the image."
     except FileNotFoundError:
@@ -136,16 +167,43 @@ def read_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
     raise KSPDError(f"Cannot read {name}: {cause}")
 
 
-def has_more_pixels(content: bytes, limit: float) -> bool:
-    """Return whether a file has over `limit` pixels, judging by its header alone.
+class Photographs:
+    """Keeps the photographs that were last cut into boxes, so that each is decoded once for all its boxes."""
 
-    The result is False for a file that is not an image, which `read_image` then reports.
-    """
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._lock = threading.Lock()
+        self._decoded: dict[tuple[Path, str | None], Future[Image.Image]] = {}
+
+    def cut(self, source: ImageSource) -> ImageSource:
+        """Return the crop for a path that ends in a box, and any other source unchanged."""
+        if not isinstance(source, Path) or not (box := box_of(source)):
+            return source
+        key = file_of(source), stamp_of(source)
+        own: Future[Image.Image] = Future()
+        with self._lock:
+            decoded = self._decoded.setdefault(key, own)
+            if len(self._decoded) > self._most:
+                del self._decoded[next(iter(self._decoded))]
+        if decoded is own:
+            try:
+                own.set_result(read_image(file_of(source)))
+            except BaseException as error:  # Other threads are waiting for it.
+                own.set_exception(error)
+        try:
+            return _cropped(decoded.result(), box)
+        except KSPDError:
+            return source  # Reading it fails again, with a message that names the box.
+
+
+def suffix_of(content: bytes) -> str:
+    """Return the usual ending of a file name for an image that `read_image` can read."""
     try:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            return image.width * image.height > limit
-    except Exception as error:
-        return isinstance(error, Image.DecompressionBombError)
+        with _opened(io.BytesIO(content), MAX_PIXELS) as image:
+            kind = str(image.format).lower()
+    except Exception:  # It needs repair, and only these two kinds get that.
+        kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
+    return ".jpg" if kind in ("jpeg", "mpo") else f".{kind}"  # Some cameras write MPO: a JPEG with extra frames.
 
 
 def why_unreadable(source: ImageSource) -> str | None:

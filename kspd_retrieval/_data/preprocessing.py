@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from .images import ImageSource, read_image
+from .images import MAX_PIXELS, ImageSource, read_image
 
 # A JPEG is decoded at a reduced size only while it stays this many times the model's input size.
 # With a smaller margin, the embedding changes measurably.
@@ -36,8 +36,8 @@ class Preprocessing:
         _, height, width = config["input_size"]
         return cls(height, width, config["crop_pct"], config["crop_mode"], config["interpolation"])
 
-    def read(self, source: ImageSource) -> Image.Image:
-        return read_image(source, min_side=DECODE_MARGIN * max(self.height, self.width))
+    def read(self, source: ImageSource, max_pixels: float = MAX_PIXELS) -> Image.Image:
+        return read_image(source, DECODE_MARGIN * max(self.height, self.width), max_pixels)
 
     def central_box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """Return the central crop of a picture of this size, as left, top, right and bottom."""

@@ -4,7 +4,8 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 from PIL import Image
 
@@ -26,6 +27,8 @@ _ADOBE = 0xEE  # This segment says how the channels are coded, so it is always k
 # Within a scan, 0xFF may be followed by a zero, a restart marker or padding. None begins a segment.
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _FILLERS = b"\x00" * 4096, b"\xa7\x5b" * 2048
+
+Opener = Callable[[BinaryIO], Image.Image]
 
 
 def _png_with(content: bytes, kinds: tuple[bytes, ...]) -> bytes:
@@ -68,28 +71,31 @@ def _jpeg_with(content: bytes, metadata: tuple[int, ...]) -> bytes:
     return b"".join([*kept, content[offset:]])
 
 
-def _has_all_pixels(jpeg: bytes, max_pixels: int) -> bool:
-    """Return whether a JPEG file with no end marker is complete, and within `max_pixels`.
+def _has_all_pixels(jpeg: bytes, open_image: Opener) -> bool:
+    """Return whether a JPEG file with no end marker is complete.
 
     Where data is missing, the decoder reads whatever follows. So an incomplete file decodes to
     two different pictures when it is given two different endings.
     """
     try:
         files = (io.BytesIO(jpeg + filler + _JPEG_END) for filler in _FILLERS)
-        first, second = (Image.open(file, formats=["JPEG"]) for file in files)
-        return first.width * first.height <= max_pixels and first.tobytes() == second.tobytes()
+        first, second = map(open_image, files)
+        return first.tobytes() == second.tobytes()
+    except (Image.DecompressionBombError, MemoryError):
+        raise
     except Exception:
         return False
 
 
-def mended(content: bytes, max_pixels: int) -> Iterator[bytes]:
+def mended(content: bytes, open_image: Opener) -> Iterator[bytes]:
     """Yield repaired versions of a file that failed to decode, for the caller to try in turn.
 
     The first keeps the orientation and the colour profile, and the last only the pixels.
+    Nothing is decoded except through `open_image`, which has the caller's limit on pixels.
     """
     if content.startswith(_PNG_START):
         yield _png_with(content, _PIXEL_CHUNKS + _ORIENTATION_AND_COLOUR_CHUNKS)
         yield _png_with(content, _PIXEL_CHUNKS)
-    elif content.startswith(_JPEG_START) and _has_all_pixels(_jpeg_with(content, ()), max_pixels):
+    elif content.startswith(_JPEG_START) and _has_all_pixels(_jpeg_with(content, ()), open_image):
         for metadata in ((_EXIF, _COLOUR_PROFILE), (_EXIF,), ()):
             yield _jpeg_with(content, metadata) + _JPEG_END

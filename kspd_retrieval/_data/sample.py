@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from .._console import warn
+from .._console import CONTROL, warn
+from .._errors import RequestError
 
 # Each accepted spelling of a split, with its standard name.
 SPLITS = {
@@ -21,6 +22,10 @@ SPLITS = {
 }
 Role = Literal["query", "gallery", "both"]
 ROLES_IN_SEARCH: dict[str, Role] = {"query": "query", "queries": "query", "gallery": "gallery"}
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f]")
+# The soft hyphen, the zero-width space, the word joiner and the byte-order mark. Not the joiners, which some
+# scripts spell with.
+_INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,14 +77,30 @@ class Dataset:
         return [sample for sample in self.samples if sample.split == name]
 
 
-def as_label(text: str) -> str | None:
-    """Return the text as a label in normal form, or None if it is blank.
+def as_text(text: str) -> str:
+    """Return an id, or a column's name or value, in normal form.
 
-    macOS stores `é` as two characters where other systems store one. Both must name one class.
+    macOS stores `é` as two characters where other systems store one. Both must be the same text.
     """
     # A folder's name need not be valid UTF-8.
     storable = text.encode(errors="backslashreplace").decode()
-    return unicodedata.normalize("NFC", storable.strip()) or None
+    return unicodedata.normalize("NFC", storable.strip())
+
+
+def require_printable(what: str, text: str) -> None:
+    """Refuse control characters, other than tabs and line breaks. `what` names the text in the message."""
+    if control := CONTROL.search(text):
+        raise RequestError(f"{what} {text[:80]!r} contains the control character {control.group()!r}. Remove it.")
+
+
+def as_label(text: str) -> str | None:
+    """Return the text as a label in normal form, or None if it is blank.
+
+    Labels that look the same name one class, whichever kind of space they were typed with.
+    """
+    label = as_text(text if text.isascii() else _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
+    require_printable("The label", label)
+    return label or None
 
 
 def part_in(name: str) -> str | None:

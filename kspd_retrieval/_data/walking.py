@@ -13,12 +13,12 @@ COPIES = "added-images"  # The folder in which an index keeps its own copies of 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
-class Listing(NamedTuple):
+class Contents(NamedTuple):
     images: list[Path]
     folders: list[Path]
 
 
-def listing(folder: Path) -> Listing:
+def listing(folder: Path) -> Contents:
     """Return a folder's images and sub-folders, in an order that is the same on every system."""
     images, folders = [], []
     with os.scandir(folder) as entries:
@@ -33,7 +33,7 @@ def listing(folder: Path) -> Listing:
                 folders.append(path)
             elif path.suffix.lower() in EXTENSIONS:
                 images.append(path)
-    return Listing(images, folders)
+    return Contents(images, folders)
 
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -143,17 +143,17 @@ class Processes:
             for tensor, mean in zip(tensors, means.split(sizes), strict=True):
                 tensor.copy_(mean.view(tensor.shape))
 
-    def from_main(self, work: Callable[[], T]) -> T:
+    def from_main(self, work: Callable[..., T], *arguments: object) -> T:
         """Run `work` in the main process only, and return its result in every process.
 
         If it raises a KSPDError or an OSError, every process raises that error.
         """
         if self.count == 1:
-            return work()
+            return work(*arguments)
         result = failure = None
         if self.is_main:
             try:
-                result = work()
+                result = work(*arguments)
             except (KSPDError, OSError) as error:
                 failure = error
         message: list[Any] = [result, failure]

@@ -1,54 +1,33 @@
-"""An index of embedded images: building it, changing it, searching it and naming queries.
+"""An index of embedded images. `Index` joins a model, a store and recognition, and its callers use nothing else.
 
-`index.py` has the class that users call. It works through three abstract classes:
+Start with `index.py`. A query goes on to `search.py` and `naming.py`, and an add to `sync.py`. They know a store only
+by the interface in `store.py`, which `folder/` and `milvus/` implement.
 
-- A `Store` is the place that keeps an index. `folder/` and `milvus/` each implement one.
-- A `Catalogue` is a store's list of images with their vectors, for finding and changing them.
-- A `Gallery` is the set of images that a query may match, for searching them.
-
-The other modules use only these three classes, so they work with either store.
-
-In this package, DATA means the argument of that name in the commands: a folder, a table, a dataset
-or a `.npz` file of embeddings. To name a query means to choose its class.
+In this package, DATA means the argument of that name in the commands: a folder, a table, a dataset or a `.npz` file
+of embeddings. To name a query means to choose its class.
 """
 
-from .answering import Answering, Request
-from .assessment import Assessment, assess, reliability
-from .catalogue import Catalogue, Item
-from .copies import Copy
-from .describing import describe
-from .filters import Filter, parse_where
-from .folder import FolderStore, stored_images
-from .index import Index, store_of
-from .listing import Listing
-from .queries import Box, crops, parse_box
+from .browsing import BrowsableIndex
+from .evaluation import Assessment
+from .index import Index
+from .records import Record, parse_where
 from .results import Candidate, Match, Result
-from .store import Store
-from .stores import open_store
+from .search import Box, Embedding, ModelChangedError, parse_box, regions
+from .teaching import NoSuchImageError
 
 __all__ = [
-    "Answering",
     "Assessment",
     "Box",
+    "BrowsableIndex",
     "Candidate",
-    "Catalogue",
-    "Copy",
-    "Filter",
-    "FolderStore",
+    "Embedding",
     "Index",
-    "Item",
-    "Listing",
     "Match",
-    "Request",
+    "ModelChangedError",
+    "NoSuchImageError",
+    "Record",
     "Result",
-    "Store",
-    "assess",
-    "crops",
-    "describe",
-    "open_store",
     "parse_box",
     "parse_where",
-    "reliability",
-    "store_of",
-    "stored_images",
+    "regions",
 ]

@@ -1,36 +1,72 @@
-"""`Index`, the public face of both stores. Its docstrings are the manual's reference."""
+"""`Index`, which joins a model, a store and recognition. Its docstrings are the manual's reference."""
 
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .._data import DataSource, ImageSource
+from .._data import DataSource, ImageSource, Sample
 from .._distributed import Processes
-from .._embedding import Runner
+from .._embedding import Runner, embed_samples
 from .._errors import KSPDError, require_between
-from .._files import StrPath
-from .._models import ModelSource
-from . import adding, calibrating, queries
-from .answering import Answering, Request
-from .assessment import assess, require_known
-from .calibration import PRECISION
-from .catalogue import Catalogue
-from .copies import Copy
-from .copying import copy_index
-from .describing import describe
-from .filters import Filter, Names, Where, as_names
+from .._files import StrPath, absolute
+from .._models import ModelSource, Tensors
+from .._recognition import PRECISION
+from . import building, evaluation, teaching, upkeep
 from .folder import FolderStore
-from .items import Changes, rows_to_remove
-from .labelled import Labelled
 from .listing import Listing
-from .queries import Box, Query, rereadable
-from .results import Result
-from .store import Store
-from .stores import open_store
+from .model import IndexModel, fingerprint_in
+from .naming import Calibrated, Recogniser
+from .records import Filter, Names, Where, as_names
+from .results import Changes, Result, matches_of, results_of
+from .search import (
+    Box,
+    Query,
+    Request,
+    as_vectors,
+    embed,
+    own_records,
+    regions,
+    rerank_by_maps,
+    rerank_by_vectors,
+    rereadable,
+    search,
+)
+from .store import Settings, Store
+from .sync import Sync, in_chunks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+AnyIndex = TypeVar("AnyIndex", bound="Index")
+_FILES_CHECKED = 10_000
+
+
+def open_store(index: StrPath, device: str | None = None) -> Store:
+    """Return the store for `index`, which is a folder or `milvus://HOST:PORT/NAME`."""
+    if not str(index).lower().startswith("milvus:"):
+        return FolderStore(absolute(index), device)
+    try:
+        from .milvus import MilvusStore
+    except ModuleNotFoundError as error:
+        raise KSPDError(
+            f"An index in Milvus needs {error.name}. Install it with: pip install 'kspd-retrieval[milvus]'"
+        ) from error
+    return MilvusStore(str(index))
+
+
+def reads(method: Callable[Concatenate[AnyIndex, P], T]) -> Callable[Concatenate[AnyIndex, P], T]:
+    """Make a method see one state of the store. It runs again if a writer disturbs it."""
+
+    @functools.wraps(method)
+    def read(index: AnyIndex, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return index._store.read(functools.partial(method, index, *arguments, **options))
+
+    return read
 
 
 class Index:
@@ -55,9 +91,13 @@ class Index:
     """
 
     def __init__(self, path: StrPath, device: str | None = None, *, model: ModelSource | None = None) -> None:
-        store = open_store(path, device, model)
+        store = open_store(path, device)
         self._name, self._device = store.name, device
         self._open: Store | None = store
+        self._model = IndexModel(store, model, device)
+        self._upkeep = upkeep.Upkeep(store)
+        self._patience: float | None = None
+        self._cached_recogniser: tuple[object, Recogniser] | None = None
 
     @classmethod
     def build(
@@ -98,7 +138,9 @@ class Index:
             60
         """
         index = cls(path, device)
-        index._store.build(Listing.read(data, split), model, preset, image_size, Processes.launched(device))
+        store, listing = index._store, Listing.read(data, split)
+        built_with = building.build(store, listing, model, preset, image_size, Processes.launched(device))
+        index._model.given = None if store.folder else built_with
         return index
 
     @classmethod
@@ -120,11 +162,15 @@ class Index:
             >>> index = kr.Index.open("indexes/photos", device="cpu")
         """
         index = cls(path, device, model=model)
-        store = index._store
-        store.read(store.gallery)
-        if model is not None:
-            store.read(lambda catalogue: store.check_model(catalogue.settings.model))
+        index._check(with_model=model is not None)
         return index
+
+    @reads
+    def _check(self, with_model: bool) -> None:
+        store = self._store
+        store.search(np.empty((0, store.state.settings.dim), np.float32), 1, Filter())  # This loads what it searches.
+        if with_model:
+            self._model.runner(store.state.settings.model)
 
     def close(self) -> None:
         """Release the index's resources. A `with` block does this when it ends.
@@ -133,6 +179,7 @@ class Index:
             >>> index.close()
         """
         if self._open is not None:
+            self._upkeep.wait()
             self._open.close()
         self._open = None
 
@@ -143,7 +190,7 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        return self._store.read(lambda catalogue: catalogue.settings.count)
+        return self._store.read(self._store.count)
 
     @property
     def _store(self) -> Store:
@@ -151,12 +198,25 @@ class Index:
             raise KSPDError(f"The index {self._name} has been closed. Open it again with Index.open.")
         return store
 
+    def _recogniser(self) -> Recogniser:
+        """Return what names the queries of the store's present state."""
+        revision, cached = self._store.state.revision, self._cached_recogniser
+        if cached is None or cached[0] != revision:
+            cached = self._cached_recogniser = revision, Recogniser.read(self._store)
+        return cached[1]
+
+    @reads
+    def _settings(self) -> Settings:
+        return self._store.state.settings
+
+    @reads
     def info(self) -> dict[str, Any]:
         """Check the index's model, and describe the index.
 
         Returns:
             A dictionary with the keys of `kspd index info --json`. Among them are the `count` of
-            images, the number of `labels`, and the embedding's size `dim`.
+            images, how many of their files are `missing`, the number of `labels`, and the
+            embedding's size `dim`.
 
         Raises:
             KSPDError: If the index or its model is damaged.
@@ -166,45 +226,108 @@ class Index:
             >>> info["count"], info["labels"], info["preset"]
             (60, 5, 'exact')
         """
-        return describe(self._store)
+        store = self._store
+        settings, count = store.state.settings, store.count()
+        if self._model.is_available:
+            self._model.runner(settings.model)
+        checked = store.sample(_FILES_CHECKED)
+        missing = sum(not store.has_image(record) for record in checked)
+        preset, recall = store.search_method()
+        facts = {
+            "count": count,
+            "missing": round(missing * count / max(1, len(checked))),
+            "labels": store.count_classes(),
+            "dim": settings.dim,
+            "preset": preset,
+            "recall": recall,
+            "fingerprint": fingerprint_in(settings.model),
+            "format_version": store.format_version,
+        }
+        return facts | self._recogniser().calibration.summary() if facts["labels"] else facts
 
     def add(
-        self, data: DataSource, *, prune: bool = False, label: str | None = None, split: str | None = None
+        self,
+        data: DataSource,
+        *,
+        prune: bool = False,
+        label: str | None = None,
+        split: str | None = None,
+        dry_run: bool = False,
+        overwrite: bool = False,
     ) -> Changes:
-        """Embed the images that are new or changed, and update the labels of the others.
+        """Apply what has changed in `data` since it was last added. People's changes stay.
 
-        The index refers to these files by their paths, and does not copy them.
+        The index refers to these files by their paths, and does not copy them. An image that a
+        person has relabelled keeps that label, and one that a person has removed stays out.
 
         Args:
             data: The images, as for `build`.
-            prune: Also remove images. With a folder, it removes those whose files were deleted
-                from that folder. With a table, it removes those that were added from that table
-                and are no longer listed in it.
-            label: Give every image this label.
+            prune: Also remove the images that were deleted from this folder, or from this table.
+                Those that may only be on a disk that is not mounted stay.
+            label: Give every image this label, as a person's correction.
             split: Add only this split of `data`.
+            dry_run: Change nothing, and embed nothing. Return what would be done.
+            overwrite: Let `data` win over people's changes to its images.
 
         Returns:
-            An object with the counts `added`, `updated` and `removed`. Its list `skipped` has a
-            message for each image that could not be read.
+            An object with the counts `added`, `updated` and `removed`, and the count of the images
+            that `kept` a person's change. Its list `conflicts` has a message for each image that
+            both a person and `data` have changed, and `skipped` for each that could not be read.
+            After a dry run, `planned` has a line for each change.
 
         Raises:
             KSPDError: If `data` cannot be read, or one of its ids belongs to another image.
 
         Example:
             >>> index.add("more")
-            Changes(added=6, updated=0, removed=0, skipped=[])
+            Changes(added=6, updated=0, removed=0, kept=0, conflicts=[], skipped=[])
         """
-        store = self._store
-        processes = Processes.launched(self._device)
+        store, processes = self._store, Processes.launched(self._device)
+        listing, label = Listing.read(data, split), teaching.checked_label(label)
 
-        def runner_of(name: str) -> Runner:
-            runner = store.read(lambda _: store.runner(name))
-            if processes.count == 1:
-                return runner
-            return Runner.of(store.load_model(name), processes)
+        def rehearse() -> Changes:
+            sync = Sync(store, listing, label, overwrite)
+            sync.plan(prune)
+            return sync.describe()
 
-        listing = Listing.read(data, split, label)
-        return adding.add(lambda: store.writing(bulk=True), listing, prune, processes, runner_of)
+        if dry_run:
+            return processes.from_main(store.read, rehearse)
+
+        sync = Sync(store, listing, label, overwrite)
+        with ExitStack() as writing:
+
+            def begin() -> tuple[list[Sample], Settings]:
+                writing.enter_context(store.writing(self._patience))
+                pending = sync.plan(prune)
+                if pending and not listing.vectors:
+                    self._model.runner(store.state.settings.model)  # A wrong model must stop it before any change.
+                sync.edit()
+                return pending, store.state.settings
+
+            def finish() -> Changes:
+                changes = sync.finish()
+                writing.close()
+                upkeep.catch_up(store)
+                return changes
+
+            pending, settings = processes.from_main(begin)
+            if listing.vectors:
+                chunks = listing.vectors.chunks(settings.dim)
+            else:
+                chunks = (
+                    embed_samples(self._runner(settings, processes), pending, sync.changes.skipped)
+                    if pending
+                    else iter(())
+                )
+            for samples, vectors in in_chunks(chunks, building.IMAGES_IN_A_COMMIT):
+                if processes.is_main:
+                    sync.put(samples, vectors)
+            return processes.from_main(finish)
+
+    def _runner(self, settings: Settings, processes: Processes) -> Runner:
+        if processes.count == 1:
+            return self._model.runner(settings.model)
+        return Runner.of(self._model.load(settings.model), processes)
 
     def add_image(
         self, image: ImageSource, label: str | None = None, id: str | None = None, meta: Mapping[str, str] | None = None
@@ -216,7 +339,7 @@ class Index:
             label: The image's class, new or existing.
             id: The image's id. If `add_image` has added an image with this id before, that one is
                 replaced. Without an id, a file that the index already contains is not added
-                twice: only its label and `meta` are updated.
+                twice: it gets this label and these columns.
             meta: Columns that come back in `Match.meta`, and that `where` can filter on.
 
         Returns:
@@ -230,14 +353,70 @@ class Index:
             >>> index.add_image("query.jpg", "Pink-Lady", id="shelf-7", meta={"store": "north"})
             'shelf-7'
         """
-        store = self._store
-        copy = Copy.of(image, label, id, meta)
-        with store.writing() as catalogue:
-            runner = store.read(lambda _: store.runner(catalogue.settings.model))
-            return copy.add_to(catalogue, lambda: copy.embedding(runner))
+        store, photograph = self._store, teaching.Photograph.of(image, label, id, meta)
+        while True:
+            settings, vector = self._embed_one(photograph.content)  # Other writers need not wait for this.
+            with store.writing(self._patience):
+                if store.state.settings.model != settings.model:
+                    continue
+                id = teaching.add_image(store, photograph, vector)
+            self._upkeep.after_small_change()
+            return id
+
+    @reads
+    def _embed_one(self, image: ImageSource) -> tuple[Settings, np.ndarray]:
+        settings = self._store.state.settings
+        vectors, _ = embed([image], self._model, settings)
+        return settings, vectors[0]
+
+    def relabel(self, id: str, label: str | None) -> None:
+        """Correct an image's label. A later `add` does not undo it.
+
+        Args:
+            id: The image's id, as in `Match.id`.
+            label: Its class, new or existing. None takes its label away.
+
+        Raises:
+            KSPDError: If no image has that id.
+
+        Example:
+            >>> best = index.query("query.jpg").matches[0]
+            >>> index.relabel(best.id, "Royal-Gala")
+        """
+        label = teaching.checked_label(label)
+        with self._store.writing(self._patience):
+            teaching.relabel(self._store, str(id), label)
+        self._upkeep.after_small_change()
+
+    def rename(self, old: str, new: str) -> int:
+        """Give a class another label. In later DATA, the old label stands for the new one.
+
+        Args:
+            old: The class's label.
+            new: Its new label. If a class already has it, the two are merged.
+
+        Returns:
+            The number of images that got the new label.
+
+        Raises:
+            KSPDError: If no image has the label `old`, or `new` is blank.
+
+        Example:
+            >>> index.rename("Royal-Gala", "Gala")
+            12
+        """
+        old_label, new_label = teaching.checked_label(old), teaching.checked_label(new)
+        if not old_label or not new_label:
+            raise KSPDError("A label cannot be blank. Give the class's present label, and then its new one.")
+        with self._store.writing(self._patience):
+            count = teaching.rename(self._store, old_label, new_label)
+        upkeep.catch_up(self._store)
+        return count
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
         """Remove images from the index. Your own files are not deleted.
+
+        A later `add` leaves them out. To bring them back, give it `overwrite=True`.
 
         Args:
             paths: Image files, or folders of them.
@@ -254,15 +433,21 @@ class Index:
             >>> index.remove(label="Royal-Gala")
             12
         """
-        with self._store.writing() as catalogue:
-            rows = rows_to_remove(catalogue, paths, as_names(id), as_names(label))
-            catalogue.delete(rows)
-        return len(rows)
+        with self._store.writing(self._patience):
+            count = teaching.remove(self._store, paths, as_names(id), as_names(label))
+        if count == 1:
+            self._upkeep.after_small_change()
+        else:
+            upkeep.catch_up(self._store)
+        return count
 
     def rebuild(
         self, model: ModelSource | None = None, *, preset: str | None = None, image_size: int | None = None
     ) -> None:
         """Switch to another preset or another model. The images keep their ids.
+
+        Others may search and change the index meanwhile. Repeat the call to continue an
+        interrupted rebuild.
 
         Args:
             model: Embed every image again with this MODEL. Without it, nothing is embedded.
@@ -270,17 +455,19 @@ class Index:
             image_size: As for `build`.
 
         Raises:
-            KSPDError: If the index is in Milvus, or the model or the preset cannot be used.
+            KSPDError: If the model or the preset cannot be used, or an image has gone.
 
         Example:
             >>> index.rebuild(preset="hnsw")
             >>> index.info()["preset"]
             'hnsw'
         """
-        self._store.rebuild(model, preset, image_size, Processes.launched(self._device))
+        store = self._store
+        if new_model := building.rebuild(store, model, preset, image_size, Processes.launched(self._device)):
+            self._model.given = None if store.folder else new_model
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
-        """Copy the index, with its ids and its calibration. Nothing is embedded again.
+        """Copy the index, with its ids, corrections and calibration. Nothing is embedded again.
 
         Args:
             path: A new folder, or a Milvus address.
@@ -296,14 +483,10 @@ class Index:
             >>> len(index.copy("indexes/backup"))
             60
         """
-        store = self._store
         copied = type(self)(path, self._device)
-        copy_index(store, copied._store, preset)
-        if not isinstance(copied._store, FolderStore):  # Milvus keeps no model, so the copy borrows ours.
-            if isinstance(store, FolderStore):
-                copied._store.given_model = store.folder
-            else:
-                copied._store.given_model = store.given_model
+        building.copy(self._store, self._model, copied._store, preset)
+        if not copied._store.folder:  # It keeps no model, so it borrows ours.
+            copied._model.given = self._store.folder or self._model.given
         return copied
 
     def calibrate(
@@ -329,20 +512,17 @@ class Index:
             'held-out images'
         """
         require_between("precision", precision, 0.01, 0.9999)
-        store = self._store
-        images = None
+        store, listing = self._store, None
         if data is not None or split is not None:
             listing = Listing.of_queries(data, split, ("val", "test"))
-            images = store.read(lambda catalogue: Labelled.embed(catalogue, listing, store.runner))
-        with store.writing(bulk=True) as catalogue:
-            if not catalogue.count_classes():
-                raise KSPDError(f"The index {self._name} has no labels, so it names nothing. Add labelled images.")
-            if images is not None:
-                require_known(catalogue, images, listing)
-            held_out = calibrating.usable(catalogue, images)
-            calibration = calibrating.calibrate(catalogue, store.gallery(catalogue), precision, held_out)
-        calibrating.warn_if_unfitted(calibration)
-        return calibration.summary()
+        settings = self._settings()
+        recogniser = store.read(evaluation.calibrate, store, self._model, listing, precision)
+        with store.writing(self._patience):
+            if store.state.settings.model != settings.model:
+                raise KSPDError("The index was rebuilt with another model meanwhile. Nothing was changed. Try again.")
+            recogniser.keep(store, Calibrated.read(store).generation + 1)
+        recogniser.warn_if_unfitted()
+        return recogniser.calibration.summary()
 
     def evaluate(self, data: DataSource, *, split: str | None = None) -> dict[str, Any]:
         """Query the index with labelled images, and measure how often it names them correctly.
@@ -363,7 +543,11 @@ class Index:
             >>> figures["queries"], 0 <= figures["top1"] <= 1
             (40, True)
         """
-        return assess(self._store, Listing.of_queries(data, split)).metrics()
+        return self._assess(Listing.of_queries(data, split)).metrics()
+
+    @reads
+    def _assess(self, listing: Listing) -> evaluation.Assessment:
+        return evaluation.assess(self._store, self._model, self._recogniser(), listing)
 
     def query(
         self,
@@ -404,7 +588,7 @@ class Index:
         """
         request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
         source = rereadable(image)
-        asked = [source] if box is None else queries.crops(source, [box])
+        asked = [source] if box is None else regions(source, [box])
         return self._answer(asked, request, [source])[0]
 
     def query_many(
@@ -468,8 +652,8 @@ class Index:
         """
         request = Request(k, Filter.of(label, where), one_per_label, rerank, exclude_self)
         source = rereadable(image)
-        crops = queries.crops(source, boxes)
-        return self._answer(crops, request, [source] * len(crops))
+        parts = regions(source, boxes)
+        return self._answer(parts, request, [source] * len(parts))
 
     def search(
         self,
@@ -496,20 +680,38 @@ class Index:
             >>> len(index.search(torch.randn(4, index.info()["dim"]), k=5))
             4
         """
+        return self._answer(vectors, Request(k, Filter.of(label, where), one_per_label, None, exclude_self))
+
+    @reads
+    def _answer(self, queries: Any, request: Request, origins: Sequence[Query] | None = None) -> list[Result]:
+        """Embed, search, re-rank and name.
+
+        Args:
+            origins: For each query, the image that it was cropped from, or else the query itself. Without them,
+                `queries` is an array of vectors.
+        """
         store = self._store
-        request = Request(k, Filter.of(label, where), one_per_label, None, exclude_self)
+        settings = store.state.settings
+        maps: Tensors = {}
+        if origins is None:
+            vectors = as_vectors(queries, settings.dim)
+        else:
+            vectors, maps = embed(queries, self._model, settings, request.rerank)
 
-        def work(catalogue: Catalogue) -> list[Result]:
-            answering = Answering(store, catalogue, request)
-            return answering.to_vectors(queries.as_vectors(vectors, catalogue.settings.dim))
+        own = own_records(store, origins or [None] * len(vectors), vectors) if request.exclude_self else []
+        found, neighbours = search(store, vectors, request, own)
+        matches = matches_of(found)
 
-        return store.read(work)
+        for i, candidates in enumerate(matches if request.rerank else []):
+            if candidates and maps:
+                query = {name: batch[i : i + 1] for name, batch in maps.items()}
+                candidates = rerank_by_maps(
+                    store, self._model.runner(settings.model), str(request.rerank), query, candidates
+                )
+            elif candidates:
+                candidates = rerank_by_vectors(store, str(request.rerank), vectors[i], candidates)
+            matches[i] = candidates[: request.k]
 
-    def _answer(self, asked: Sequence[Query], request: Request, origins: Sequence[Query]) -> list[Result]:
-        store = self._store
-        return store.read(lambda catalogue: Answering(store, catalogue, request).to_queries(asked, origins))
-
-
-def store_of(index: Index) -> Store:
-    """Return an open index's store, so that the rest of the package can reuse its loaded model."""
-    return index._store
+        namer, calibration = self._recogniser()
+        shortlist = namer.shortlist(store, vectors, neighbours, own, is_filtered=bool(request.only))
+        return results_of(matches, shortlist, calibration)

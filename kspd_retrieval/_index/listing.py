@@ -1,7 +1,6 @@
 """Reads DATA into the list of images that an index adds, or is calibrated or measured on."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -11,6 +10,8 @@ from .._data import Dataset, DataSource, Sample, as_data, as_label, read_data, r
 from .._embedding import VectorFile
 from .._errors import KSPDError
 from .._files import absolute
+from .model import fingerprint_in
+from .records import ClassRecord
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,10 @@ class Listing:
     vectors: VectorFile | None = None
 
     @classmethod
-    def read(cls, data: DataSource, split: str | None, label: str | None = None, measured: bool = False) -> Self:
+    def read(cls, data: DataSource, split: str | None, measured: bool = False) -> Self:
         """List the images of DATA, or of one split of it.
 
         Args:
-            label: Give every image this label.
             measured: Whether the labels will be used to measure accuracy. DATA must then pass
                 `require_real_classes`.
         """
@@ -46,18 +46,14 @@ class Listing:
             if split is not None:
                 raise KSPDError(f"{data} has no splits. Choose the split when you write it with `kspd embed`.")
             vectors = VectorFile.read(root)
+            normal = [replace(sample, label=as_label(sample.label or "")) for sample in vectors.samples]
+            vectors = replace(vectors, samples=normal)
             dataset = Dataset(root, vectors.samples, [])
         else:
             dataset = read_data(data, split)
         if measured:
             require_real_classes(dataset)
-
-        samples = dataset.samples
-        if label is not None:
-            samples = [replace(sample, label=as_label(label)) for sample in samples]
-        if vectors is not None:
-            vectors = replace(vectors, samples=samples)
-        return cls(root, split, samples, dataset.columns, vectors)
+        return cls(root, split, dataset.samples, dataset.columns, vectors)
 
     @classmethod
     def of_queries(cls, data: object, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
@@ -87,18 +83,22 @@ class Listing:
         return listing
 
     @property
-    def source(self) -> bytes:
-        """Identifies this DATA in `Item.source`: its path, then a zero byte and any split."""
-        path = os.fsencode(self.root)
-        if self.split:
-            return path + b"\0" + self.split.encode()
-        return path
+    def name(self) -> str:
+        """Identifies this DATA: its path, then a zero byte and any split."""
+        return f"{self.root}\0{self.split}" if self.split else str(self.root)
 
+    def renamed(self, classes: Iterable[ClassRecord]) -> Self:
+        """Return the listing with each former label of a class replaced by its present one."""
+        present: dict[str | None, str] = {former: each.label for each in classes for former in each.former_labels}
+        if not present:
+            return self
+        samples = [replace(sample, label=present.get(sample.label, sample.label)) for sample in self.samples]
+        return replace(self, samples=samples, vectors=self.vectors and replace(self.vectors, samples=samples))
 
-def require_same_model(file: VectorFile, name: str) -> None:
-    """Raise unless the embeddings in `file` come from the model that an index calls `name`."""
-    if f"model-{file.fingerprint}" != name:
-        raise KSPDError(
-            f"{file.file} was written by another model than the index's. "
-            "Build with the --model that wrote it, or embed again with the index itself as MODEL."
-        )
+    def require_model(self, name: str) -> None:
+        """Raise if DATA is embeddings, and they are not from the model that an index calls `name`."""
+        if self.vectors and self.vectors.fingerprint != fingerprint_in(name):
+            raise KSPDError(
+                f"{self.root} was written by another model than the index's. "
+                "Build with the --model that wrote it, or embed again with the index itself as MODEL."
+            )

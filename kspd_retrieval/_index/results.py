@@ -1,17 +1,18 @@
-"""What a query returns."""
+"""What an index returns."""
 
-import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from itertools import repeat
-from pathlib import Path
-from typing import Any, Self
+from dataclasses import dataclass, field, fields
+from itertools import pairwise, repeat
+from typing import Any
 
-from .._files import PixelBox, with_box
+import numpy as np
 
-_VOTERS = 10
-_TEMPERATURE = 0.1
+from .._files import BOX_MARK, PixelBox, box_of, file_of
+from .._recognition import Calibration, Shortlist
+from .store import Found
+
+CANDIDATES = 5  # How many classes a result lists.
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,6 @@ class Match:
     meta: Mapping[str, str]
     rerank_score: float | None = None
     box: PixelBox | None = None
-
-    @property
-    def _picture(self) -> Path:
-        """The path with its box, as the package's own readers take it."""
-        return with_box(Path(self.path), self.box)
 
 
 @dataclass(frozen=True)
@@ -84,41 +80,53 @@ class Result:
     matches: list[Match]
     label: str | None
     confidence: float
-    probability: float = 0.0
-    known: bool = False
-    candidates: Sequence[Candidate] = ()
-
-    @classmethod
-    def of(cls, matches: list[Match]) -> Self:
-        """Make a result from your own list of matches. The first ten vote for its label.
-
-        Args:
-            matches: The matches, best first.
-
-        Returns:
-            A result with a `label` and a `confidence`. Its `probability` is 0, and `known` is False.
-
-        Example:
-            >>> kr.Result.of(index.query("query.jpg", label="Royal-Gala").matches).label
-            'Royal-Gala'
-        """
-        votes: dict[str, float] = defaultdict(float)
-        for match in matches[:_VOTERS]:
-            if match.label is not None:
-                score = match.score if match.rerank_score is None else match.rerank_score
-                votes[match.label] += math.exp(score / _TEMPERATURE)
-        if not votes:
-            return cls(matches, None, 0.0)
-        label = max(votes, key=votes.__getitem__)
-        return cls(matches, label, votes[label] / sum(votes.values()))
+    probability: float
+    known: bool
+    candidates: Sequence[Candidate]
 
 
-def many(kind: Any, *columns: Iterable[object], count: int) -> list[Any]:
-    """`count` instances of a dataclass, from a column for each of its fields.
+@dataclass
+class Changes:
+    """What `Index.add` did, or with `dry_run` would do. Its docstring explains the fields."""
 
-    It is `map(kind, *columns)` with no Python call for each, which would cost a search as much as FAISS does.
-    """
-    made = list(map(object.__new__, repeat(kind, count)))
-    for field, column in zip(fields(kind), columns, strict=True):
-        deque(map(object.__setattr__, made, repeat(field.name), column), 0)
+    added: int = 0
+    updated: int = 0
+    removed: int = 0
+    kept: int = 0
+    conflicts: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    planned: list[str] = field(default_factory=list, repr=False)
+
+
+def matches_of(found: Found) -> list[list[Match]]:
+    exists = found.scores > -np.inf
+    scores, ids, paths, labels, metas = (array[exists].tolist() for array in found)
+    boxes: Iterable[PixelBox | None] = repeat(None)
+    if BOX_MARK in "".join(paths):  # One test for all paths is quicker, and most have no box.
+        boxes = list(map(box_of, paths))
+        paths = [str(file_of(path)) for path in paths]
+    return _for_each_query(_many(Match, ids, paths, scores, labels, metas, repeat(None), boxes), exists)
+
+
+def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Calibration) -> list[Result]:
+    probabilities = calibration.probabilities(shortlist)
+    is_class = np.isfinite(shortlist.scores[:, :CANDIDATES])
+    labels, chances = (array[:, :CANDIDATES][is_class].tolist() for array in (shortlist.labels, probabilities))
+    candidates = _for_each_query(_many(Candidate, labels, chances), is_class)
+    best = probabilities[:, 0]
+    confidences = best / probabilities.sum(1).clip(np.finfo(float).tiny)
+    answers = shortlist.labels[:, 0], confidences, best, best >= calibration.threshold
+    return _many(Result, matches, *(array.tolist() for array in answers), candidates)
+
+
+def _for_each_query(values: list[Any], exists: np.ndarray) -> list[list[Any]]:
+    """Split the values of the true cells of `exists`, (queries, k), into a list for each query."""
+    return [values[start:end] for start, end in pairwise([0, *exists.sum(1).cumsum().tolist()])]
+
+
+def _many(kind: Any, first_column: Sequence[object], *columns: Iterable[object]) -> list[Any]:
+    """Do `map(kind, first_column, *columns)` with no Python call for each, which would cost as much as FAISS does."""
+    made = list(map(object.__new__, repeat(kind, len(first_column))))
+    for each, column in zip(fields(kind), [first_column, *columns], strict=True):
+        deque(map(object.__setattr__, made, repeat(each.name), column), 0)
     return made

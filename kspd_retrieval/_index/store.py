@@ -1,191 +1,265 @@
-"""The base class of the stores, with the caches that they keep in memory between queries."""
+"""The interface of a store, which keeps records and their vectors, and searches them.
 
+A store knows no model and no calibration. To it the one is a name, and the other a document.
+"""
+
+import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-from .._distributed import Processes
-from .._embedding import Runner
-from .._errors import KSPDError
-from .._models import ModelSource, PooledNet, fingerprint, model_of_embeddings
-from .calibration import PRECISION, Calibration
-from .catalogue import AnyCatalogue, Settings
-from .filters import Filter
-from .gallery import Gallery
-from .listing import Listing
-from .naming import Namer
+import numpy as np
+
+from .._recognition import ClassSums
+from .records import Filter, Record
 
 T = TypeVar("T")
-_MAX_CACHED_FILTERS = 16
+BATCH = 2000  # How many records to read or write at once.
+
+Key = Literal["id", "label", "digest", "path", "under", "source"]
+"""What records are found by. "under" takes a file for its boxes, or a folder for everything in it."""
+
+Kind = Literal["index", "class"]
+"""The kinds of document. Those of the index are named after what they hold, and those of classes after their labels."""
 
 
-def model_name(model: PooledNet) -> str:
-    """Return the name under which an index's settings record this model."""
-    return f"model-{fingerprint(model)}"
+class DisturbedError(Exception):
+    """A writer replaced what was being read. Reading again will work."""
 
 
 @dataclass(frozen=True)
-class Selection:
-    """All that is needed to answer queries under one filter, or under none.
+class Settings:
+    """`model` names what embedded the images, `dim` is a vector's size, and `preset` is as the user gave it."""
+
+    model: str
+    dim: int
+    preset: str
+
+
+class State(NamedTuple):
+    """`revision` changes whenever the index does, so caches can use it as their key."""
+
+    settings: Settings
+    revision: object
+
+
+class Page(NamedTuple):
+    """Some records. `next` is where the following page begins, or None if there is none."""
+
+    records: list[Record]
+    next: int | None
+
+
+class Found(NamedTuple):
+    """The images that a search found, best first. Each array is (queries, k), and all but `scores` hold objects.
+
+    Where a query has fewer than k, the score is -inf and the rest is None.
+    """
+
+    scores: np.ndarray
+    ids: np.ndarray
+    paths: np.ndarray
+    labels: np.ndarray
+    metas: np.ndarray
+
+    @classmethod
+    def nothing(cls, queries: int, k: int) -> Self:
+        return cls(np.full((queries, k), -np.inf, np.float32), *np.full((4, queries, k), None, object))
+
+    def at(self, index: Any) -> "Found":
+        """Index every array alike."""
+        return Found(*(array[index] for array in self))
+
+    def put(self, index: Any, found: Iterable[object]) -> None:
+        for array, values in zip(self, found, strict=True):
+            array[index] = values
+
+    def without(self, dropped: np.ndarray) -> "Found":
+        """Drop the images where the mask is true, and sort the rest."""
+        kept = Found(*(array.copy() for array in self))
+        kept.put(dropped, (-np.inf, None, None, None, None))
+        order = np.argsort(-kept.scores, axis=1, kind="stable")
+        return Found(*(np.take_along_axis(array, order, 1) for array in kept))
+
+
+class Hits(NamedTuple):
+    """A search's outcome. See `Store.search`. If it `is_exact`, a deeper search would begin with the same images."""
+
+    nearest: Found
+    best_of_labels: Found
+    is_exact: bool
+
+
+class Store(ABC):
+    """A folder or a Milvus collection. Creating the object opens nothing, and any thread may use it.
+
+    The methods from `state` on work only inside the calling thread's `reading` or `writing` block.
 
     Attributes:
-        gallery: The images that pass the filter.
-        namer: Scores the classes of those images.
-        calibration: Turns the scores into probabilities.
-    """
-
-    gallery: Gallery
-    namer: Namer
-    calibration: Calibration
-
-
-@dataclass
-class _SelectionCache:
-    """The selections of one revision of the index. `filtered` has the least recently used first."""
-
-    revision: object
-    unfiltered: Selection
-    filtered: dict[Filter, Selection] = field(default_factory=dict)
-
-
-class Store(ABC, Generic[AnyCatalogue]):
-    """A store is the place that keeps an index: a folder or a Milvus collection.
-
-    It provides a `Catalogue` for each read or change, and a `Gallery` for searching. Creating a
-    `Store` opens no file and no connection. Any thread may use it.
-
-    Args:
         name: The folder or the address, for messages.
-        device: Where the model runs.
-        model: The model that the user gave, if any. It is checked against the index's fingerprint.
+        folder: Where the index's model can be kept, if the store has such a place.
+        format_version: The version of the stored format. An earlier one is migrated when it is first opened.
     """
 
-    def __init__(self, name: str, device: str | None, model: ModelSource | None) -> None:
-        self.name = name
-        self.device = device
-        self.given_model = model
-        self._lock = threading.RLock()
-        self._selections: _SelectionCache | None = None
-        self._model_lock = threading.Lock()
-        self._runner: Runner | None = None
-        self._runner_model_name: str | None = None
+    name: str
+    folder: Path | None = None
+    format_version: int
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
 
     @abstractmethod
-    def read(self, work: Callable[[AnyCatalogue], T]) -> T:
-        """Call `work` with the current catalogue, and return its result.
+    def reading(self) -> AbstractContextManager[None]:
+        """Begin to read. The block sees every finished change, and may end in a `DisturbedError`."""
 
-        `work` may be called again if a writer changes the index while it runs.
+    @abstractmethod
+    def writing(self, patience: float | None = None) -> AbstractContextManager[None]:
+        """Begin a change, which is stored when the block ends. `patience` is the seconds to wait for another writer."""
+
+    def read(self, work: Callable[..., T], *arguments: object) -> T:
+        """Call `work` inside `reading`, and again for as long as writers disturb it."""
+        while True:
+            with suppress(DisturbedError), self.reading():
+                return work(*arguments)
+
+    def write(self, work: Callable[..., T], *arguments: object) -> T:
+        with self.writing():
+            return work(*arguments)
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def require_preset(self, preset: str, count: int, dim: int) -> None:
+        """Raise unless the store can search `count` vectors of the size `dim` with this preset."""
+
+    @abstractmethod
+    def drafting(self, request: str) -> AbstractContextManager[Self]:
+        """Yield a store that no reader sees. It `exists` only if a draft for the same `request` was interrupted."""
+
+    @abstractmethod
+    def create(self, settings: Settings) -> None:
+        """Make this draft an index. It keeps the images that it has, unless they do not suit the settings."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Delete this draft."""
+
+    @abstractmethod
+    def publish(self, draft: Self, replacing: State | None = None) -> None:
+        """Give a draft this store's name. To replace an index, call it inside a `writing` block of that state.
+
+        Raises:
+            DisturbedError: If the index has left that state. Nothing is changed then.
         """
 
     @abstractmethod
-    def writing(self, bulk: bool = False, patience: float | None = None) -> AbstractContextManager[AnyCatalogue]:
-        """Open the catalogue for a change, which is stored by the time that the `with` block ends.
+    def optimize(self) -> None:
+        """Make searching as quick as it can be. Readers and writers go on meanwhile."""
 
-        Args:
-            bulk: Whether the change is a long one. The store may then also take the time to repair
-                all that killed writers left unfinished.
-            patience: The seconds to wait for another writer, in a store that allows only one.
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def state(self) -> State:
+        """The state in which the block began."""
+        return self._thread.state
+
+    @abstractmethod
+    def needs_optimizing(self) -> bool: ...
+
+    @abstractmethod
+    def search_method(self) -> tuple[str, float | None]:
+        """Return the preset in use, and its recall if that was measured."""
+
+    @abstractmethod
+    def count(self, generation: int | None = None) -> int:
+        """Count the images, or with `generation` the records of that generation, removed ones included."""
+
+    @abstractmethod
+    def find(self, key: Key, values: Collection[str]) -> list[Record]:
+        """Return the records that have any of these values, removed ones included, in the order of `page`."""
+
+    @abstractmethod
+    def page(self, after: int = -1, limit: int = BATCH, label: str | None = None, removed: bool = False) -> Page:
+        """List the images, or those of one class, or the removed ones. `after` is the `next` of the page before."""
+
+    def pages(self, removed: bool = False) -> Iterator[list[Record]]:
+        after: int | None = -1
+        while after is not None:
+            records, after = self.page(after, removed=removed)
+            if records:
+                yield records
+
+    @abstractmethod
+    def sample(self, count: int) -> list[Record]:
+        """Return up to `count` images in a random order. The same contents give the same sample."""
+
+    @abstractmethod
+    def vectors(self, ids: Sequence[str]) -> np.ndarray:
+        """Return the vectors of these records, (len(ids), dim)."""
+
+    @abstractmethod
+    def put(self, records: Sequence[Record], vectors: np.ndarray | None = None) -> None:
+        """Store records, each in place of any that has its id. Without `vectors`, they keep the ones they have."""
+
+    @abstractmethod
+    def delete(self, ids: Collection[str]) -> None:
+        """Forget these records altogether."""
+
+    @abstractmethod
+    def search(self, queries: np.ndarray, k: int, only: Filter, labels: int = 0) -> Hits:
+        """Find each query's `k` nearest images, and the best image of each of its `labels` nearest labels.
+
+        `queries` is (queries, dim), at unit length. An image without a label counts as a label of its own.
         """
 
     @abstractmethod
-    def build(
-        self, listing: Listing, model: ModelSource | None, preset: str, image_size: int | None, processes: Processes
-    ) -> None:
-        """Create the index, or continue an interrupted build of it. See `Index.build`."""
+    def count_classes(self) -> int: ...
 
     @abstractmethod
-    def creating(
-        self, like: Settings, trained: Collection[str], model_of: Callable[[], PooledNet]
-    ) -> AbstractContextManager[AnyCatalogue]:
-        """Create an empty index to copy into. Readers can open it once the `with` block has ended.
-
-        Args:
-            like: The settings from which it takes the model's name, the vector size and the preset.
-            trained: The classes that the model was trained on.
-            model_of: Returns the model. Only a store that keeps its own model calls it.
-        """
+    def class_sizes(self) -> dict[str, int]: ...
 
     @abstractmethod
-    def rebuild(
-        self, model: ModelSource | None, preset: str | None, image_size: int | None, processes: Processes
-    ) -> None:
-        """Move the index to another preset or another model. See `Index.rebuild`."""
+    def class_sums(self, labels: Collection[str] | None = None) -> ClassSums:
+        """Return the sums of these classes, or of all. Labels without images are left out."""
 
     @abstractmethod
-    def gallery(self, catalogue: AnyCatalogue, only: Filter | None = None) -> Gallery:
-        """Return the gallery of the images that pass the filter `only`, or of all images."""
+    def columns(self, name: str | None = None) -> set[str]:
+        """Return the names of the images' columns, or some of the values of the column `name`."""
 
     @abstractmethod
-    def search_facts(self, catalogue: AnyCatalogue) -> dict[str, Any]:
-        """Return the `preset` in use and its `recall`, which is None if it is not measured."""
+    def documents(self, kind: Kind, names: Collection[str] | None = None) -> dict[str, bytes]:
+        """Return these documents, or all of this kind. Those that do not exist are left out."""
 
     @abstractmethod
-    def load_model(self, name: str) -> PooledNet:
-        """Return the index's model. `name` is `Settings.model`."""
+    def put_documents(self, kind: Kind, contents: Mapping[str, bytes | None]) -> None:
+        """Store documents, all at once. None deletes one."""
 
     @abstractmethod
-    def check_model(self, name: str) -> None:
-        """Raise if the model is damaged or is the wrong one. A store with no model passes."""
+    def picture(self, name: str) -> Path | bytes:
+        """Return the file or the bytes of a `Record.picture`."""
 
-    def close(self) -> None:
-        """Close the store's connection, if it has one."""
+    @abstractmethod
+    def put_pictures(self, contents: Mapping[str, bytes | None]) -> None:
+        """Keep image files under these names. None deletes one."""
 
-    def checked_given_model(self, name: str) -> PooledNet:
-        """Load the model that the user gave. Raises unless its `model_name` is `name`."""
-        model = model_of_embeddings(self.given_model, name.removeprefix("model-"))
-        given_name = model_name(model)
-        if given_name != name:
-            given = given_name.removeprefix("model-")
-            expected = name.removeprefix("model-")
-            raise KSPDError(
-                f"That is not the model of {self.name}: its fingerprint is {given}, "
-                f"and the index's is {expected}. "
-                "Give the run, the saved model or the index that the images were embedded with."
-            )
-        return model
+    def image_of(self, record: Record) -> Path | bytes:
+        """Return what a record's vector was computed from. The index's own copy comes first, as it cannot change."""
+        if record.picture is not None:
+            return self.picture(record.picture)
+        return Path(str(record.path))
 
-    def runner(self, name: str) -> Runner:
-        """Return a runner for the model `name`, which is loaded once and then kept."""
-        with self._model_lock:
-            if self._runner is None or self._runner_model_name != name:
-                self._runner = Runner.of(self.load_model(name), Processes.single(self.device))
-                self._runner_model_name = name
-            return self._runner
+    def has_image(self, record: Record) -> bool:
+        if record.picture is None:
+            return os.path.exists(str(record.file))  # noqa: PTH110 (Path.exists raises where we may not look)
+        return not self.folder or Path(str(self.picture(record.picture))).exists()
 
-    def forget_selections(self) -> None:
-        self._selections = None
 
-    def unfiltered_selection(self, catalogue: AnyCatalogue) -> Selection:
-        """Create the selection of all images. `selection` calls this, and caches the result."""
-        gallery = self.gallery(catalogue)
-        if stored := catalogue.settings.calibration:
-            calibration = Calibration(**stored)
-        else:
-            calibration = Calibration.unfitted(PRECISION)
-        return Selection(gallery, Namer.of(catalogue, gallery, catalogue.damping()), calibration)
-
-    def selection(self, catalogue: AnyCatalogue, only: Filter | None = None) -> Selection:
-        """Return the selection for the filter `only`. It is cached until the index changes."""
-        with self._lock:
-            cache = self._selections
-            if cache is None or cache.revision != catalogue.revision:
-                cache = _SelectionCache(catalogue.revision, self.unfiltered_selection(catalogue))
-                self._selections = cache
-            if only is None:
-                return cache.unfiltered
-            selection = cache.filtered.pop(only, None)
-
-        if selection is None:  # It is created outside the lock, since that may read every row.
-            gallery = self.gallery(catalogue, only)
-            namer = Namer.of(catalogue, gallery, cache.unfiltered.namer.damping)
-            selection = Selection(gallery, namer, cache.unfiltered.calibration)
-
-        with self._lock:
-            cache.filtered[only] = selection
-            if len(cache.filtered) > _MAX_CACHED_FILTERS:
-                least_recently_used = next(iter(cache.filtered))
-                del cache.filtered[least_recently_used]
-        return selection
+def batches(values: Collection[T], size: int = BATCH) -> Iterator[list[T]]:
+    listed = list(values)
+    return (listed[start : start + size] for start in range(0, len(listed), size))

@@ -1,7 +1,6 @@
 """Saving a model in timm's format, and finding the one that a user's MODEL means."""
 
 import json
-import sqlite3
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
@@ -16,8 +15,9 @@ from timm.utils import unwrap_model
 from torch import nn
 
 from .._errors import KSPDError, unknown
-from .._files import StrPath, absolute, atomically, require_unused, sqlite_uri
+from .._files import StrPath, absolute, atomically, require_unused
 from .._pooling import list_pools, package_of_pool
+from .._sqlite import begin_reading, explained
 from .factory import WEIGHTS, untrained
 from .identity import fingerprint
 from .model import PooledNet
@@ -106,12 +106,9 @@ def classes_in(folder: Path) -> list[str]:
 def _saved_in(folder: Path) -> Path:
     """The saved model that a run's folder or an index holds."""
     if (folder / CATALOGUE).is_file():
-        try:
-            with closing(sqlite3.connect(sqlite_uri(folder / CATALOGUE), uri=True)) as catalogue:
-                (name,) = catalogue.execute("SELECT value FROM settings WHERE key = 'model'").fetchone()
-        except (sqlite3.Error, TypeError) as error:
-            raise KSPDError(f"The index {folder} is damaged ({error}). Restore it from a copy.") from error
-        return folder / json.loads(name)
+        with explained(folder), closing(begin_reading(folder / CATALOGUE)[0]) as catalogue:
+            for (name,) in catalogue.execute("SELECT value FROM settings WHERE key = 'model'"):
+                return folder / json.loads(name)
     for candidate in (folder, folder / "model"):
         if (candidate / CONFIG).is_file():
             return candidate

@@ -4,10 +4,10 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from .neighbours import Found, nearest
+from .neighbours import Nearest, nearest
 
 
-def nearest_others(vectors: np.ndarray, k: int) -> Found:
+def nearest_others(vectors: np.ndarray, k: int) -> Nearest:
     """Return each vector's k nearest neighbours other than itself, or all if there are fewer."""
     scores, positions = nearest(vectors, vectors, k + 1)
     is_self = positions == np.arange(len(vectors))[:, None]

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from .._index import Store
+from .._index import BrowsableIndex
 from .access import HEALTH, Access, Guard
 from .browsing import browsing_routes
 from .limits import Admission, Limits
@@ -36,10 +36,10 @@ def _documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Refusal, "description": _REFUSALS[status]} for status in statuses}
 
 
-def create_app(store: Store, access: Access, limits: Limits) -> FastAPI:
+def create_app(index: BrowsableIndex, access: Access, limits: Limits) -> FastAPI:
     """Create the application. This loads the model, so a wrong index or model raises here."""
     metrics = Metrics()
-    service = Service(store, limits, metrics)
+    service = Service(index, limits, metrics)
     # FastAPIOffline serves the scripts of /docs itself, where FastAPI would use another site's.
     app = FastAPIOffline(
         title="kspd",

@@ -1,17 +1,15 @@
 """Defines the routes that list and show what an index contains."""
 
-import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
 from .._data import as_label, thumbnail
 from .._errors import KSPDError, RequestError, unknown
-from .._index import Catalogue, describe
 from .._reports import as_jpeg
 from .refusals import no_picture
 from .schemas import Class, Classes, Images, Info, StoredImage
-from .service import Service, item_with
+from .service import Service
 
 _THUMBNAIL_SIDE = 320
 _MAX_VALUES = 1000
@@ -24,11 +22,12 @@ _JPEG_RESPONSE: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg
 
 def browsing_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["browse"])
+    index = service.index
 
     @routes.get("/info", response_model_exclude_unset=True)
     async def info() -> Info:
         """Return the index's size, model and calibration."""
-        return Info(**await asyncio.to_thread(describe, service.store))
+        return Info(**await service.call(index.info))
 
     @routes.get("/classes")
     async def classes(
@@ -38,37 +37,27 @@ def browsing_routes(service: Service) -> APIRouter:
     ) -> Classes:
         """List the classes in the order of their labels, a page at a time."""
         wanted = (as_label(search) or "").casefold()
-
-        def work(catalogue: Catalogue) -> Classes:
-            sizes = catalogue.class_sizes()
-            labels = [label for label in sizes if wanted in label.casefold()]
-            labels.sort(key=str.casefold)
-            shown = labels[offset : offset + limit]
-            examples = catalogue.one_of_each(shown)
-            page = []
-            for label in shown:
-                page.append(Class(label=label, count=sizes[label], image=examples.get(label)))
-            return Classes(total=len(labels), classes=page)
-
-        return await service.read(work)
+        sizes = await service.call(index.class_sizes)
+        labels = sorted((label for label in sizes if wanted in label.casefold()), key=str.casefold)
+        shown = {label: sizes[label] for label in labels[offset : offset + limit]}
+        examples = await service.call(index.examples, shown)
+        page = [Class(label=label, count=count, image=examples.get(label)) for label, count in shown.items()]
+        return Classes(total=len(labels), classes=page)
 
     @routes.get("/columns")
     async def columns() -> list[str]:
         """List the columns that `where` can filter on, besides `label` and `id`."""
-        return sorted(await service.read(lambda catalogue: catalogue.columns()))
+        return sorted(await service.call(index.columns))
 
     @routes.get("/columns/{column:path}")
     async def column_values(column: str) -> list[str]:
         """List up to 1,000 of a column's distinct values."""
-
-        def work(catalogue: Catalogue) -> set[str]:
-            if column != "label":
-                known = catalogue.columns()
-                if column not in known:
-                    raise RequestError(str(unknown("column", column, ["label", *known])))
-            return catalogue.values_of(column)
-
-        return sorted(await service.read(work))[:_MAX_VALUES]
+        if column == "label":
+            return sorted(await service.call(index.class_sizes))[:_MAX_VALUES]
+        known = await service.call(index.columns)
+        if column not in known:
+            raise RequestError(str(unknown("column", column, ["label", *known])))
+        return sorted(await service.call(index.columns, column))[:_MAX_VALUES]
 
     @routes.get("/images")
     async def images(
@@ -77,24 +66,18 @@ def browsing_routes(service: Service) -> APIRouter:
         limit: Limit = 24,
     ) -> Images:
         """List the stored images, a page at a time."""
-        # Asking for one more than the limit shows whether another page follows.
-        wanted = as_label(label)
-        items = await service.read(lambda catalogue: catalogue.listed(wanted, after, limit + 1))
-        # The row is sent as text, since JavaScript would round so large a number.
-        following = str(items[limit - 1].row) if len(items) > limit else None
-        return Images(images=list(map(StoredImage.of, items[:limit])), next=following)
+        records, following = await service.call(index.page, as_label(label), after, limit)
+        # It is sent as text, since JavaScript would round so large a number.
+        return Images(images=list(map(StoredImage.of, records)), next=None if following is None else str(following))
 
     @routes.get("/images/{id:path}", response_class=Response, responses=_JPEG_RESPONSE)
     async def picture(id: str) -> Response:
         """Return a thumbnail of a stored image, as a JPEG file."""
-
-        def work(catalogue: Catalogue) -> bytes:
-            source = catalogue.picture_of(item_with(catalogue, id))
-            try:
-                return as_jpeg(thumbnail(source, _THUMBNAIL_SIDE))
-            except KSPDError:
-                raise no_picture(id) from None
-
-        return Response(await service.read(work), media_type="image/jpeg")
+        source = await service.call(index.image, id)
+        try:
+            small = await service.decoding(thumbnail, source, _THUMBNAIL_SIDE)
+        except KSPDError:
+            raise no_picture(id) from None
+        return Response(as_jpeg(small), media_type="image/jpeg")
 
     return routes

@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._data import MAX_PIXELS, has_more_pixels
+from .._data import MAX_PIXELS
 from .._errors import require_between, require_count
 from .refusals import refusal
 
@@ -34,11 +34,6 @@ class Limits:
         require_between("--max-megabytes", self.megabytes, 0.001, 1000)
         require_between("--max-megapixels", self.megapixels, 0.001, MAX_PIXELS / 10**6)
         require_count("--max-queue", self.queue)
-
-    def check_pixels(self, content: bytes) -> None:
-        if has_more_pixels(content, self.megapixels * 10**6):
-            message = f"The image has over {self.megapixels:g} megapixels. Shrink it first."
-            raise HTTPException(413, message)
 
 
 class Admission:

@@ -12,7 +12,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException as AnyHTTPException
 
+from .._console import printable
 from .._errors import KSPDError, RequestError, is_out_of_memory
+from .._index import NoSuchImageError
 
 _LOGGER = logging.getLogger("kspd_retrieval")
 _RETRY_SOON = {"Retry-After": "1"}
@@ -24,10 +26,6 @@ def refusal(status: int, message: str, headers: Mapping[str, str] | None = None)
     if status == 503:
         headers = _RETRY_SOON
     return JSONResponse({"detail": sendable}, status, headers)
-
-
-def no_such_image(id: str) -> HTTPException:
-    return HTTPException(404, f"No image has the id {id!r}. It may have been removed.")
 
 
 def no_picture(id: str) -> HTTPException:
@@ -54,12 +52,12 @@ def explain_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestError)
     async def _mistaken(_: Request, error: RequestError) -> JSONResponse:
-        return refusal(422, str(error))
+        return refusal(404 if isinstance(error, NoSuchImageError) else 422, str(error))
 
     @app.exception_handler(KSPDError)
     async def _unavailable(_: Request, error: KSPDError) -> JSONResponse:
         # The error's message may name a file or an address, so it goes only to the log.
-        _LOGGER.error(error)
+        _LOGGER.error(printable(str(error)))
         message = "The index is busy or cannot be reached. Try again. The server's log has the cause."
         return refusal(503, message)
 

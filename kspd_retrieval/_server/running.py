@@ -3,13 +3,12 @@
 import signal
 import socket
 from collections.abc import Sequence
-from contextlib import closing
 
 import uvicorn
 
 from .._console import say
 from .._errors import KSPDError, require_between
-from .._index import Store
+from .._index import BrowsableIndex
 from .access import Access
 from .app import create_app
 from .limits import Limits
@@ -34,7 +33,7 @@ def _link(listener: socket.socket, access: Access) -> str:
 
 
 def serve(
-    store: Store,
+    index: BrowsableIndex,
     host: str,
     port: int,
     public_read: bool,
@@ -51,7 +50,7 @@ def serve(
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from error
     access = Access.of(host, str(address[0]), public_read, allowed_hosts)
-    app = create_app(store, access, limits)
+    app = create_app(index, access, limits)
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:
@@ -71,7 +70,7 @@ def serve(
     # uvicorn raises the signal again once it has stopped. With these handlers, we exit normally.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    with listener, closing(store):
-        say(f"Serving {store.name}. Stop with Ctrl-C.")
+    with listener, index:
+        say(f"Serving {index.name}. Stop with Ctrl-C.")
         print(_link(listener, access), flush=True)
         server.run([listener])

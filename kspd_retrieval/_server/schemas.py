@@ -6,9 +6,9 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .._data import as_label
+from .._data import as_text
 from .._files import box_of, file_of
-from .._index import Item, Match
+from .._index import Match, Record
 from .forms import MAX_TEXT
 
 
@@ -18,7 +18,7 @@ class Schema(BaseModel):
 
 def file_name(path: str) -> str:
     """Return a file's name without its folders, as valid Unicode."""
-    return as_label(PurePath(path).name) or ""
+    return as_text(PurePath(path).name)
 
 
 class StoredImage(Schema):
@@ -35,14 +35,10 @@ class StoredImage(Schema):
     """The box that was embedded, if a table set one: left, top, right and bottom, in pixels."""
 
     @classmethod
-    def of(cls, item: Item) -> Self:
-        return cls(
-            id=item.id,
-            path=file_name(str(file_of(item.file))),
-            label=item.label,
-            meta=item.columns,
-            box=box_of(item.file),
-        )
+    def of(cls, record: Record) -> Self:
+        path = record.path or str(record.picture)
+        name = file_name(str(file_of(path)))
+        return cls(id=record.id, path=name, label=record.label, meta=dict(record.meta), box=box_of(path))
 
 
 class FoundImage(StoredImage):
@@ -125,6 +121,8 @@ class Info(Schema):
     """
 
     count: int
+    missing: int
+    """How many of the images have lost their files."""
     labels: int
     dim: int
     preset: str

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form
 
-from .._index import Filter, Request
 from .forms import BoxField, ImageField, only_fields, read_columns, read_upload
 from .refusals import no_picture
 from .schemas import Answer, Candidate, Explanation, FoundImage, file_name
@@ -32,8 +31,8 @@ def search_routes(service: Service) -> APIRouter:
         one_per_label: Annotated[bool, Form(description=_ONE_PER_LABEL)] = False,
     ) -> Answer:
         """Name the photograph's class, or call it unknown, and list its nearest images."""
-        request = Request(k, Filter.of(None, read_columns(where, "where")), one_per_label)
-        result = await service.query(await read_upload(image, box), request)
+        columns = read_columns(where, "where")
+        result = await service.query(await read_upload(image, box), k=k, where=columns, one_per_label=one_per_label)
         return Answer(
             query=file_name(image.filename or ""),
             label=result.label,

@@ -24,6 +24,7 @@ def teaching_routes(service: Service) -> APIRouter:
     # This only declares the token to OpenAPI. `Guard` checks it, before the body is read.
     needs_token = Depends(HTTPBearer(auto_error=False))
     routes = APIRouter(prefix="/v1", tags=["teach"], dependencies=[needs_token])
+    index = service.index
 
     image_fields = only_fields("image", "label", "id", "meta", "box")
 
@@ -37,17 +38,19 @@ def teaching_routes(service: Service) -> APIRouter:
     ) -> StoredImage:
         """Add a photograph. The index keeps a copy. Sending the same file again only updates it."""
         upload = await read_upload(image, box)
-        item = await service.add(upload, label, read_id(id), read_meta(meta))
-        return StoredImage.of(item)
+        return StoredImage.of(await service.add(upload, label, read_id(id), read_meta(meta)))
 
     @routes.patch("/images/{id:path}")
     async def correct_label(id: str, change: NewLabel) -> StoredImage:
         """Give an image another label."""
-        return StoredImage.of(await service.relabel(id, change.label))
+        await service.call(index.relabel, id, change.label)
+        return StoredImage.of(await service.call(index.record, id))
 
     @routes.delete("/images/{id:path}")
     async def remove_image(id: str) -> StoredImage:
         """Remove an image from the index. If it was indexed from a file of yours, that stays."""
-        return StoredImage.of(await service.remove(id))
+        record = await service.call(index.record, id)
+        await service.call(lambda: index.remove(id=record.id))
+        return StoredImage.of(record)
 
     return routes

@@ -9,7 +9,7 @@ from skimage import data as skimage_data
 
 from .._console import say
 from .._files import atomically, require_unused, write_text
-from .._index import Index, store_of
+from .._index import BrowsableIndex
 from .._models import load_model
 from .results import results_page
 from .train import train
@@ -82,9 +82,9 @@ def demo(out: Path, device: str | None) -> dict[str, float]:
     metrics = train("cpu", {"data.root": photos} | _SETTINGS, out=out / "run", device=device)
     say("Indexing the training tiles, and searching them for some test tiles.")
     queries = [photos / "test" / name / f"{name}-11a.jpg" for name in _QUERIED]
-    with Index.build(out / "index", photos, out / "run", split="train", device=device) as index:
+    with BrowsableIndex.build(out / "index", photos, out / "run", split="train", device=device) as index:
         results = index.query_many(queries, k=5)
         pictures = [(query, query) for query in queries]
-        page = results_page(store_of(index), pictures, results, about=_ABOUT)
+        page = results_page(index, pictures, results, about=_ABOUT)
     write_text(out / "results.html", page)
     return metrics

@@ -31,7 +31,7 @@ from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, require_choice
 from .._files import absolute
-from .._index import FolderStore, stored_images
+from .._index import BrowsableIndex
 from .._models import CATALOGUE, ModelSource, load_model
 from .._search import measure, require_reranker
 from .run_folder import RECIPE
@@ -106,7 +106,7 @@ def _images_of_index(
     """If MODEL is an index with some of the queries' classes, return its images and vectors."""
     if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
         return None
-    samples, vectors = FolderStore(absolute(model), "cpu").read(stored_images)
+    samples, vectors = BrowsableIndex(model, "cpu").labelled_images()
     if set(classes_of(samples)).isdisjoint(classes_of(queries)):
         warn(f"The index {model} has none of these classes, so only its model is used: the images search each other.")
         return None

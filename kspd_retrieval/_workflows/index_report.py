@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._index import Assessment, reliability
+from .._files import with_box
+from .._index import Assessment
+from .._recognition import reliability
 from .._reports import Card, Row, Section, figure, image_count, sections_page
 
 _PAIRS_SHOWN = 10
@@ -93,7 +95,7 @@ def _mistake_row(assessment: Assessment, label: str, given: str, positions: list
         outcome = "taken for" if result.known else "called unknown, with the best guess"
         lines = [f"{outcome} {given} ({result.probability:.0%})", path.name]
         cards.append(Card(path, label, lines, is_query=True))
-        matched += [match._picture for match in result.matches if match.label == given]
+        matched += [with_box(Path(match.path), match.box) for match in result.matches if match.label == given]
     distinct = list(dict.fromkeys(matched))
     cards += [Card(picture, given, [Path(picture).name]) for picture in distinct[:_PICTURES_SHOWN]]
     return Row(f"{label} taken for {given}: {image_count(len(positions))}", cards)

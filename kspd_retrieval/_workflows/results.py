@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._data import ImageSource
-from .._index import Match, Result, Store
+from .._index import BrowsableIndex, Match, Result
 from .._reports import Card, Row, also_possible, gallery_page, verdict
 from .._search import Explanation, explain
 
@@ -26,7 +26,7 @@ def _match_card(match: Match, picture: ImageSource, why: Explanation | None) -> 
 
 
 def results_page(
-    store: Store,
+    index: BrowsableIndex,
     queries: Sequence[tuple[Path, ImageSource]],
     results: Sequence[Result],
     rerank: str | None = None,
@@ -40,8 +40,8 @@ def results_page(
         rerank: The name of the re-ranker that ordered the matches, if any.
         about: Text for the start of the page's introduction.
     """
-    runner = store.read(lambda catalogue: store.runner(catalogue.settings.model))
-    matched = store.read(lambda catalogue: [catalogue.pictures_of(r.matches) for r in results])
+    _, runner = index.model()
+    matched = [index.images_of(result.matches) for result in results]
     with_keypoints = rerank == "keypoints"
     rows = []
     for (file, query), result, pictures in zip(queries, results, matched, strict=True):

@@ -6,10 +6,10 @@ import numpy as np
 import pillow_heif
 import pytest
 import skimage.data
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 import kspd_retrieval as kr
-from kspd_retrieval._data import View, read_image, why_unreadable
+from kspd_retrieval._data import TooManyPixelsError, View, read_image, why_unreadable
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import Runner
 from tests.photographs import picture
@@ -135,3 +135,21 @@ def test_an_image_that_runs_out_of_memory_is_not_called_damaged(monkeypatch):
 
     monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", load)
     assert "memory ran out" in why_unreadable(content)
+
+
+def damaged_forms():
+    """Files of 451 x 300 px that can be read only after a repair."""
+    png, jpeg = saved("PNG"), saved("JPEG")
+    yield png[:33] + struct.pack(">I4s", 3, b"tEXt") + b"a\0b" + bytes(4) + png[33:]
+    yield jpeg[:2] + b"\xff\xe2\0\x0eICC_PROFILE\0" + jpeg[2:]
+    yield jpeg[:-2]
+
+
+@pytest.mark.parametrize("content", list(damaged_forms()), ids=["PNG chunk", "JPEG profile", "JPEG end"])
+def test_a_damaged_file_is_held_to_the_pixel_limit_before_it_is_decoded(content, monkeypatch):
+    assert read_image(content, max_pixels=451 * 300).size == (451, 300)
+    decoded = []
+    monkeypatch.setattr(ImageFile.ImageFile, "load", decoded.append)
+    with pytest.raises(TooManyPixelsError, match=r"over 0\.1 megapixels"):
+        read_image(content, max_pixels=100_000)
+    assert decoded == []

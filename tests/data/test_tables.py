@@ -168,3 +168,20 @@ def test_two_tables_of_the_same_photographs_are_not_joined(root, caplog):
 def test_only_labels_are_taken_for_labels(text, labels, root):
     (root / "t.csv").write_text(text)
     assert set(read_data(root / "t.csv").classes) == labels
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.jsonl", json.dumps({"path": "images/a00.png", "note": "x" * 200_000}), "over 131,072 characters"),
+        ("t.jsonl", '{"path": "images/a00.png", "note": ' + "[" * 100_000 + "]" * 100_000 + "}", "nested too deeply"),
+        ("t.jsonl", " " * 2**25, "a line of over"),
+        ("t.csv", "path,label\nimages/a00.png,\x1b[2JKaiser", r"line 2: The label '\\x1b\[2JKaiser' contains"),
+        ("t.csv", "path,id\nimages/a00.png,7\0", "line 2: The id"),
+    ],
+    ids=["a long value", "deep nesting", "an endless line", "an escape in a label", "a zero in an id"],
+)
+def test_a_cell_that_no_person_typed_is_refused(name, text, message, root):
+    (root / name).write_text(text)
+    with pytest.raises(kr.KSPDError, match=message):
+        read_data(root / name)

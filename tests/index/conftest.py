@@ -1,6 +1,10 @@
+import uuid
+from pathlib import Path
+
 import pytest
 
 import kspd_retrieval as kr
+from kspd_retrieval._embedding import Runner
 from tests import photographs
 from tests.index.vectors import around, writer
 
@@ -8,6 +12,32 @@ from tests.index.vectors import around, writer
 @pytest.fixture(scope="session")
 def write(model_folder):
     return writer(model_folder)
+
+
+@pytest.fixture(params=["folder", "milvus"])
+def new_place(request, tmp_path):
+    """A function that returns an unused folder, or an unused address in Milvus."""
+    if request.param == "folder":
+        return lambda: tmp_path / uuid.uuid4().hex
+    return request.getfixturevalue("milvus").new_address
+
+
+@pytest.fixture
+def place(new_place):
+    return new_place()
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The names of the files that the model is given from now on."""
+    names, original = [], Runner.run
+
+    def run(runner, views, *arguments):
+        names.extend(view.source.name for view in views if isinstance(view.source, Path))
+        return original(runner, views, *arguments)
+
+    monkeypatch.setattr(Runner, "run", run)
+    return names
 
 
 @pytest.fixture

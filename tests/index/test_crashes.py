@@ -3,14 +3,17 @@
 import multiprocessing
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import pytest
 
 import kspd_retrieval as kr
 from tests.index.vectors import contents, label_of, number_of, vectors_of
+from tests.launching import ENVIRONMENT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL and resource limits")
 
@@ -22,7 +25,7 @@ CONTEXT.set_forkserver_preload(["kspd_retrieval._index", "tests.index.vectors", 
 def change(folder, operation, argument, started):
     index = kr.Index.open(folder)
     started.send(True)
-    index.add(argument) if operation == "add" else getattr(index, operation)(**argument)
+    getattr(index, operation)(**argument)
 
 
 def start(*arguments):
@@ -59,7 +62,7 @@ def test_fifty_kills_leave_the_index_whole_and_never_trouble_a_reader(index, wri
                 step, after = (
                     (("remove", {"label": "more"}), before - more)
                     if more <= before
-                    else (("add", batch), before | more)
+                    else (("add", {"data": batch, "overwrite": True}), before | more)
                 )
             process, began = start(folder, *step), time.monotonic()
             process.join(rng.uniform(0, 1.3 * lengths[step[0]]) if step[0] in lengths else None)
@@ -79,19 +82,85 @@ def test_fifty_kills_leave_the_index_whole_and_never_trouble_a_reader(index, wri
         reader.join()
     assert faults == [] and len(answers) > 50
     index.rebuild()
-    assert len([path for path in folder.iterdir() if "sqlite" not in path.name]) == 3  # Model, snapshot, lock.
+    assert sorted(path.name.partition("-")[0] for path in folder.iterdir() if path.is_dir()) == ["model", "snapshot"]
+
+
+@contextmanager
+def files_limited_to(size):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("operation", ["add", "rebuild"])
 def test_a_write_that_runs_out_of_space_changes_nothing(operation, index, write, tmp_path):
-    import resource
-
-    more, limits = write(tmp_path / "more.npz", range(300, 3000)), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        with pytest.raises(kr.KSPDError, match="Free some space"):
-            index.add(more) if operation == "add" else index.rebuild(preset="hnsw")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    more = write(tmp_path / "more.npz", range(300, 3000))
+    with pytest.raises(kr.KSPDError, match="Free some space"), files_limited_to(50_000):
+        index.add(more) if operation == "add" else index.rebuild(preset="hnsw")
     reopened = kr.Index.open(tmp_path / "index")
-    assert (contents(reopened), reopened.info()["preset"]) == (set(range(300)), "exact")
+    assert contents(reopened) == set(range(300))
+    assert reopened.info()["preset"] == "exact"
+
+
+def test_reading_needs_no_writing(index, tmp_path):
+    index.remove("/photos/0.jpg")
+    with files_limited_to(0):
+        reader = kr.Index.open(tmp_path / "index")
+        found, count = contents(reader), reader.info()["count"]
+        model = kr.load_model(tmp_path / "index")
+    assert (found, count) == (set(range(1, 300)), 299)
+    assert model.embedding_size == 16
+
+
+def test_a_reader_that_cannot_lock_reads_again_after_a_write(index, tmp_path):
+    store, counts = index._store, []
+
+    def count_beside_a_writer():
+        counts.append(store.count())
+        if len(counts) == 1:
+            limit.__exit__(None, None, None)
+            start(tmp_path / "index", "remove", {"label": "label0"}).join()
+        return counts[-1]
+
+    (limit := files_limited_to(0)).__enter__()
+    assert store.read(count_beside_a_writer) == 257
+    assert counts == [300, 257]
+
+
+ON_A_FULL_DISK = """
+import shutil, sys
+from contextlib import suppress
+from pathlib import Path
+import kspd_retrieval as kr
+from tests.index.vectors import contents
+
+original, disk, elsewhere = map(Path, sys.argv[1:])
+index = kr.Index(shutil.copytree(original, disk / "index"))
+with suppress(OSError):
+    (disk / "filler").write_bytes(bytes(2**24))
+before = contents(index)
+assert before and contents(index.copy(elsewhere)) == before
+try:
+    index.remove(label="label0")
+except kr.KSPDError as error:
+    assert "Free some space" in str(error), error
+assert contents(index) == before
+(disk / "filler").unlink()
+print(index.remove(label="label0"))
+"""
+
+
+@pytest.mark.slow
+def test_an_index_on_a_disk_that_is_really_full_can_be_searched_and_copied_away(index, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && "$@"', disk]
+    if sys.platform != "linux" or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+        pytest.skip("needs to mount a small disk")
+    script = [sys.executable, "-c", ON_A_FULL_DISK, tmp_path / "index", disk, tmp_path / "copy"]
+    done = subprocess.run([*mounted, *script], capture_output=True, text=True, env=ENVIRONMENT)
+    assert done.stdout == "43\n", done.stderr

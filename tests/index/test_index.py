@@ -1,39 +1,23 @@
 import io
+import json
 import os
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import kspd_retrieval as kr
-from kspd_retrieval._embedding import Runner
-from kspd_retrieval._index.folder.presets import choose
-from kspd_retrieval._index.folder.writing import locked
-from kspd_retrieval._workflows.embed import embed
+from kspd_retrieval._index.folder.faiss_index import choose
+from kspd_retrieval._index.folder.snapshot import write_snapshot
+from kspd_retrieval._index.folder.store import WRITE_LOCK, locked
+from kspd_retrieval._sqlite import uri_of
 from tests.index.vectors import PRESETS, contents, number_of, vectors_of
-from tests.photographs import picture, write_classes, write_picture
-
-
-@pytest.fixture
-def embedded(monkeypatch):
-    """The names of the files that the model is given from now on."""
-    names, original = [], Runner.run
-
-    def run(runner, views, *arguments):
-        names.extend(view.source.name for view in views if isinstance(view.source, Path))
-        return original(runner, views, *arguments)
-
-    monkeypatch.setattr(Runner, "run", run)
-    return names
-
-
-def everything(index):
-    return {match.path: match for match in index.query(picture(0, 0), 1000).matches}
+from tests.photographs import picture, write_picture
 
 
 def test_every_form_of_query_finds_the_same_image(shop):
@@ -46,89 +30,6 @@ def test_every_form_of_query_finds_the_same_image(shop):
         assert result.label == "class1" and result.confidence > 0.9
     with pytest.raises(kr.KSPDError, match="holds none"):
         index.query(file, box=(500, 500, 600, 600))
-
-
-def test_adding_again_embeds_only_what_is_new_or_changed(shop, embedded):
-    index, photos = kr.Index.open(shop / "index"), shop / "photos"
-    before = everything(index)
-    write_picture(photos / "class0/0.jpg", 2, 77)
-    write_picture(photos / "class3/new.jpg", 3)
-    (photos / "class3/damaged.jpg").write_text("no image")
-    os.utime(photos / "class1/1.jpg", (0, 0))
-    (photos / "class2/2.jpg").unlink()
-    changes = index.add(photos, prune=True)
-    assert sorted(embedded) == ["0.jpg", "damaged.jpg", "new.jpg"]
-    assert (changes.added, changes.updated, changes.removed, len(index)) == (1, 1, 1, 9)
-    assert "damaged.jpg" in changes.skipped[0]
-    assert all(match.id == before[path].id for path, match in everything(index).items() if path in before)
-    assert index.query(photos / "class3/new.jpg", 1).label == "class3"
-
-
-def test_a_table_gives_ids_labels_and_columns_without_embedding(shop, embedded):
-    index, table = kr.Index.open(shop / "index"), shop / "stock.csv"
-    table.write_text('id;path;label;price\n007;photos\\class0\\0.jpg;it\'s "1.10";9,50\n')
-    assert index.add(table, prune=True).updated == 1
-    match = everything(index)[str(shop / "photos/class0/0.jpg")]
-    assert (match.id, match.label, match.meta, embedded, len(index)) == (
-        "007",
-        'it\'s "1.10"',
-        {"price": "9,50"},
-        [],
-        9,
-    )
-    (shop / "other.csv").write_text("id,path\n007,photos/class1/0.jpg\n")
-    with pytest.raises(kr.KSPDError, match="already names"):
-        index.add(shop / "other.csv")
-    assert (index.remove(id="007"), index.remove(shop / "photos/class1"), index.remove(label="class2")) == (1, 3, 3)
-    with pytest.raises(kr.KSPDError, match="nothing was removed"):
-        index.remove(shop / "photos/class0", label="clas")
-    assert len(index) == 2
-
-
-def test_an_index_moved_with_its_photographs_finds_them(shop, embedded):
-    moved = shop.rename(shop.with_name("moved"))
-    index = kr.Index.open(moved / "index")
-    assert set(everything(index)) == {str(path) for path in moved.glob("photos/*/*")}
-    assert (index.add(moved / "photos", prune=True).added, len(index), embedded) == (0, 9, [])
-
-
-def test_pruning_drops_what_has_gone_and_not_what_was_passed_over(shop):
-    index = kr.Index.open(shop / "index")
-    write_picture(shop / "photos/test/class0/new.jpg", 0, 77)  # Now the folder has a split, and the rest is in none.
-    (shop / "photos/class1/0.jpg").unlink()
-    changes = index.add(shop / "photos", prune=True, split="test")
-    assert (changes.added, changes.removed) == (1, 1)
-    assert (index.add(shop / "photos", prune=True).removed, len(index)) == (0, 9)
-
-
-def test_photographs_that_were_moved_keep_their_ids_without_embedding(shop, embedded):
-    index = kr.Index.open(shop / "index")
-    before = everything(index)[str(shop / "photos/class0/0.jpg")]
-    moved = (shop / "photos").rename(shop / "archive")
-    (moved / "class0/0.jpg").rename(moved / "class1/misfiled.jpg")
-    changes, after = index.add(moved), everything(index)
-    assert (changes.added, changes.updated, embedded) == (0, 9, [])
-    assert set(after) == {str(path) for path in moved.glob("*/*")}
-    match = after[str(moved / "class1/misfiled.jpg")]
-    assert (match.id, match.label) == (before.id, "class1")
-    shutil.copy(moved / "class1/1.jpg", moved / "class1/copy.jpg")
-    assert index.add(moved).added == 1
-
-
-def test_only_an_empty_cell_takes_a_label_away(shop):
-    index, table = kr.Index.open(shop / "index"), shop / "stock.csv"
-    for text, label in (("path\nphotos/class0/0.jpg", "class0"), ("path,label\nphotos/class0/0.jpg,", None)):
-        table.write_text(text)
-        index.add(table)
-        assert everything(index)[str(shop / "photos/class0/0.jpg")].label == label
-
-
-def test_an_index_built_from_vectors_embeds_only_what_changed_since(shop, run, embedded):
-    embed(run, shop / "photos", shop / "all.npz", None, "cpu")
-    write_picture(shop / "photos/class0/1.jpg", 2, 77)
-    index = kr.Index.build(shop / "second", shop / "all.npz", run)
-    embedded.clear()
-    assert (index.add(shop / "photos").updated, embedded) == (1, ["1.jpg"])
 
 
 def test_an_index_can_be_built_through_a_link(shop, run):
@@ -144,38 +45,10 @@ def test_a_missing_or_mistyped_label_gets_a_hint(shop, caplog):
     assert "Did you mean 'class1'" in caplog.text and "--label" in caplog.text
 
 
-def test_rebuilding_keeps_the_ids(shop, model_folder, embedded):
-    index, reader = kr.Index.open(shop / "index"), kr.Index.open(shop / "index")
-    before = everything(reader)
-    index.rebuild(preset="hnsw")
-    assert (embedded, reader.info()["preset"]) == ([], "hnsw")
-    index.rebuild(model_folder)
-    after = everything(reader)
-    assert {path: match.id for path, match in after.items()} == {path: match.id for path, match in before.items()}
-    assert [match.score for match in after.values()] != [match.score for match in before.values()]
-    assert len(list((shop / "index").glob("model-*"))) == len(list((shop / "index").glob("snapshot-*"))) == 1
-    (shop / "photos/class0/0.jpg").unlink()
-    with pytest.raises(kr.KSPDError, match=r"0\.jpg has gone"):
-        index.rebuild(model_folder)
-
-
-def test_an_interrupted_build_goes_on(tmp_path, model_folder, embedded, monkeypatch):
-    photos, put = write_classes(tmp_path / "photos", 2, 20), kr._index.items.Update.put
-    monkeypatch.setattr("kspd_retrieval._index.folder.building._IMAGES_IN_A_COMMIT", 8)
-    monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
-
-    def interrupted(update, *chunk):
-        if update.changes.added == 24:
-            raise KeyboardInterrupt
-        put(update, *chunk)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kr._index.items.Update, "put", interrupted)
-        kr.Index.build(tmp_path / "index", photos, model_folder)
-    assert not (tmp_path / "index").exists()
-    embedded.clear()
-    assert (len(kr.Index.build(tmp_path / "index", photos, model_folder)), len(embedded)) == (40, 16)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["index", "photos"]
+def test_a_rebuild_leaves_one_model_and_one_snapshot(shop, model_folder):
+    kr.Index.open(shop / "index").rebuild(model_folder, preset="hnsw")
+    names = sorted(path.name.partition("-")[0] for path in (shop / "index").iterdir() if path.is_dir())
+    assert names == ["model", "snapshot"]
 
 
 @pytest.mark.parametrize("count", [1, 5])
@@ -235,8 +108,8 @@ def test_many_threads_query_while_another_handle_writes(index, write, tmp_path):
 
 
 def test_a_second_writer_is_told_that_the_index_is_busy(index, tmp_path, monkeypatch):
-    monkeypatch.setattr(locked.__wrapped__, "__defaults__", (0.1,))
-    with locked(tmp_path / "index"), pytest.raises(kr.KSPDError, match="busy"):
+    monkeypatch.setattr("kspd_retrieval._index.folder.store.PATIENCE", 0.1)
+    with locked(tmp_path / "index" / WRITE_LOCK, 0), pytest.raises(kr.KSPDError, match="busy"):
         index.remove(label="label0")
 
 
@@ -263,7 +136,14 @@ def test_too_few_images_for_a_preset_leave_nothing_behind(write, model_folder, t
 
 
 @pytest.mark.parametrize(
-    "pattern", ["catalogue.sqlite", "snapshot-*", "model-*/model.safetensors", "model-*/config.json"]
+    "pattern",
+    [
+        "catalogue.sqlite",
+        "snapshot-*/index.faiss",
+        "snapshot-*/entries.npy",
+        "model-*/model.safetensors",
+        "model-*/config.json",
+    ],
 )
 @pytest.mark.parametrize("harm", ["cut", "empty", "gone"])
 def test_damage_is_named(pattern, harm, index, tmp_path):
@@ -271,9 +151,83 @@ def test_damage_is_named(pattern, harm, index, tmp_path):
     file.unlink() if harm == "gone" else os.truncate(file, file.stat().st_size // 2 if harm == "cut" else 0)
     with pytest.raises(kr.KSPDError, match=r"damaged|lacks|not an index|Cannot read|holds no model"):
         kr.Index.open(tmp_path / "index").query(picture(0, 0))
-    if pattern == "snapshot-*":
+    if pattern.startswith("snapshot"):
         index.rebuild()
         assert contents(index) == set(range(300))
+
+
+def test_a_locked_database_is_called_busy_and_not_damaged(index, tmp_path, monkeypatch):
+    monkeypatch.setattr("kspd_retrieval._sqlite._SECONDS_TO_WAIT", 0.05)
+    with closing(sqlite3.connect(tmp_path / "index/catalogue.sqlite", isolation_level=None)) as other:
+        other.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
+        with pytest.raises(kr.KSPDError, match="is busy"):
+            len(index)
+
+
+def test_a_database_that_cannot_be_opened_is_not_called_damaged(index, tmp_path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(kr.KSPDError) as refusal:
+            len(index)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert str(refusal.value).startswith("Cannot open the index")
+
+
+@pytest.mark.parametrize(
+    ("path", "uri"),
+    [
+        (PureWindowsPath(r"\\nas\photos\index\c.sqlite"), "file:////nas/photos/index/c.sqlite"),
+        (PureWindowsPath(r"C:\my index\c.sqlite"), "file:///C:/my%20index/c.sqlite"),
+        (PurePosixPath("/50%?#/c.sqlite"), "file:///50%25%3F%23/c.sqlite"),
+    ],
+)
+def test_a_database_s_uri_names_no_host(path, uri):
+    assert uri_of(path) == uri
+
+
+def test_info_counts_the_photographs_that_have_gone(shop, kspd, caplog):
+    shutil.rmtree(shop / "photos/class0")
+    _, out, _ = kspd("index", "info", shop / "index", "--json")
+    assert json.loads(out)["missing"] == 3
+    assert "3 of the 9 images are missing" in caplog.text
+
+
+def test_a_second_build_does_not_advise_deleting_the_first(shop, run):
+    with pytest.raises(kr.KSPDError, match="kspd index rebuild --model") as refusal:
+        kr.Index.build(shop / "index", shop / "photos", run)
+    assert "delete" not in str(refusal.value)
+
+
+def test_a_large_index_leaves_its_upkeep_to_another_process(index, tmp_path, write, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kspd_retrieval._index.upkeep.catch_up", lambda store: None)
+        index.add(write(tmp_path / "more.npz", range(300, 2400)))
+    (old_snapshot,) = tmp_path.glob("index/snapshot-*")
+    index.remove("/photos/0.jpg")
+    assert old_snapshot.exists()
+
+    index.remove("/photos/1.jpg")
+    index.close()
+    assert not old_snapshot.exists()
+    assert contents(kr.Index.open(tmp_path / "index")) == set(range(2, 2400))
+
+
+def test_changes_that_are_made_while_a_snapshot_is_written_are_kept(index, tmp_path, write, monkeypatch):
+    def change_first(*arguments):
+        other = kr.Index.open(tmp_path / "index")
+        other.remove("/photos/1.jpg")
+        other.add(write(tmp_path / "more.npz", [2, 300], labels=["relabelled", "new"]))
+        return write_snapshot(*arguments)
+
+    index.remove("/photos/0.jpg")
+    monkeypatch.setattr("kspd_retrieval._index.folder.store.write_snapshot", change_first)
+    index._store.optimize()
+    assert contents(index) == set(range(2, 301))
+    assert index.search(vectors_of([2]))[0].matches[0].label == "relabelled"
 
 
 def test_a_newer_format_a_closed_index_and_a_wrong_k_are_refused(index, tmp_path):
@@ -282,7 +236,7 @@ def test_a_newer_format_a_closed_index_and_a_wrong_k_are_refused(index, tmp_path
             index.search(vectors_of([0]), k)
     copy = shutil.copytree(tmp_path / "index", tmp_path / "newer")
     with closing(sqlite3.connect(copy / "catalogue.sqlite")) as connection, connection:
-        connection.execute("UPDATE settings SET value = '3' WHERE key = 'format_version'")
+        connection.execute("UPDATE settings SET value = '4' WHERE key = 'format_version'")
     with pytest.raises(kr.KSPDError, match="Upgrade"):
         kr.Index.open(copy)
     index.close()

@@ -1,6 +1,9 @@
 """What only an index in Milvus has: its limits, its credentials, and writers that die or overlap."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -9,13 +12,16 @@ from PIL import Image
 from pymilvus import MilvusClient
 
 import kspd_retrieval as kr
-from kspd_retrieval._index.milvus import class_records, gallery
-from kspd_retrieval._index.milvus.class_records import ClassRecords
-from kspd_retrieval._index.milvus.collection import Collection
-from kspd_retrieval._index.milvus.images import Images
-from kspd_retrieval._index.milvus.layout import IMAGES, fact_row, tag
-from tests.index.vectors import around, contents, vectors_of
+from kspd_retrieval._index import BrowsableIndex
+from kspd_retrieval._index.milvus import client, store
+from kspd_retrieval._index.milvus.client import Client
+from kspd_retrieval._index.milvus.schema import fact_row
+from kspd_retrieval._index.milvus.store import MilvusStore
+from kspd_retrieval._index.records import tag
+from kspd_retrieval._index.sync import Sync
+from tests.index.vectors import around, class_sums, contents, everything, vectors_of
 from tests.launching import free_port
+from tests.milvus import STANDALONE, can_isolate
 from tests.photographs import picture, write_classes
 
 
@@ -26,12 +32,13 @@ def address(milvus):
 
 @pytest.fixture
 def index(address, write, model_folder, tmp_path):
-    return kr.Index.build(address, write(tmp_path / "first.npz", range(70)), model_folder)
+    return BrowsableIndex.build(address, write(tmp_path / "first.npz", range(70)), model_folder)
 
 
-def sums_of(address):
-    sums = kr.Index.open(address)._store.read(lambda catalogue: catalogue.class_sums())
-    return {label: (count, total) for label, count, total in zip(sums.labels, sums.counts, sums.totals, strict=True)}
+@pytest.fixture
+def bare(milvus, address):
+    """A client of pymilvus, and the collection's name."""
+    return MilvusClient(f"http://127.0.0.1:{milvus.port}"), address.rpartition("/")[2]
 
 
 def die(*_):
@@ -79,50 +86,58 @@ def test_the_token_comes_from_the_environment(monkeypatch):
     assert seen["authorization"] == "bWU6c2VjcmV0"
 
 
-def test_another_program_s_collection_is_left_alone(milvus, address, write, model_folder, tmp_path):
-    client, name = MilvusClient(f"http://127.0.0.1:{milvus.port}"), address.rpartition("/")[2]
-    client.create_collection(name, 16)
+def test_another_program_s_collection_is_left_alone(bare, address, write, model_folder, tmp_path):
+    pymilvus, name = bare
+    pymilvus.create_collection(name, 16)
     with pytest.raises(kr.KSPDError, match="kspd did not make"):
         kr.Index.build(address, write(tmp_path / "v.npz", range(9)), model_folder)
-    assert client.has_collection(name)
+    assert pymilvus.has_collection(name)
 
 
-def test_a_collection_whose_vector_index_is_being_replaced_is_left_alone(
-    index, milvus, address, model_folder, tmp_path
-):
-    client, name = MilvusClient(f"http://127.0.0.1:{milvus.port}"), address.rpartition("/")[2]
-    client.release_collection(name)
-    client.drop_index(name, *client.list_indexes(name))
-    with pytest.raises(kr.KSPDError, match="no vector index"):
+def test_an_open_index_lets_its_vector_index_be_replaced(index, bare, address, model_folder, tmp_path, monkeypatch):
+    pymilvus, name = bare
+    monkeypatch.setattr(client, "SECONDS_BEFORE_RELOADING", 1000)
+    pymilvus.release_collection(name)
+    for _ in range(2):
+        with pytest.raises(kr.KSPDError, match=r"released|not loaded"):
+            len(index)
+    pymilvus.drop_index(name, *pymilvus.list_indexes(name))
+    with pytest.raises(kr.KSPDError, match=r"no vector index|already an index"):  # Lite can still load it.
         kr.Index.build(address, tmp_path / "first.npz", model_folder)
-    client.create_index(name, client.prepare_index_params("vector", index_type="FLAT", metric_type="IP"))
-    assert len(kr.Index.open(address)) == 70
+
+    pymilvus.create_index(name, pymilvus.prepare_index_params("vector", index_type="FLAT", metric_type="IP"))
+    pymilvus.load_collection(name)
+    assert len(index) == 70
 
 
-def test_a_build_that_another_overtakes_sends_nothing_more(address, write, model_folder, tmp_path, monkeypatch):
-    send = Images.send
+def test_a_build_that_another_overtakes_leaves_that_one_alone(address, write, model_folder, tmp_path, monkeypatch):
+    put = Sync.put
 
-    def overtaken(self):
-        monkeypatch.setattr(Images, "send", send)
+    def overtaken(*arguments):
+        monkeypatch.setattr(Sync, "put", put)
         kr.Index.build(address, write(tmp_path / "second.npz", range(5)), model_folder)
-        send(self)
+        put(*arguments)
 
-    monkeypatch.setattr(Images, "send", overtaken)
-    with pytest.raises(kr.KSPDError, match="Another command"):
+    monkeypatch.setattr(Sync, "put", overtaken)
+    with pytest.raises(kr.KSPDError):
         kr.Index.build(address, write(tmp_path / "first.npz", range(10, 20)), model_folder)
     assert contents(kr.Index.open(address)) == set(range(5))
 
 
-def test_a_long_change_undoes_nothing_that_others_did_meanwhile(index, address, write, tmp_path):
-    with index._store.writing() as catalogue:
-        for number in (0, 1):
-            (item,) = catalogue.find("path", f"/photos/{number}.jpg".encode())
-            catalogue.update(item, item._replace(meta='{"seen": "yes"}'))
-        other = kr.Index.open(address)
-        other.add(write(tmp_path / "corrected.npz", [0], labels=["corrected"]))
+def test_a_long_add_undoes_nothing_that_people_did_meanwhile(index, address, write, tmp_path, monkeypatch):
+    other, put = kr.Index.open(address), Sync.put
+    id = everything(index)[Path("/photos/0.jpg")].id
+
+    def overtaken(*arguments):
+        other.relabel(id, "corrected")
         other.remove("/photos/1.jpg")
-    (match,) = index.query(vectors_of([0])[0], where={"seen": "yes"}).matches
-    assert (match.label, len(index), sums_of(address)["corrected"][0]) == ("corrected", 69, 1)
+        put(*arguments)
+
+    monkeypatch.setattr(Sync, "put", overtaken)
+    index.add(write(tmp_path / "changed.npz", [0, 1], embeddings=vectors_of([100, 101])))
+    best = index.search(vectors_of([100]))[0].matches[0]
+    assert (best.id, best.label) == (id, "corrected")
+    assert len(index) == 69
 
 
 def test_what_milvus_cannot_hold_or_do_is_refused(index, address, monkeypatch):
@@ -130,19 +145,18 @@ def test_what_milvus_cannot_hold_or_do_is_refused(index, address, monkeypatch):
         index.add_image(picture(0, 0), "車" * 342)
     with pytest.raises(kr.KSPDError, match="--model"):
         kr.Index.open(address).query(picture(0, 0))
-    with pytest.raises(kr.KSPDError, match="index copy"):
-        index.rebuild(preset="hnsw")
-    monkeypatch.setattr(gallery, "MAX_K", 64)
+    with pytest.raises(kr.KSPDError, match="preset for Milvus"):
+        index.rebuild(preset="ivf-pq")
+    monkeypatch.setattr(store, "MAX_K", 64)
     with pytest.raises(kr.KSPDError, match="64 matches at most"):
         index.search(vectors_of([0]), 65)
     assert len(index) == 70
 
 
-def test_noise_is_shrunk_until_it_fits_its_field(index):
+def test_a_large_photograph_is_kept_whole(index, tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(600, 600, 3), dtype=np.uint8)
-    id = index.add_image(Image.fromarray(noise))
-    kept = index._store.read(lambda catalogue: catalogue.picture_of(next(catalogue.find("id", id))))
-    assert 10_000 < len(kept) <= 65_535 * 3 / 4
+    Image.fromarray(noise).save(file := tmp_path / "noise.png")
+    assert index.image(index.add_image(file)) == file.read_bytes()
 
 
 def test_a_backbone_s_fitted_model_is_saved_for_the_replicas(address, pretrained, tmp_path, monkeypatch):
@@ -152,53 +166,89 @@ def test_a_backbone_s_fitted_model_is_saved_for_the_replicas(address, pretrained
     assert replica.query(tmp_path / "photos/class1/0.jpg").matches[0].score == pytest.approx(1, abs=1e-3)
 
 
-def test_an_interrupted_build_cannot_be_read_and_goes_on(address, write, model_folder, tmp_path, monkeypatch):
-    data, upsert = write(tmp_path / "v.npz", range(700)), Collection.upsert
-
-    def dying(self, partition, records):
-        (die if partition == IMAGES and len(records) == 200 else upsert)(self, partition, records)
-
+def test_a_killed_writer_leaves_no_wrong_class_and_the_next_one_tidies_up(index, address, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Collection, "upsert", dying)
-        patch.setattr(ClassRecords, "settle", die)
-        kr.Index.build(address, data, model_folder)
-    with pytest.raises(kr.KSPDError, match="not finished"):
-        kr.Index.open(address)
-    assert contents(kr.Index.build(address, data, model_folder)) == set(range(700))
-    assert {count for count, _ in sums_of(address).values()} == {100}
+        patch.setattr(MilvusStore, "_refresh_classes", lambda store, **_: die(store._facts()))
+        index.remove("/photos/0.jpg", label="label3")
+    reader = kr.Index.open(address)
+    assert "label3" not in class_sums(reader)
+    assert class_sums(reader)["label0"] == (9, pytest.approx(vectors_of(range(7, 70, 7)).sum(0), abs=1e-5))
 
-
-def test_the_next_writer_mends_the_classes_that_a_dead_one_left(index, address, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ClassRecords, "settle", die)
-        index.remove(label="label3")
-    assert "label3" in sums_of(address)
-    monkeypatch.setattr(class_records, "ABANDONED_AFTER_SECONDS", 0)
-    index.remove("/photos/0.jpg")
-    assert "label3" not in sums_of(address)
+    index.remove("/photos/1.jpg")
+    assert reader._store.read(reader._store._stale_labels) == set()
 
 
 def test_a_slow_writer_does_not_overwrite_a_class_with_an_old_sum(index, address, write, tmp_path, monkeypatch):
-    measure = ClassRecords._measure
+    measure = MilvusStore._measure
 
-    def overtaken(self, labels):
-        means = measure(self, labels)
-        monkeypatch.setattr(ClassRecords, "_measure", measure)
-        kr.Index.open(address).add(write(tmp_path / "quick.npz", [77]))
-        return means
+    def overtaken(store, labels):
+        sums = measure(store, labels)
+        if labels:
+            monkeypatch.setattr(MilvusStore, "_measure", measure)
+            kr.Index.open(address).add(write(tmp_path / "quick.npz", [77]))
+        return sums
 
-    monkeypatch.setattr(ClassRecords, "_measure", overtaken)
+    monkeypatch.setattr(MilvusStore, "_measure", overtaken)
     index.add(write(tmp_path / "slow.npz", [70]))
-    count, total = sums_of(address)["label0"]
-    assert (count, total) == (12, pytest.approx(vectors_of(range(0, 78, 7)).sum(0), abs=1e-5))
+    assert class_sums(index)["label0"] == (12, pytest.approx(vectors_of(range(0, 78, 7)).sum(0), abs=1e-5))
 
 
-def test_large_classes_and_wide_filters_are_not_read_whole(address, write_classes, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(class_records, "MOST_AVERAGED", 60)
-    monkeypatch.setattr(gallery, "MOST_SUMMED", 60)
-    classes = [0] * 300 + [1] * 20 + [2] * 20
+def test_a_change_to_a_large_class_does_not_read_it_whole(address, write_classes, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "MOST_AVERAGED", 60)
+    monkeypatch.setattr(client, "_VALUES_AT_ONCE", 40 * 16)  # So that it takes several pages.
+    classes = [0] * 300 + [1] * 20
     index = kr.Index.build(address, write_classes(tmp_path / "v.npz", classes), model_folder, preset="hnsw")
-    (count, total), exact = sums_of(address)["class0"], around(classes)[:300].mean(0)
+    count, total = class_sums(index)["class0"]
     assert count == 300
-    assert 1e-3 < np.linalg.norm(total / count - exact) < 0.2
-    assert [r.label for r in index.search(vectors_of([0, 1]), label=["class0", "class1"])] == ["class0", "class1"]
+    assert 1e-3 < np.linalg.norm(total / count - around(classes)[:300].mean(0)) < 0.2
+
+
+def test_a_rebuild_that_is_killed_between_its_renames_loses_nothing(index, address, monkeypatch):
+    rename = Client.rename
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Client, "rename", lambda *arguments: die(rename(*arguments)))
+        index.rebuild(preset="exact")
+    monkeypatch.setattr(store, "SECONDS_TO_RENAME", 0)
+    assert contents(kr.Index.open(address)) == set(range(70))
+
+
+def test_a_change_at_the_last_moment_of_a_rebuild_is_kept(index, address, bare, monkeypatch):
+    publish = MilvusStore.publish
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(MilvusStore, "publish", publish)
+        kr.Index.open(address).remove("/photos/0.jpg")
+        publish(*arguments, **options)
+
+    monkeypatch.setattr(MilvusStore, "publish", overtaken)
+    index.rebuild(preset="exact")
+    assert contents(index) == set(range(1, 70))
+    pymilvus, name = bare
+    assert [each for each in pymilvus.list_collections() if each.startswith(name)] == [name]
+
+
+def test_a_search_that_a_rebuild_overtakes_begins_again(index, address, monkeypatch):
+    search = Client.search
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Client, "search", search)
+        kr.Index.open(address).rebuild(preset="exact")
+        kr.Index.open(address).remove("/photos/0.jpg")
+        return search(*arguments)
+
+    monkeypatch.setattr(Client, "search", overtaken)
+    assert contents(index) == set(range(1, 70))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not STANDALONE, reason="needs Milvus Standalone, which `make test-slow` installs")
+def test_a_real_standalone_keeps_the_contract(repository):
+    if not can_isolate():
+        pytest.skip("needs a network namespace")
+    contract = ["tests/index/test_stores.py", "tests/index/test_corrections.py", "tests/release/test_stored.py"]
+    overlaps = "last_moment or rebuild_overtakes or slow_writer or killed_writer or be_replaced or kept_whole"
+    tests = [*contract, "tests/index/test_milvus.py", "-k", f"(milvus and not test_milvus.py) or {overlaps}"]
+    command = [sys.executable, "-m", "tests.milvus", sys.executable, "-m", "pytest", "-q", *tests]
+    done = subprocess.run(command, cwd=repository, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout

@@ -1,15 +1,12 @@
 """The name that a query gets, and its probability."""
 
-import sqlite3
-from contextlib import closing
-
 import numpy as np
 import pytest
 
 import kspd_retrieval as kr
 from kspd_retrieval._index import naming
-from kspd_retrieval._index.assessment import calibration_error
-from kspd_retrieval._index.folder.transactions import transaction
+from kspd_retrieval._recognition import calibration_error
+from kspd_retrieval._recognition import scores as rule
 from tests.index.vectors import DIM, around, vectors_of
 
 
@@ -36,12 +33,12 @@ def test_the_scores_are_those_of_the_formula(build, tmp_path):
         mean, size = stored[classes == number].mean(0), (classes == number).sum()
         length = np.linalg.norm(mean)
         scores.append(
-            query @ (naming.COSINE * mean / length + naming.DOT * mean)
-            + naming.DAMPED * (query @ damped @ mean) / np.sqrt(mean @ damped @ mean)
-            + naming.SMALLNESS / np.sqrt(size)
-            + naming.TIGHTNESS * length
+            query @ (rule.COSINE * mean / length + rule.DOT * mean)
+            + rule.DAMPED * (query @ damped @ mean) / np.sqrt(mean @ damped @ mean)
+            + rule.SMALLNESS / np.sqrt(size)
+            + rule.TIGHTNESS * length
         )
-    odds = np.exp([*scores, naming.NONE + naming.CROWDING * np.sort(stored @ query)[-10]])
+    odds = np.exp([*scores, rule.NONE + rule.CROWDING * np.sort(stored @ query)[-10]])
     result = index.query(query)
     expected = {f"class{number}": odds[number] / odds.sum() for number in range(3)}
     assert {c.label: c.probability for c in result.candidates} == pytest.approx(expected, rel=1e-3)
@@ -72,7 +69,7 @@ def test_a_stored_image_gets_its_own_label_however_odd(index):
 
 
 def test_leaving_itself_out_is_like_not_being_there(build, write_classes, tmp_path, monkeypatch):
-    monkeypatch.setattr("kspd_retrieval._index.calibrating._CHANGED_SHARE", 1)
+    monkeypatch.setattr("kspd_retrieval._index.naming._CHANGED_SHARE", 1)
     classes = np.repeat(range(6), [1, 2, 10, 10, 10, 10])
     index, queries = build(classes), around(classes)
     for i in (0, 1, 20):
@@ -141,32 +138,20 @@ def test_an_index_says_when_it_cannot_calibrate_and_does_so_as_it_grows(build, w
             index.calibrate(precision=precision)
 
 
-def test_the_classes_follow_every_change(index, write, tmp_path):
-    index.add(write(tmp_path / "more.npz", range(290, 310), labels=["new"] * 20))
-    index.remove("/photos/1.jpg", label="label0")
-    with transaction(tmp_path / "index") as catalogue:
-        sums = catalogue.classes.read()
-    members = {f"label{n}": [i for i in range(2 if n == 1 else 0, 290) if i % 7 == n] for n in range(1, 7)}
-    members["new"] = list(range(290, 310))
-    assert dict(zip(sums.labels, sums.counts, strict=True)) == {label: len(of) for label, of in members.items()}
-    np.testing.assert_allclose(sums.totals, [vectors_of(of).sum(0) for of in members.values()], atol=1e-4)
+def test_an_index_without_a_stored_calibration_answers_as_it_will_with_one(build):
+    queries, index = around(np.arange(12), seed=1), build(np.repeat(range(10), 6))
+    expected = answers(index.search(queries))
+    index._store.write(index._store.put_documents, "index", {"calibration": None, "damping": None})
+    assert answers(index.search(queries)) == expected
 
 
-def test_an_index_of_version_1_gives_the_same_answers_before_and_after_its_upgrade(build, tmp_path):
-    queries = around(np.arange(12), seed=1)
-    expected = answers(build(np.repeat(range(10), 6)).search(queries))
-    with closing(sqlite3.connect(tmp_path / "index/catalogue.sqlite")) as connection:
-        connection.executescript(
-            "DROP TABLE classes; DROP TABLE touched; DROP TABLE twins; DROP TABLE damping;"
-            "DELETE FROM settings WHERE key IN ('revision', 'calibration', 'uncalibrated');"
-            "UPDATE settings SET value = '1' WHERE key = 'format_version';"
-        )
-    index = kr.Index.open(tmp_path / "index")
-    assert (answers(index.search(queries)), index.info()["format_version"]) == (expected, 1)
-    index.calibrate()
-    assert (answers(index.search(queries)), index.info()["format_version"]) == (expected, 2)
+def test_a_slow_recalibration_does_not_replace_a_newer_one(build, write_classes, tmp_path, monkeypatch):
+    index, on_own_images = build(np.repeat(range(6), 8)), naming.Recogniser.on_own_images
 
+    def overtaken(*arguments):
+        kr.Index.open(tmp_path / "index").calibrate(write_classes(tmp_path / "held.npz", [*range(6)] * 6, seed=2))
+        return on_own_images(*arguments)
 
-def test_a_result_can_be_made_from_matches_alone():
-    matches = [kr.Match(str(n), "", 0.5, label, {}) for n, label in enumerate(["a", "b", "b", None])]
-    assert (kr.Result.of(matches).label, kr.Result.of(matches).confidence) == ("b", pytest.approx(2 / 3))
+    monkeypatch.setattr(naming.Recogniser, "on_own_images", overtaken)
+    index.remove(label="class0")
+    assert index.info()["calibrated_on"] == "held-out images"

@@ -4,8 +4,6 @@ import io
 import json
 import os
 import shutil
-import subprocess
-import sys
 import unicodedata
 from pathlib import Path
 
@@ -14,9 +12,7 @@ import pytest
 from PIL import Image
 
 import kspd_retrieval as kr
-from kspd_retrieval._index.items import Update
-from kspd_retrieval._workflows.embed import embed
-from tests.index.vectors import PRESETS, number_of, vectors_of
+from tests.index.vectors import PRESETS, around, number_of, vectors_of
 from tests.photographs import picture, write_picture
 
 
@@ -88,11 +84,18 @@ def test_the_index_keeps_a_copy_of_a_single_image_for_as_long_as_it_needs_it(sho
     assert list(folder.glob("added-images/*")) == [Path(first.path)]
 
 
-def test_adding_a_file_that_the_index_has_corrects_its_label(shop):
-    index, file = kr.Index.open(shop / "index"), shop / "photos/class0/0.jpg"
-    id = index.add_image(file.read_bytes(), "fixed")
-    match = index.query(file).matches[0]
-    assert (len(index), match.id, match.path, match.label) == (9, id, str(file), "fixed")
+def test_the_boxes_of_one_photograph_are_decoded_together(model_folder, tmp_path, monkeypatch):
+    for number in range(2):
+        write_picture(tmp_path / f"shelf{number}.jpg", number)
+    rows = [f"shelf{n % 2}.jpg,{n // 2},0,{n // 2 + 20},40" for n in range(80)]
+    (tmp_path / "boxes.csv").write_text("\n".join(["path,xmin,ymin,xmax,ymax", *rows]))
+    opened, open_image = [], Image.open
+    monkeypatch.setattr(
+        Image, "open", lambda *arguments, **options: opened.append(1) or open_image(*arguments, **options)
+    )
+    monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
+    assert len(kr.Index.build(tmp_path / "index", tmp_path / "boxes.csv", model_folder)) == 80
+    assert len(opened) == 2
 
 
 def test_a_copy_of_a_stored_file_is_not_held_out(shop, caplog):
@@ -109,26 +112,41 @@ def test_a_single_image_that_is_refused_leaves_nothing(shop):
     assert (len(index), list(shop.glob("index/added-images/*"))) == (9, [])
 
 
-@pytest.mark.parametrize("preset", ["exact", "ivf-sq"])
-def test_a_mirror_gives_what_the_catalogue_gives(preset, write, model_folder, tmp_path, monkeypatch):
-    file, results = write(tmp_path / "v.npz", range(500)), []
-    for mirrored_from in (10**6, 0):
-        monkeypatch.setattr("kspd_retrieval._index.folder.snapshot._MIRRORED_FROM", mirrored_from)
-        index = kr.Index.build(tmp_path / str(mirrored_from), file, model_folder, preset=preset)
-        index.search(vectors_of([0]))
-        index.add(write(tmp_path / "more.npz", range(490, 510), labels=["é"] * 20))
-        index.remove(label="label3")
-        found = index.search(vectors_of(range(480, 520)), 5)
-        results.append([(m.id, m.path, m.label, pytest.approx(m.score, abs=1e-5)) for r in found for m in r.matches])
-    assert results[0] == results[1]
+@pytest.fixture(params=["exact", "hnsw", "ivf-sq", "IVF32_HNSW8,Flat", "PCA16,IVF32,Flat"])
+def crowded(request, write_classes, model_folder, tmp_path, monkeypatch):
+    """An index whose filters go through FAISS, as a large one's do, its vectors, and their classes. Class 0 is large."""
+    monkeypatch.setattr("kspd_retrieval._index.folder.searcher.EXACT_UP_TO", 0)
+    classes = np.array([0] * 600 + [*range(1, 71)] * 20)
+    file = write_classes(tmp_path / "v.npz", classes)
+    return kr.Index.build(tmp_path / "index", file, model_folder, preset=request.param), around(classes), classes
 
-    (entries,) = tmp_path.glob("0/rows-*/entries")
-    index.close()
-    entries.write_bytes(entries.read_bytes().replace(b"label1", b"label2"))
-    with pytest.raises(kr.KSPDError, match="damaged"):
-        kr.Index.open(tmp_path / "0")
-    kr.Index(tmp_path / "0").rebuild()
-    assert len(list(tmp_path.glob("0/rows-*"))) == 1 and len(kr.Index.open(tmp_path / "0")) > 400
+
+def share_found(results, expected):
+    found = [[number_of(match) for match in result.matches] for result in results]
+    return np.mean([np.isin(*pair) for pair in zip(expected, found, strict=True)])
+
+
+def test_a_large_index_finds_the_neighbours_under_a_filter_beside_a_large_class_and_after_its_removal(crowded):
+    index, vectors, classes = crowded
+    queries = around([0] * 50, seed=1)
+    order = np.argsort(-queries @ vectors.T)
+
+    odd_labels = [f"class{n}" for n in range(1, 71, 2)]
+    nearest_odd = [row[classes[row] % 2 == 1][:10] for row in order]
+    assert share_found(index.search(queries, label=odd_labels), nearest_odd) > 0.9
+
+    best_of_labels = [row[np.sort(np.unique(classes[row], return_index=True)[1])][:10] for row in order]
+    assert share_found(index.search(queries, one_per_label=True), best_of_labels) > 0.9
+
+    index.remove(label="class0")
+    nearest_left = [row[classes[row] > 0][:10] for row in order]
+    assert share_found(index.search(queries), nearest_left) > 0.9
+
+
+def test_a_filter_does_not_make_another_class_likelier(write_classes, model_folder, tmp_path):
+    index = kr.Index.build(tmp_path / "index", write_classes(tmp_path / "v.npz", [*range(4)] * 20), model_folder)
+    of_other_classes = around([1, 2, 3] * 10, seed=1, noise=0.3)
+    assert max(result.probability for result in index.search(of_other_classes, label="class0")) < 0.05
 
 
 def test_many_identical_vectors_do_not_trap_a_graph(write, model_folder, tmp_path):
@@ -137,43 +155,6 @@ def test_many_identical_vectors_do_not_trap_a_graph(write, model_folder, tmp_pat
     assert [number_of(r.matches[0]) for r in index.search(vectors_of(range(1500, 2000)), 1)] == list(range(1500, 2000))
     index.remove("/photos/0.jpg")
     assert [match.score for match in index.query(vectors_of([0])[0], 20).matches] == pytest.approx([1] * 20)
-
-
-def test_paths_that_end_alike_do_not_make_a_build_quadratic(write, model_folder, tmp_path, monkeypatch):
-    lookups, find = [], Update._find
-    monkeypatch.setattr(Update, "_find", lambda *arguments: lookups.append(1) or find(*arguments))
-    file = write(tmp_path / "v.npz", range(200), paths=[f"/shop/{n}/images/large/front.jpg" for n in range(200)])
-    assert len(kr.Index.build(tmp_path / "index", file, model_folder)) == 200
-    assert len(lookups) < 5 * 200
-
-
-def test_an_index_built_from_vectors_knows_a_moved_photograph(shop, run):
-    embed(run, shop / "photos", shop / "all.npz", None, "cpu")
-    index = kr.Index.build(shop / "second", shop / "all.npz", run)
-    changes = index.add((shop / "photos").rename(shop / "archive"))
-    assert (changes.added, changes.updated, len(index)) == (0, 9, 9)
-
-
-def test_an_accent_matches_however_it_is_spelled(shop):
-    write_picture(shop / unicodedata.normalize("NFD", "café/é.jpg"), 4)
-    (shop / "table.csv").write_text("path,label\ncafé/é.jpg,new\n", encoding="utf-8")
-    index = kr.Index.open(shop / "index")
-    assert (index.add(shop / "table.csv").added, index.remove(shop / "café/é.jpg")) == (1, 1)
-
-
-def test_a_reader_that_cannot_lock_reads_again_after_a_write(index, write, tmp_path, monkeypatch):
-    """It is told that the folder is read-only, and another process writes while it reads."""
-    folder, seen = tmp_path / "index", []
-    drop = f"import kspd_retrieval as kr; kr.Index.open({str(folder)!r}).remove(label='label0')"
-    monkeypatch.setattr(os, "access", lambda *_: False)
-
-    def work(catalogue):
-        if not seen:
-            subprocess.run([sys.executable, "-c", drop], check=True)
-        seen.append(catalogue.settings.count)
-        return len(catalogue.rows())
-
-    assert (index._store.read(work), seen) == (257, [300, 257])
 
 
 def test_info_names_a_truncated_model(index, tmp_path):

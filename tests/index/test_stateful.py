@@ -1,4 +1,7 @@
+"""Any sequence of changes by DATA and by people, against a model of the index that is two dictionaries."""
+
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,65 +10,105 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 import kspd_retrieval as kr
-from tests.index.vectors import PRESETS, contents, label_of, number_of, vectors_of
+from tests.index.vectors import PRESETS, everything, label_of, number_of, vectors_of
 
 NUMBERS = st.integers(0, 499)
+LABELS = st.integers(0, 6).map(label_of)
+VECTORS = vectors_of(range(500))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_any_sequence_of_changes_agrees_with_brute_force(preset, write, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("kspd_retrieval._index.folder.writing._CHANGES_AT_LEAST", 60)  # So that snapshots fall due.
-    kr.Index.build(tmp_path / "start", write(tmp_path / "start.npz", range(300)), model_folder, preset=preset)
-    folder, everything, recalls = tmp_path / "index", vectors_of(range(500)), []
+def run_machine(new_index, write, tmp_path, examples, is_exact):
+    """`new_index` returns the place of an index of the images 0 to 299. Returns the share of true neighbours found."""
+    recalls = []
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            shutil.rmtree(folder, ignore_errors=True)
-            self.index, self.held, self.ids = (
-                kr.Index.open(shutil.copytree(tmp_path / "start", folder)),
-                set(range(300)),
-                {},
-            )
+            self.place = new_index()
+            self.index = kr.Index.open(self.place)
+            self.listed = {number: label_of(number) for number in range(300)}  # What DATA last said.
+            self.labels = dict(self.listed)  # The images that can be found.
+            self.ids = {}
 
-        @rule(numbers=st.sets(NUMBERS, min_size=1, max_size=60))
-        def add(self, numbers):
-            assert self.index.add(write(tmp_path / "more.npz", sorted(numbers))).added == len(numbers - self.held)
-            self.held |= numbers
+        @rule(numbers=st.sets(NUMBERS, min_size=1, max_size=60), label=st.none() | LABELS, overwrite=st.booleans())
+        def add(self, numbers, label, overwrite):
+            said, count = {number: label or label_of(number) for number in sorted(numbers)}, len(self.labels)
+            changes = self.index.add(write(tmp_path / "more.npz", said, labels=[*said.values()]), overwrite=overwrite)
+            for number, new_label in said.items():
+                if overwrite or self.labels.get(number) == self.listed.get(number):
+                    self.labels[number] = new_label
+            self.listed |= said
+            assert changes.added == len(self.labels) - count
 
-        @precondition(lambda self: self.held)
-        @rule(data=st.data(), whole_label=st.booleans())
-        def remove(self, data, whole_label):
-            number = data.draw(st.sampled_from(sorted(self.held)))
-            gone = {n for n in self.held if label_of(n) == label_of(number)} if whole_label else {number}
-            count = (
-                self.index.remove(label=label_of(number)) if whole_label else self.index.remove(f"/photos/{number}.jpg")
-            )
-            assert count == len(gone)
-            self.held -= gone
+        @precondition(lambda self: self.labels)
+        @rule(data=st.data(), label=LABELS)
+        def relabel(self, data, label):
+            number = data.draw(st.sampled_from(sorted(self.labels)))
+            self.index.relabel(everything(self.index)[Path(f"/photos/{number}.jpg")].id, label)
+            self.labels[number] = label
+
+        @precondition(lambda self: self.labels)
+        @rule(data=st.data())
+        def remove_an_image(self, data):
+            number = data.draw(st.sampled_from(sorted(self.labels)))
+            assert self.index.remove(f"/photos/{number}.jpg") == 1
+            del self.labels[number]
+
+        @precondition(lambda self: self.labels)
+        @rule(data=st.data())
+        def remove_a_class(self, data):
+            gone = data.draw(st.sampled_from(sorted(set(self.labels.values()))))
+            left = {number: label for number, label in self.labels.items() if label != gone}
+            assert self.index.remove(label=gone) == len(self.labels) - len(left)
+            self.labels = left
 
         @rule()
         def reopen(self):
-            self.index = kr.Index.open(folder)
-            assert (len(self.index), contents(self.index)) == (len(self.held), self.held)
+            self.index = kr.Index.open(self.place)
+            assert len(self.index) == len(self.labels)
+            assert {number_of(match): match.label for match in everything(self.index).values()} == self.labels
 
-        @rule(seed=st.integers(400, 600), k=st.integers(1, 30), only=st.none() | NUMBERS, one_per_label=st.booleans())
-        def query(self, seed, k, only, one_per_label):
-            scores, label = everything @ (query := vectors_of([seed])[0]), only and label_of(only)
-            expected = sorted((n for n in self.held if not label or label_of(n) == label), key=lambda n: -scores[n])
+        @rule(seed=st.integers(400, 600), k=st.integers(1, 30), label=st.none() | LABELS, one_per_label=st.booleans())
+        def query(self, seed, k, label, one_per_label):
+            (query,) = vectors_of([seed])
+            scores = VECTORS @ query
+            expected = sorted((n for n in self.labels if label in (None, self.labels[n])), key=lambda n: -scores[n])
             if one_per_label:
-                expected = sorted({label_of(n): n for n in reversed(expected)}.values(), key=lambda n: -scores[n])
-            matches = self.index.query(query, k, label=label or None, one_per_label=one_per_label).matches
-            found = [number_of(match) for match in matches]
-            assert len(set(found)) == len(found) == len(expected[:k])
-            assert set(found) <= self.held
-            assert [match.score for match in matches] == pytest.approx(sorted(scores[found], reverse=True), abs=1e-5)
-            assert all(self.ids.setdefault(m.path, m.id) == m.id and m.label == label_of(number_of(m)) for m in matches)
-            if preset == "exact" or label:
-                assert found == expected[:k]
-            recalls.extend(n in found for n in expected[:k])
+                expected = sorted({self.labels[n]: n for n in reversed(expected)}.values(), key=lambda n: -scores[n])
 
-    run_state_machine_as_test(
-        Machine, settings=settings(max_examples=8, stateful_step_count=25, deadline=None, derandomize=True)
-    )
-    assert np.mean(recalls) > 0.9
+            matches = self.index.query(query, k, label=label, one_per_label=one_per_label).matches
+            found = list(map(number_of, matches))
+            assert len(set(found)) == len(found) == len(expected[:k])
+            assert [match.label for match in matches] == [self.labels[number] for number in found]
+            assert [match.score for match in matches] == pytest.approx(sorted(scores[found], reverse=True), abs=1e-5)
+            assert all(self.ids.setdefault(match.path, match.id) == match.id for match in matches)
+            if is_exact or label:
+                assert found == expected[:k]
+            recalls.extend(number in found for number in expected[:k])
+
+    options = settings(max_examples=examples, stateful_step_count=25, deadline=None, derandomize=True)
+    run_state_machine_as_test(Machine, settings=options)
+    return np.mean(recalls)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_folder_agrees_with_brute_force(preset, write, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("kspd_retrieval._index.folder.store._CHANGES_AT_LEAST", 60)  # So that snapshots fall due.
+    kr.Index.build(tmp_path / "start", write(tmp_path / "start.npz", range(300)), model_folder, preset=preset)
+
+    def new_index():
+        shutil.rmtree(tmp_path / "index", ignore_errors=True)
+        return shutil.copytree(tmp_path / "start", tmp_path / "index")
+
+    assert run_machine(new_index, write, tmp_path, examples=8, is_exact=preset == "exact") > 0.9
+
+
+@pytest.mark.slow
+def test_milvus_agrees_with_brute_force(milvus, write, model_folder, tmp_path):
+    def new_index():
+        kr.Index.build(
+            address := milvus.new_address(), write(tmp_path / "v.npz", range(300)), model_folder, preset="exact"
+        )
+        return address
+
+    assert run_machine(new_index, write, tmp_path, examples=4, is_exact=True) == 1

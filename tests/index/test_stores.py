@@ -3,35 +3,26 @@
 import csv
 import json
 import shutil
-import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 
 import kspd_retrieval as kr
-from tests.index.vectors import around, contents, label_of, number_of, vectors_of
+from kspd_retrieval._index import BrowsableIndex, building
+from tests.index.vectors import around, class_sums, contents, everything, label_of, number_of, vectors_of
 from tests.photographs import picture, write_classes, write_picture
 
 AWKWARD = ['say "hi"', "it's", "back\\slash\\", '"] or row > 0 or label in ["', "50% {x}", "車 é", "two\nlines"]
 
 
-@pytest.fixture(params=["folder", "milvus"])
-def new_place(request, tmp_path):
-    if request.param == "folder":
-        return lambda: tmp_path / uuid.uuid4().hex
-    return request.getfixturevalue("milvus").new_address
-
-
-@pytest.fixture
-def place(new_place):
-    return new_place()
-
-
 @pytest.fixture
 def numbered(place, write, model_folder, tmp_path):
-    """Images 0 to 599, which is more than one message to Milvus holds."""
+    """Images 0 to 599, with the column `third`."""
     meta = [json.dumps({"third": str(n % 3)}) for n in range(600)]
-    return kr.Index.build(place, write(tmp_path / "v.npz", range(600), meta=meta), model_folder, preset="exact")
+    return BrowsableIndex.build(place, write(tmp_path / "v.npz", range(600), meta=meta), model_folder, preset="exact")
 
 
 def nearest(query, numbers, k):
@@ -47,11 +38,17 @@ def test_a_search_finds_what_numpy_finds(numbered):
         assert [match.score for match in result.matches] == pytest.approx(vectors_of(numbers) @ query, abs=1e-5)
         assert [(m.label, m.meta) for m in result.matches] == [(label_of(n), {"third": str(n % 3)}) for n in numbers]
     assert contents(numbered) == set(range(600))
-    ids = numbered._store.read(lambda catalogue: catalogue.one_of_each(["label2", "absent"]))
-    assert [(label, numbered.query(queries[0], where={"id": id}).label) for label, id in ids.items()] == [
-        ("label2",) * 2
-    ]
-    assert [numbered.info()[key] for key in ("count", "labels", "dim", "preset")] == [600, 7, 16, "exact"]
+    assert {"count": 600, "labels": 7, "dim": 16, "preset": "exact"}.items() <= numbered.info().items()
+
+
+def test_pages_list_each_image_of_a_class_once(numbered):
+    ids, after = [], -1
+    while after is not None:
+        records, after = numbered.page("label2", after, limit=10)
+        ids += [record.id for record in records]
+    assert sorted(ids) == sorted(match.id for match in everything(numbered).values() if match.label == "label2")
+    assert numbered.examples({"label2": 86, "label3": 1000})["label2"] == ids[0]
+    assert numbered.columns("third") == {"0", "1", "2"}
 
 
 def test_filters_and_options_hold(numbered):
@@ -67,6 +64,8 @@ def test_filters_and_options_hold(numbered):
     assert found(where={"third": "0"}, exclude_self=True) == nearest(query, range(0, 600, 3), 6)[1:]
     best_of_each = [nearest(query, range(n, 600, 7), 1)[0] for n in range(7)]
     assert found(50, one_per_label=True) == nearest(query, best_of_each, 7)
+    best_of_each[9 % 7] = nearest(query, range(9 % 7, 600, 7), 2)[1]
+    assert found(50, one_per_label=True, exclude_self=True) == nearest(query, best_of_each, 7)
     assert sorted(found(100, rerank="reciprocal")) == sorted(nearest(query, range(600), 100))
     assert found(where={"third": "9"}) == found(where={"third": []}) == []
     with pytest.raises(kr.KSPDError, match="Did you mean 'third'"):
@@ -134,6 +133,103 @@ def test_an_added_image_is_kept_replaced_and_removed(place, run, tmp_path):
     with pytest.raises(kr.KSPDError, match="already names"):
         index.add_image(picture(7, 0), id=result.matches[1].id)
     assert (index.remove(id=id), index.info()["labels"]) == (1, 3)
+
+
+def test_the_class_sums_follow_every_change(numbered, write, tmp_path):
+    numbered.add(write(tmp_path / "more.npz", range(590, 610), labels=["new"] * 20))
+    numbered.remove("/photos/1.jpg", label="label0")
+    numbered.relabel(everything(numbered)[Path("/photos/2.jpg")].id, "new")
+    members = {f"label{n}": [i for i in range(3, 590) if i % 7 == n] for n in range(1, 7)}
+    members["new"] = [2, *range(590, 610)]
+    expected = {label: (len(of), pytest.approx(vectors_of(of).sum(0), abs=1e-4)) for label, of in members.items()}
+    assert class_sums(numbered) == expected
+
+
+def test_a_rebuild_keeps_everything_but_the_vectors(place, run, model_folder, tmp_path, embedded):
+    photos = write_classes(tmp_path / "photos", 3, 3)
+    index = kr.Index.build(place, photos, run)
+    index.add_image(picture(5, 0), "taught", meta={"store": "north"})
+    index.relabel(everything(index)[photos / "class0/0.jpg"].id, "corrected")
+    index.remove(photos / "class1/0.jpg")
+    index.rename("class2", "renamed")
+    reader = kr.Index.open(place)
+    before = {match.id: (match.label, match.meta) for match in everything(reader).values()}
+
+    embedded.clear()
+    index.rebuild(preset="hnsw")
+    assert embedded == []
+    assert reader.info()["preset"] == "hnsw"
+
+    index.rebuild(model_folder)
+    assert {match.id: (match.label, match.meta) for match in everything(reader).values()} == before
+    for image in (photos / "class0/1.jpg", picture(5, 0)):
+        assert kr.Index.open(place, model=model_folder).query(image).matches[0].score == pytest.approx(1, abs=1e-4)
+    changes = index.add(photos)
+    assert (changes.added, changes.updated, changes.kept) == (0, 0, 2)
+    index.add(photos, overwrite=True)
+    assert index.query(photos / "class1/0.jpg").matches[0].score == pytest.approx(1, abs=1e-4)
+
+
+def test_what_is_taught_during_a_rebuild_is_kept(place, run, photos, monkeypatch):
+    model = timm.create_model("kspd_net", backbone="test_resnet", pool="avg", embed_dim=8, num_classes=0, img_size=32)
+    index = kr.Index.build(place, photos, run, split="test")
+    other, recalibrate = kr.Index.open(place, model=run), building.recalibrate
+
+    def teach_first(*arguments, **options):
+        other.add_image(picture(5, 0), "late")
+        other.remove(label="class0")
+        recalibrate(*arguments, **options)
+
+    monkeypatch.setattr(building, "recalibrate", teach_first)
+    index.rebuild(model)
+    result = index.query(picture(5, 0), 99)
+    assert (result.matches[0].label, result.matches[0].score) == ("late", pytest.approx(1, abs=1e-4))
+    assert {match.label for match in result.matches} == {"late", "class1", "class2", "class3"}
+    assert other.remove(label="class1") == 3
+    assert index.info()["dim"] == 8
+
+
+def test_a_rebuild_that_lacks_a_photograph_changes_nothing(place, run, model_folder, tmp_path):
+    photos = write_classes(tmp_path / "photos", 2, 2)
+    index = kr.Index.build(place, photos, run)
+    before = index.info()
+    (photos / "class0/0.jpg").unlink()
+    with pytest.raises(kr.KSPDError, match=r"0\.jpg has gone"):
+        index.rebuild(model_folder)
+    assert index.info() == before | {"missing": 1}
+
+
+def test_an_interrupted_build_cannot_be_opened_and_goes_on(place, model_folder, tmp_path, embedded, monkeypatch):
+    photos, put = write_classes(tmp_path / "photos", 2, 20), building.Sync.put
+    monkeypatch.setattr(building, "IMAGES_IN_A_COMMIT", 8)
+    monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
+
+    def put_24(sync, *chunk):
+        if sync.changes.added == 24:
+            raise KeyboardInterrupt
+        put(sync, *chunk)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(building.Sync, "put", put_24)
+        kr.Index.build(place, photos, model_folder)
+    with pytest.raises(kr.KSPDError, match="kspd index build"):
+        kr.Index.open(place)
+
+    embedded.clear()
+    (photos / "class0/0.jpg").unlink()
+    index = kr.Index.build(place, photos, model_folder)
+    assert len(embedded) == 16
+    assert {label: count for label, (count, _) in class_sums(index).items()} == {"class0": 19, "class1": 20}
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_ten_simultaneous_adds_are_all_kept(place, run, photos):
+    index = kr.Index.build(place, photos, run, split="test")
+    with ThreadPoolExecutor(10) as pool:
+        ids = list(pool.map(lambda seed: index.add_image(picture(5, seed), "new"), range(10)))
+    reader = kr.Index.open(place)
+    assert {match.id for match in everything(reader).values() if match.label == "new"} == set(ids)
+    assert class_sums(reader)["new"][0] == 10
 
 
 def test_a_calibration_is_stored(place, write_classes, model_folder, tmp_path):

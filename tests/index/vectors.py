@@ -1,5 +1,7 @@
 """Indexes of made-up vectors, which need no image."""
 
+from pathlib import Path
+
 import numpy as np
 
 import kspd_retrieval as kr
@@ -48,3 +50,14 @@ def number_of(match):
 
 def contents(index):
     return {number_of(match) for match in index.search(vectors_of([0]), 100_000)[0].matches}
+
+
+def everything(index):
+    """Return every image of an index as a match, by its path."""
+    return {Path(match.path): match for match in index.search(np.ones((1, DIM)), 10_000)[0].matches}
+
+
+def class_sums(index):
+    """Return each class's size and the sum of its vectors."""
+    sums = index._store.read(index._store.class_sums)
+    return {label: (count, total) for label, count, total in zip(sums.labels, sums.counts, sums.totals, strict=True)}

@@ -3,17 +3,25 @@
 python -m tests.release.test_stored /tmp/kspd && mv /tmp/kspd tests/release/stored/VERSION
 """
 
+import errno
+import io
 import json
 import shutil
+import sqlite3
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
+from PIL import Image
 
 import kspd_retrieval as kr
-from kspd_retrieval._index.milvus.collection import Collection
+from kspd_retrieval._index import BrowsableIndex
+from kspd_retrieval._index.milvus.client import Client
+from kspd_retrieval._index.milvus.schema import FACT_ROWS, IMAGE_ROWS
 from kspd_retrieval._training import load_recipe
 from kspd_retrieval._training.checkpoints import load_checkpoint
 from kspd_retrieval._workflows.embed import embed
@@ -21,6 +29,7 @@ from tests.milvus import MilvusLite
 from tests.photographs import TINY, picture, write_classes, write_picture
 
 RELEASES = sorted(Path(__file__).with_name("stored").glob("*"))
+PARTITIONS = {"images": IMAGE_ROWS, "facts": FACT_ROWS}
 SMALLEST = {"model.backbone": "test_efficientnet", "model.pool_options.reduce_to": 6, "model.embed_dim": 8}
 
 
@@ -67,32 +76,72 @@ def test_embeddings_keep_their_boxes(stored):
     assert {match.box for match in index.query(picture(0, 0)).matches} == {(0, 0, 40, 72), (40, 0, 80, 72)}
 
 
+def collection_of(stored, milvus):
+    """Put a release's entities into a new collection, and return its address."""
+    client, partitions = Client(milvus.new_address()), json.loads((stored / "milvus.json").read_text())
+    client.create(SMALLEST["model.embed_dim"], partitions, {"index_type": "FLAT"})
+    for partition, entities in partitions.items():
+        client.upsert(partition, entities)
+    client.count([], "row >= 0")  # This waits for the writes.
+    return client.address
+
+
 @pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
 def test_a_milvus_collection_answers_as_it_did_and_can_be_changed(stored, milvus):
-    collection = Collection(milvus.new_address())
-    collection.create(SMALLEST["model.embed_dim"], {"index_type": "FLAT"})
-    for partition, records in json.loads((stored / "milvus.json").read_text()).items():
-        collection.upsert(partition, records)
-    index, expected = (
-        kr.Index.open(collection.address, model=stored / "run"),
-        json.loads((stored / "answer.json").read_text()),
-    )
-    assert [match[:-1] for match in answer(index)] == [match[:-1] for match in expected]
-    ours, theirs = (
-        each.query(picture(1, 9), where={"price": "1.50"}) for each in (index, kr.Index.open(stored / "index"))
-    )
-    assert (ours.label, ours.probability) == (theirs.label, pytest.approx(theirs.probability, abs=1e-3))
-    assert (index.remove(id="sku-0", label="late"), index.info()["labels"]) == (2, 3)
+    index = BrowsableIndex.open(collection_of(stored, milvus), model=stored / "run")
+    expected = json.loads((stored / "answer.json").read_text())
+    assert answer(index) == [[*match[:-1], pytest.approx(match[-1], abs=2e-3)] for match in expected]
+    in_folder = kr.Index.open(stored / "index").query(picture(1, 9))
+    assert index.query(picture(1, 9)).probability == pytest.approx(in_folder.probability, abs=1e-3)
+    assert [match.id for match in index.query(picture(1, 9), where={"price": "1.50"}).matches] == ["sku-1"]
+    assert Image.open(io.BytesIO(index.image("copy"))).size == (80, 72)
+    assert index.remove(id="sku-0", label="late") == 2
+    assert index.info()["labels"] == 3
+
+
+def test_a_correction_from_before_the_migration_is_not_undone(stored):
+    index = kr.Index.open(stored / "index")
+    (stored / "photos/class0/0.jpg").rename(stored / "photos/class1/refiled.jpg")
+    index.add(stored / "photos")
+    labels = {"/".join(path.parts[-2:]): match.label for path, match in matches_by_path(index).items()}
+    assert labels["class1/3.jpg"] == "late"
+    assert labels["class1/refiled.jpg"] == "class1"
+
+
+def test_labels_of_an_earlier_format_are_brought_to_normal_form(tmp_path):
+    stored = shutil.copytree(RELEASES[1], tmp_path / "stored")
+    with closing(sqlite3.connect(stored / "index/catalogue.sqlite")) as connection, connection:
+        odd = {"sku-0": "Pink\u00a0Lady", "sku-1": "Pink Lady\0", "sku-3": "Pink Lady"}
+        connection.executemany("UPDATE items SET label = ?2 WHERE id = ?1", odd.items())
+    assert kr.Index.open(stored / "index").remove(label="Pink Lady") == 3
+
+
+def test_an_index_that_cannot_be_written_answers_as_it_did(stored, monkeypatch):
+    acquire, before = FileLock.acquire, (stored / "index/catalogue.sqlite").read_bytes()
+
+    def acquire_elsewhere(lock, *arguments, **options):
+        if Path(lock.lock_file).is_relative_to(stored):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return acquire(lock, *arguments, **options)
+
+    monkeypatch.setattr(FileLock, "acquire", acquire_elsewhere)
+    expected = json.loads((stored / "answer.json").read_text())
+    assert [match[:-1] for match in answer(kr.Index.open(stored / "index"))] == [match[:-1] for match in expected]
+    assert (stored / "index/catalogue.sqlite").read_bytes() == before
+
+
+def matches_by_path(index):
+    return {Path(match.path): match for match in index.query(picture(0, 0), 99).matches}
 
 
 def store_collection(index, file):
-    """Its records, since Milvus's own files are not ours to keep stable."""
+    """Its entities, since Milvus's own files are not ours to keep stable."""
     fields = ["row", "vector", "tags", "id", "label", "details", "picture"]
     with tempfile.TemporaryDirectory() as scratch, MilvusLite(Path(scratch)) as milvus:
         index.copy(address := milvus.new_address(), preset="exact")
-        parts = {"images": "row >= 0", "facts": "row < 0"}
-        records = {name: list(map(dict, Collection(address).query(name, rows, fields))) for name, rows in parts.items()}
-    file.write_text(json.dumps(records, default=lambda value: np.asarray(value).tolist()) + "\n")
+        scans = {name: Client(address).scan([name], "", fields, rows) for name, rows in PARTITIONS.items()}
+        entities = {name: [dict(entity) for page in pages for entity in page] for name, pages in scans.items()}
+    file.write_text(json.dumps(entities, default=lambda value: np.asarray(value).tolist()) + "\n")
 
 
 def store(folder):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kspd_retrieval._index.folder.on_gpu import has_gpu_form
-from kspd_retrieval._index.folder.presets import empty_index
+from kspd_retrieval._index.folder.faiss_index import FaissIndex, Tuning, empty_index
 from kspd_retrieval._search import faiss_library, neighbours
 from tests.index.vectors import vectors_of
 from tests.launching import ENVIRONMENT, finish, start
@@ -22,7 +21,11 @@ def test_the_search_for_a_gpu_finds_what_faiss_finds(k, monkeypatch):
 
 def test_only_kinds_that_a_gpu_can_search_are_sent_there():
     presets = ["exact", "half", "hnsw", "ivf-sq", "ivf-pq"]
-    assert [name for name in presets if has_gpu_form(empty_index(name, 1000, 64))] == ["exact", "ivf-sq", "ivf-pq"]
+    assert [name for name in presets if FaissIndex(empty_index(name, 1000, 64), None, Tuning()).has_gpu_form] == [
+        "exact",
+        "ivf-sq",
+        "ivf-pq",
+    ]
 
 
 @pytest.mark.parametrize(("program", "count"), [("import os; os.abort()", 0), ("print(2)", 2)])

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kspd_retrieval as kr
-from kspd_retrieval._index.folder.writing import locked
+from kspd_retrieval._index.folder.store import WRITE_LOCK, locked
 from tests.serving import AUTHORIZED, Server, jpeg
 
 
@@ -111,7 +111,7 @@ def test_a_mistake_gets_422_with_its_cause(server, content, fields, message):
 
 @pytest.mark.slow
 def test_changes_give_up_together_while_another_process_writes(server, shared_folder):
-    with locked(shared_folder), ThreadPoolExecutor(8) as pool:
+    with locked(shared_folder / WRITE_LOCK, 0), ThreadPoolExecutor(8) as pool:
         adds = [pool.submit(server.add, jpeg(n)) for n in range(8)]
         assert server.query(jpeg(0)).status_code == 200
         assert [add.result().status_code for add in adds] == [503] * 8

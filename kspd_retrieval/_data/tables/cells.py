@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from ..._errors import KSPDError
 from ..images import EXTENSIONS as IMAGE_EXTENSIONS
 from . import names as usual_names
 
 MAX_ROWS = 20_000_000
+MAX_CELL = 131_072  # In characters. The module csv has the same limit.
+MAX_LINE = 2**24
 EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl")
 OWN_NAMES = ("path", "label", "split", "id")  # The column names that this library defines.
 _HEADER_WITHIN = 20  # The header is looked for in this many lines, since a title may precede it.
@@ -203,11 +205,15 @@ def _read_json_lines(table: Path, lines: Iterator[str]) -> Cells:
         try:
             fields = json.loads(line).items()
             records.append({_as_name(name): _as_cell(value) for name, value in fields})
+        except RecursionError:
+            raise KSPDError(f"{table}, line {number} is nested too deeply. Give each column a plain value.") from None
         except (ValueError, AttributeError):
             example = '{"file_name": "a.jpg", "label": "wren"}'
             raise KSPDError(
                 f"{table}, line {number} is not a JSON object. Each line must be one, such as {example}."
             ) from None
+        if len(line) > MAX_CELL and max(map(len, [*records[-1], *records[-1].values()]), default=0) > MAX_CELL:
+            raise KSPDError(f"{table}, line {number} has a value of over {MAX_CELL:,} characters. Shorten it.")
         line_numbers.append(number)
     names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
     rows = [[record.get(name, "") for name in names] for record in records]
@@ -224,13 +230,20 @@ def _refuse_if_too_long(table: Path) -> None:
                 raise KSPDError(f"{table} has over {MAX_ROWS:,} rows. Split it, and add the parts one at a time.")
 
 
+def _lines_of(table: Path, stream: TextIO) -> Iterator[str]:
+    while line := stream.readline(MAX_LINE + 1):
+        if len(line) > MAX_LINE:
+            raise KSPDError(f"{table} has a line of over {MAX_LINE:,} characters. Give each image a line of its own.")
+        # Concatenated tables have a byte-order mark each, so any line may begin with one.
+        yield line.removeprefix("\ufeff")
+
+
 def read_cells(table: Path, chosen: Iterable[str]) -> Cells:
     """Parse a table. The column names that the user has `chosen` help to find its header."""
     _refuse_if_too_long(table)
     try:
         with table.open(encoding="utf-8", newline="") as stream:
-            # Concatenated tables have a byte-order mark each, so any line may begin with one.
-            lines = (line.removeprefix("\ufeff") for line in stream)
+            lines = _lines_of(table, stream)
             if table.suffix.lower() == ".jsonl":
                 return _read_json_lines(table, lines)
             names = {_as_name(name) for name in chosen if name and not name.isdigit()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..._errors import KSPDError
 from ..._files import PixelBox, with_box
-from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, classes_of
+from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, classes_of, require_printable
 from .cells import OWN_NAMES, Cells, read_cells
 from .locating import Locator
 from .roles import Roles, find_roles, one_hot_label
@@ -124,7 +124,11 @@ def _sample(place: str, values: Row, roles: Roles, locate: Locator) -> Sample:
     if roles.id and not values[roles.id]:
         raise KSPDError(f"{place} has no id. Fill it in, or delete the `{roles.id}` column.")
     texts = {column: cell for column, cell in values.items() if column is not None}
-    label = as_label(one_hot_label(texts, roles.one_hot) or values[roles.label])
+    try:
+        label = as_label(one_hot_label(texts, roles.one_hot) or values[roles.label])
+        require_printable("The id", values[roles.id])
+    except KSPDError as error:
+        raise KSPDError(f"{place}: {error}") from None
     split, role = _split_and_role(place, values, roles)
     file = locate(name, hints=[values[roles.split], label or ""])
     hidden = _hidden_columns(roles)

@@ -1,226 +1,195 @@
-"""Searches an index as it is now: its snapshot, plus later additions, minus later removals."""
+"""Searches an index as it is now: its snapshot, less the images that changed since, plus their present state."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import repeat
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import numpy as np
-import torch
 
-from ..._files import BOX_MARK, PixelBox, box_of, file_of
-from ..._search.neighbours import Found, merge, nearest, scan
-from ..gallery import Ranking
-from ..results import Match, many
-from .catalogue import FolderCatalogue, locate
-from .snapshot import Snapshot, SnapshotInfo
+from ..._search.neighbours import Nearest, best_of_each_group, merge, no_neighbours, scan
+from ..records import Filter
+from ..store import Found, Hits
+from .database import Database, Homes
+from .snapshot import IMAGES, OWN_COPY, Segment, Snapshot
 
-# A search's depth is how many candidates it fetches for each query. Past `_MAX_DEPTH`, one exact
-# scan of the catalogue is cheaper than asking FAISS again.
-_MAX_DEPTH = 4096
+EXACT_UP_TO = 10_000  # If no more images than this pass a filter, they are all compared with the query.
+_FILTERS_KEPT = 16
+# A search for the nearest labels asks FAISS for this many images for each label, and then for this many times more.
 _DEPTH_GROWTH = 4
-_CANDIDATES_AT_ONCE = 2**18
+_MAX_DEPTH = 4096
+_CANDIDATES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
 class Searcher:
-    """A loaded snapshot, with the changes since it was written. It is immutable and thread-safe.
+    """It never changes, so any thread may use it. The positions of `recent` follow those of the snapshot.
 
     Attributes:
-        model: The name of the model that the vectors come from.
-        added_rows: The rows that were added after the snapshot, (n,). Some may have been removed.
-        added_vectors: Their vectors, (n, dim), which are searched exactly.
-        last_row: The newest row that the snapshot and `added_rows` cover.
-        touched: The snapshot's rows for which its mirror is out of date.
-        revision: The catalogue's revision when `touched` was read.
+        name: The snapshot's name, or None if the index has none.
+        revision: The revision of the database that it has caught up with.
+        recent: The images that were written after the snapshot. They are always compared with the query.
+        is_current: For each position, whether that is still the state of its image.
     """
 
-    model: str
+    name: str | None
     snapshot: Snapshot | None
-    added_rows: np.ndarray
-    added_vectors: np.ndarray
-    last_row: int
-    touched: np.ndarray
-    revision: object = None
+    revision: int
+    recent: Segment
+    recent_vectors: np.ndarray
+    is_current: np.ndarray
+    _masks: dict[Filter, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, catalogue: FolderCatalogue, earlier: Self | None, device: torch.device) -> Self:
-        """Return a searcher for this transaction. It reuses what `earlier` has already loaded."""
-        settings = catalogue.settings
-        info = SnapshotInfo(**settings.snapshot) if settings.snapshot else None
-        if earlier is None or not earlier._has_snapshot(info, settings.model):
-            snapshot = Snapshot.load(catalogue, info, device) if info else None
-            searcher = cls._without_changes(catalogue, snapshot)
-        elif earlier.last_row > settings.last_row:
-            # `earlier` is from a later transaction. Its additions may lack rows that were removed
-            # by then, and that still exist in this one.
-            searcher = cls._without_changes(catalogue, earlier.snapshot)
-        else:
-            searcher = earlier
+    def of(cls, name: str | None, snapshot: Snapshot | None, revision: int, dim: int) -> Self:
+        is_current = np.ones(len(snapshot.segment.rows) if snapshot else 0, bool)
+        return cls(name, snapshot, revision, Segment.of([]), np.empty((0, dim), np.float32), is_current)
 
-        if searcher.last_row < settings.last_row:
-            searcher = searcher._with_new_rows(catalogue)
-        has_mirror = searcher.snapshot and searcher.snapshot.mirror
-        if has_mirror and searcher.revision != catalogue.revision:
-            searcher = replace(searcher, touched=catalogue.touched(), revision=catalogue.revision)
-        return searcher
-
-    @classmethod
-    def _without_changes(cls, catalogue: FolderCatalogue, snapshot: Snapshot | None) -> Self:
-        return cls(
-            model=catalogue.settings.model,
-            snapshot=snapshot,
-            added_rows=np.empty(0, np.int64),
-            added_vectors=np.empty((0, catalogue.settings.dim), np.float32),
-            last_row=snapshot.info.last_row if snapshot else 0,
-            touched=np.empty(0, np.int64),
-        )
-
-    def _has_snapshot(self, info: SnapshotInfo | None, model: str) -> bool:
-        own_info = self.snapshot.info if self.snapshot else None
-        return self.model == model and own_info == info
-
-    def _with_new_rows(self, catalogue: FolderCatalogue) -> Self:
-        rows = [self.added_rows]
-        vectors = [self.added_vectors]
-        for chunk_rows, chunk_vectors in catalogue.all_vectors(after=self.last_row):
-            rows.append(chunk_rows)
-            vectors.append(chunk_vectors)
+    def caught_up(self, database: Database) -> Self:
+        """Return a searcher for this transaction, which must not be older than `revision`."""
+        if database.settings["revision"] == self.revision:
+            return self
+        changed = "SELECT row FROM changes WHERE revision > ?"
+        images = database.sql.execute(f"{IMAGES} AND row IN ({changed})", [self.revision]).fetchall()
+        rows = np.concatenate([segment.rows for segment in self._segments])
+        is_current = self.is_current & ~np.isin(rows, database.rows(changed, self.revision))
         return replace(
             self,
-            added_rows=np.concatenate(rows),
-            added_vectors=np.concatenate(vectors),
-            last_row=catalogue.settings.last_row,
+            revision=database.settings["revision"],
+            recent=Segment.joined([self.recent, Segment.of(images)]),
+            recent_vectors=np.concatenate([self.recent_vectors, database.as_vectors([image[-1] for image in images])]),
+            is_current=np.concatenate([is_current, np.ones(len(images), bool)]),
         )
 
     @property
-    def is_exact(self) -> bool:
-        """Whether a search with a larger k is sure to begin with the same matches."""
-        if self.snapshot is None:
-            return True
-        return not self.snapshot.info.parameters and not self.snapshot.info.refine
+    def _segments(self) -> list[Segment]:
+        return [self.snapshot.segment, self.recent] if self.snapshot else [self.recent]
 
-    def search(
-        self,
-        catalogue: FolderCatalogue,
-        queries: np.ndarray,
-        k: int,
-        among: np.ndarray | None = None,
-        one_per_label: bool = False,
-        left_out: np.ndarray | None = None,
-    ) -> list[Ranking]:
-        """Return each query's `k` best matches. See `Gallery.search`.
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        """The group of each position, and then a group for the position -1."""
+        return np.concatenate([*(segment.groups for segment in self._segments), [0]])
 
-        A candidate is dropped if it has been removed, is left out, or repeats a label. So a query
-        may get too few matches. It is then searched again with a greater depth.
+    def _allowed(self, only: Filter) -> np.ndarray:
+        if not only:
+            return self.is_current
+        if (allowed := self._masks.get(only)) is None:
+            allowed = self.is_current & np.concatenate([segment.passing(only) for segment in self._segments])
+            if len(self._masks) >= _FILTERS_KEPT:
+                self._masks.clear()
+            self._masks[only] = allowed
+        return allowed
 
-        Args:
-            among: The only rows that may match. They are searched exactly.
-        """
-        count = catalogue.settings.count
-        rankings = [Ranking([], [])] * len(queries)
-        wanted = min(k, count if among is None else len(among))
-        if not wanted:
-            return rankings
-
-        first_depth = wanted if left_out is None else wanted + 1
-        depth = first_depth
-        scan_exactly = among is not None
-        unfinished = list(range(len(queries)))
-        while unfinished:
-            saw_every_row = False
-            batch_size = max(1, _CANDIDATES_AT_ONCE // depth)
-            for start in range(0, len(unfinished), batch_size):
-                batch = unfinished[start : start + batch_size]
-                if scan_exactly:
-                    scores, rows = scan(queries[batch], catalogue.all_vectors(among=among), depth)
-                    saw_every_row = rows.shape[1] < depth
-                else:
-                    scores, rows = self._candidates(catalogue, queries[batch], depth)
-                if left_out is not None:
-                    rows = np.where(rows == left_out[batch, None], -1, rows)
-                found = self._rankings(catalogue, scores, rows, wanted, one_per_label)
-                for query, ranking in zip(batch, found, strict=True):
-                    rankings[query] = ranking
-            if saw_every_row:
-                break
-
-            if one_per_label and depth == first_depth:
-                # No depth can find more than one match for each label and each unlabelled image.
-                counts = catalogue.count_labels(among)
-                wanted = min(wanted, counts.labels + counts.unlabelled_items)
-            unfinished = [query for query in unfinished if len(rankings[query].rows) < wanted]
-            if depth * _DEPTH_GROWTH > _MAX_DEPTH or depth > count:
-                scan_exactly = True
-            depth *= _DEPTH_GROWTH
-        return rankings
-
-    def _candidates(self, catalogue: FolderCatalogue, queries: np.ndarray, depth: int) -> Found:
-        """Search the snapshot and the added vectors. The result may include removed rows."""
-        results = []
+    def search(self, queries: np.ndarray, k: int, only: Filter, labels: int, homes: Homes, pictures: Path) -> Hits:
+        """See `Store.search`. `pictures` is the folder of the index's own copies."""
+        allowed = self._allowed(only)
+        first_recent = len(allowed) - len(self.recent.rows)
+        parts: list[tuple[Nearest, ...]] = []
+        is_exact = True
         if self.snapshot:
-            results.append(self.snapshot.search(catalogue, queries, depth))
-        if len(self.added_rows):
-            scores, positions = nearest(queries, self.added_vectors, depth)
-            results.append((scores, self.added_rows[positions]))
-        if len(results) == 1:
-            return results[0]
-        no_candidates = scan(queries, [], depth)  # `merge` needs at least one result.
-        return merge([no_candidates, *results], depth)
+            parts, is_exact = _search_snapshot(self.snapshot, queries, k, labels, allowed[:first_recent])
+        if allowed[first_recent:].any() or not parts:
+            found = scan(queries, self.recent_vectors, allowed[first_recent:], k, self.recent.classes, labels)
+            parts.append(tuple((scores, np.where(at < 0, -1, at + first_recent)) for scores, at in found))
 
-    def _matches(
-        self, catalogue: FolderCatalogue, scores: np.ndarray, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Look the candidates up, in the mirror where it is up to date and otherwise in SQLite.
+        nearest, best_of_labels = parts[0]
+        if len(parts) > 1:
+            nearest = merge([part[0] for part in parts], k)
+            candidates = merge([part[1] for part in parts], len(parts) * labels)
+            best_of_labels = best_of_each_group(candidates, self._groups[candidates[1]], labels)
+        return Hits(self._found(nearest, homes, pictures), self._found(best_of_labels, homes, pictures), is_exact)
 
-        Returns:
-            An array of `Match` objects, and a mask of the candidates that still exist. Both are
-            (queries, depth), like `scores` and `rows`.
-        """
-        matches = np.empty(rows.shape, object)
-        exists = np.zeros(rows.shape, bool)
-        scores = scores.clip(-1, 1)
-
-        def fill(mask: np.ndarray, fields: Iterable[Sequence[Any]]) -> None:
-            created = _create_matches(catalogue, fields, scores[mask].tolist())
-            matches[mask] = np.fromiter(created, object)
-            exists[mask] = True
-
-        if self.snapshot and self.snapshot.mirror:
-            in_snapshot = (rows >= 0) & (rows <= self.snapshot.info.last_row)
-            in_mirror = in_snapshot & ~np.isin(rows, self.touched)
-            fill(in_mirror, self.snapshot.mirror.entries(rows[in_mirror]))
-        if entry_of := catalogue.entries(rows[~exists]):
-            in_catalogue = ~exists & np.isin(rows, list(entry_of))
-            entries = map(entry_of.__getitem__, rows[in_catalogue].tolist())
-            fill(in_catalogue, zip(*entries, strict=True))
-        return matches, exists
-
-    def _rankings(
-        self, catalogue: FolderCatalogue, scores: np.ndarray, rows: np.ndarray, k: int, one_per_label: bool
-    ) -> list[Ranking]:
-        """Turn the candidates, (queries, depth), into up to `k` matches for each query."""
-        matches, exists = self._matches(catalogue, scores, rows)
-        if exists[:, :k].all() and not one_per_label:  # The usual case needs no loop in Python.
-            return list(map(Ranking, rows[:, :k].tolist(), matches[:, :k].tolist()))
-        rankings = []
-        for query_rows, query_matches, kept in zip(rows, matches, exists, strict=True):
-            ranking = Ranking(query_rows[kept].tolist(), query_matches[kept].tolist())
-            if one_per_label:
-                ranking = ranking.best_of_each_label()
-            rankings.append(ranking.top(k))
-        return rankings
+    def _found(self, neighbours: Nearest, homes: Homes, pictures: Path) -> Found:
+        scores, positions = neighbours
+        found = Found.nothing(*positions.shape)
+        start = 0
+        for segment in self._segments:
+            is_here = (start <= positions) & (positions < start + len(segment.rows))
+            ids, paths, home_of, labels, metas = segment.look_up(positions[is_here] - start)
+            if set(home_of) != {homes.now}:
+                paths = [
+                    str(pictures / path) if home == OWN_COPY else homes.locate(path, home)
+                    for path, home in zip(paths, home_of, strict=True)
+                ]
+            objects = (np.fromiter(values, object, len(ids)) for values in (ids, paths, labels, metas))
+            found.put(is_here, (scores[is_here].clip(-1, 1), *objects))
+            start += len(segment.rows)
+        return found
 
 
-def _create_matches(catalogue: FolderCatalogue, fields: Iterable[Sequence[Any]], scores: list[float]) -> list[Match]:
-    """Create a match for each score. `fields` is their ids, paths, labels and columns."""
-    ids, paths, labels, metas = fields
-    home = catalogue.settings.home
-    if home != str(catalogue.folder):
-        paths = [locate(path, home, catalogue.folder) for path in paths]
-    boxes: Iterable[PixelBox | None] = repeat(None)
-    if BOX_MARK in "".join(paths):  # One test for all paths is quicker, and most have no box.
-        boxes = list(map(box_of, paths))
-        paths = [str(file_of(path)) for path in paths]
-    rerank_scores = repeat(None)
-    return many(Match, ids, paths, scores, labels, metas, rerank_scores, boxes, count=len(ids))
+def _search_snapshot(
+    snapshot: Snapshot, queries: np.ndarray, k: int, labels: int, allowed: np.ndarray
+) -> tuple[list[tuple[Nearest, ...]], bool]:
+    """Return pairs of the nearest images and the best of each label, to be merged, and if they are exact."""
+    index = snapshot.faiss_index
+    classes = snapshot.segment.classes if labels else None
+    is_narrowed = not allowed.all()
+    # An exhaustive FAISS index is far slower through a selector than a scan is.
+    is_scanned = (not index.tuning.width and not index.is_on_gpu) or np.count_nonzero(allowed) <= EXACT_UP_TO
+    if (is_narrowed and is_scanned) or (labels and index.is_exact):
+        return [scan(queries, index.vectors, allowed, k, classes, labels)], True
+
+    nearest = _nearest(snapshot, queries, k, allowed)
+    parts: list[tuple[Nearest, ...]] = [(nearest, _best_of_labels(snapshot, queries, labels, allowed, nearest))]
+    if len(snapshot.left_out):
+        is_left_out = np.zeros(len(allowed), bool)
+        is_left_out[snapshot.left_out] = True
+        parts.append(scan(queries, index.vectors, allowed & is_left_out, k, classes, labels))
+    return parts, index.is_exact
+
+
+def _indexed(snapshot: Snapshot, allowed: np.ndarray) -> np.ndarray:
+    if len(snapshot.left_out):
+        allowed = allowed.copy()
+        allowed[snapshot.left_out] = False
+    return allowed
+
+
+def _nearest(snapshot: Snapshot, queries: np.ndarray, k: int, allowed: np.ndarray) -> Nearest:
+    """Ask FAISS, and compare with every allowed vector the queries for which it finds too few."""
+    index = snapshot.faiss_index
+    if allowed.all():
+        scores, positions = index.search(queries, k)
+    elif index.is_on_gpu:  # A GPU takes no selector, so it fetches more.
+        scores, positions = index.search(queries, _DEPTH_GROWTH * k)
+        scores, positions = merge([(scores, np.where(allowed[positions], positions, -1))], k)
+    else:
+        scores, positions = index.search(queries, k, allowed)
+
+    allowed = _indexed(snapshot, allowed)
+    wanted = min(k, int(np.count_nonzero(allowed)))
+    scores, positions = scores[:, :wanted], positions[:, :wanted]
+    if len(short := np.flatnonzero((positions < 0).any(1))):
+        (scores[short], positions[short]), _ = scan(queries[short], index.vectors, allowed, wanted)
+    return scores, positions
+
+
+def _best_of_labels(
+    snapshot: Snapshot, queries: np.ndarray, labels: int, allowed: np.ndarray, nearest: Nearest
+) -> Nearest:
+    """Search deeper and deeper, until each query has met enough labels."""
+    if not labels:
+        return no_neighbours(len(queries))
+    index, classes = snapshot.faiss_index, snapshot.segment.classes
+    sizes = np.bincount(classes, allowed)
+    labels = min(labels, int(np.count_nonzero(sizes)))
+    scores, positions = best_of_each_group(nearest, classes[nearest[1]], labels)
+    depth = _DEPTH_GROWTH * labels
+    while len(short := np.flatnonzero(positions[:, -1] < 0)):
+        if depth > _MAX_DEPTH or sizes.sum() <= EXACT_UP_TO:
+            _, (scores[short], positions[short]) = scan(queries[short], index.vectors, allowed, 0, classes, labels)
+            break
+        # A large class fills any depth. The queries that have met the same large classes go on without them.
+        met = np.where(positions[short] < 0, -1, classes[positions[short]])
+        large, kinds = np.unique(
+            np.sort(np.where(sizes[met] > _MAX_DEPTH / labels, met, -1)), axis=0, return_inverse=True
+        )
+        for kind, excluded in enumerate(large):
+            rest = allowed & ~np.isin(classes, excluded[excluded >= 0])
+            same = short[kinds == kind]
+            for batch in np.array_split(same, 1 + len(same) * depth // _CANDIDATES_AT_ONCE):
+                more = index.search(queries[batch], depth, None if rest.all() else rest)
+                candidates = merge([(scores[batch], positions[batch]), more], labels + depth)
+                scores[batch], positions[batch] = best_of_each_group(candidates, classes[candidates[1]], labels)
+        depth *= _DEPTH_GROWTH
+    return scores, positions

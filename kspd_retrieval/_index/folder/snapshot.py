@@ -1,75 +1,172 @@
-"""Writes, tunes and searches the snapshot: a FAISS index of the catalogue's vectors at one moment.
+"""Writes and loads a snapshot: an index's images as they were at one moment, in files that are quick to search.
 
-A snapshot is never changed after it is written, so readers can search it without a lock. `Searcher`
-corrects its results for later changes, until there are enough of them to write a new snapshot.
+A snapshot is a folder that never changes, so readers need no lock. It has a FAISS index, and a `.npy` file for each
+array of a `Segment`. Looking a match up there is many times as quick as in SQLite.
 """
 
-import hashlib
+import json
+import os
 import uuid
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 
-from ..._console import warn
 from ..._errors import KSPDError
 from ..._files import atomically, checksum
 from ..._search.faiss_library import faiss
-from ..._search.neighbours import Found, merge, scan
-from .catalogue import FolderCatalogue
-from .mirror import Mirror, MirrorInfo, write_mirror
-from .on_gpu import MAX_K, GpuCopy
-from .presets import POINTS_PER_CENTROID, PQ_CENTROIDS, choose, empty_index
+from ..records import Filter, Record, label_tag
+from ..store import BATCH
+from .database import LIVE, Database
+from .faiss_index import FaissIndex, Tuning, choose, filled_index
 
-TARGET_RECALL = 0.95  # A lower recall causes a warning.
-# Tuning aims higher, since it sees only a sample, and real queries are harder than stored vectors.
-_TUNING_RECALL = 0.97
-_TUNING_QUERIES = 300
-_TUNING_K = 10
-_MAX_REFINE = 64
-_MIN_EF_SEARCH = 16
-_MAX_EF_SEARCH = 2048
-
-_MAPPED_FROM = 2**26  # A file of this many bytes or more is mapped into memory, and not read.
-_MIRRORED_FROM = 10_000  # A snapshot of this many images or more gets a mirror.
-_RESCORED_VALUES_AT_ONCE = 2**20
+OWN_COPY = -1  # The `home` of an entry whose path is the name of a `Record.picture`.
+IMAGES = f"SELECT row, id, path, picture, home, label, meta, vector FROM records JOIN vectors USING (row) WHERE {LIVE}"
+_INDEX = "index.faiss"
+_VECTORS = "vectors.npy"
+_ARRAYS = ("rows", "groups", "tags", "tag_owners", "entries", "ends")
+_VALUES_IN_AN_ENTRY = 5
+_MAPPED_FROM = 2**26  # A FAISS file of this many bytes or more is mapped into memory, and not read.
 
 
 @dataclass(frozen=True)
-class SnapshotInfo:
-    """What the catalogue records about its snapshot.
+class Segment:
+    """Some images as arrays, in which each image has a position.
 
     Attributes:
-        file: The file's name. `size` and `checksum` show whether it is damaged.
-        last_row: The catalogue's newest row when the snapshot was written.
-        parameters: The tuned value of FAISS's `nprobe` or `efSearch`, if the index has either.
-        refine: 0 if FAISS's scores are exact. Otherwise a search fetches `refine` times k
-            candidates, and scores them again with the exact vectors.
-        recall: The share of the ten true nearest neighbours that a search finds.
-        mirror: The fields of its `MirrorInfo`, if it has a mirror.
+        rows: Their rows in the database.
+        groups: A number that the images of one class share. An image without a label has its own.
+        tags, tag_owners: Every image's `Record.filter_tags`, and for each tag its image's position.
+        entries: Every image's id, path, home, label and columns, as five JSON values, each followed by a comma.
+        ends: Where each image's bytes end in `entries`.
     """
 
-    file: str
-    preset: str
-    last_row: int
-    size: int = 0
-    checksum: int = 0
-    parameters: dict[str, int] = field(default_factory=dict)
-    refine: int = 0
-    recall: float = 1.0
-    mirror: dict[str, Any] | None = None
+    rows: np.ndarray
+    groups: np.ndarray
+    tags: np.ndarray
+    tag_owners: np.ndarray
+    entries: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of(cls, images: Iterable[Sequence[Any]]) -> Self:
+        """Create it from results of the query `IMAGES`."""
+        rows, groups, tags, tag_counts, entries = [], [], [], [], []
+        for row, id, path, picture, home, label, meta, _ in images:
+            rows.append(row)
+            groups.append(-row if label is None else label_tag(label))
+            own_tags = Record(id, label=label, meta=json.loads(meta)).filter_tags()
+            tags += own_tags
+            tag_counts.append(len(own_tags))
+            values = [id, picture, OWN_COPY, label] if path is None else [id, os.fsdecode(path), home, label]
+            entries.append(f"{json.dumps(values, separators=(',', ':'))[1:-1]},{meta},".encode())
+        return cls(
+            rows=np.array(rows, np.int64),
+            groups=np.array(groups, np.int64),
+            tags=np.array(tags, np.int64),
+            tag_owners=np.repeat(np.arange(len(rows)), np.array(tag_counts, np.int64)),
+            entries=np.frombuffer(b"".join(entries), np.uint8),
+            ends=np.cumsum(list(map(len, entries)), dtype=np.int64),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        arrays = {name: [getattr(part, name) for part in parts] for name in _ARRAYS}
+        images = size = 0
+        for number, part in enumerate(parts):
+            arrays["tag_owners"][number] = part.tag_owners + images
+            arrays["ends"][number] = part.ends + size
+            images, size = images + len(part.rows), size + len(part.entries)
+        return cls(**{name: np.concatenate(pieces) for name, pieces in arrays.items()})
+
+    @cached_property
+    def classes(self) -> np.ndarray:
+        """The `groups`, numbered from 0."""
+        return np.unique(self.groups, return_inverse=True)[1]
+
+    def passing(self, only: Filter) -> np.ndarray:
+        """Return a mask of the images that pass the filter."""
+        passes = np.ones(len(self.rows), bool)
+        for tags in only.tags():
+            meets = np.zeros(len(self.rows), bool)
+            meets[self.tag_owners[np.isin(self.tags, np.array(tags, np.int64))]] = True
+            passes &= meets
+        return passes
+
+    def look_up(self, positions: np.ndarray) -> list[list[Any]]:
+        """Return five lists: the images' ids, paths, homes, labels and columns."""
+        starts = np.where(positions > 0, self.ends[positions - 1], 0)
+        texts = map(self.entries.data.__getitem__, map(slice, starts.tolist(), self.ends[positions].tolist()))
+        values = json.loads(b"[" + b"".join(texts) + b"0]")  # One call parses much faster than many.
+        return [values[field:-1:_VALUES_IN_AN_ENTRY] for field in range(_VALUES_IN_AN_ENTRY)]
 
 
-def _read_index(file: Path, info: SnapshotInfo) -> Any:
-    # The file is checked first, since FAISS either accepts a damaged file or crashes on it.
-    if file.stat().st_size != info.size or checksum(file) != info.checksum:
-        raise KSPDError(f"{file} is damaged. The vectors are safe: `kspd index rebuild` writes it again.")
+@dataclass(frozen=True)
+class Snapshot:
+    """A loaded snapshot. `left_out` has the positions that its FAISS index lacks."""
+
+    segment: Segment
+    faiss_index: FaissIndex
+    left_out: np.ndarray
+
+
+def write_snapshot(database: Database, parent: Path) -> dict[str, Any]:
+    """Write the transaction's images to a new folder in `parent`, and return the description that loads it."""
+    count, dim = database.settings["count"], database.settings["dim"]
+    preset = choose(database.settings["preset"], count)
+    folder = parent / f"snapshot-{uuid.uuid4().hex}"
+    with atomically(folder) as partial:
+        partial.mkdir()
+        parts, cursor = [], database.sql.execute(f"{IMAGES} ORDER BY row")
+        with (partial / _VECTORS).open("wb") as stream:
+            np.lib.format.write_array_header_1_0(
+                stream, {"descr": "<f4", "fortran_order": False, "shape": (count, dim)}
+            )
+            while images := cursor.fetchmany(BATCH):
+                parts.append(Segment.of(images))
+                stream.write(database.as_vectors([image[-1] for image in images]).data)
+        segment = Segment.joined(parts)
+        for name in _ARRAYS:
+            _save(partial / f"{name}.npy", getattr(segment, name))
+        tuning, is_flat = _write_index(partial, preset)
+        if is_flat:  # The FAISS index has the same bytes.
+            (partial / _VECTORS).unlink()
+        # The vectors have no checksum, since they are too large to read whenever an index is opened.
+        files = {
+            file.name: [file.stat().st_size, None if file.name == _VECTORS else checksum(file)]
+            for file in partial.iterdir()
+        }
+    revision = database.settings["revision"]
+    return {"name": folder.name, "revision": revision, "preset": preset, "tuning": asdict(tuning), "files": files}
+
+
+def _save(file: Path, array: np.ndarray) -> None:
+    with file.open("wb") as stream:  # `np.save` would not say that the disk is full.
+        np.lib.format.write_array_header_1_0(stream, np.lib.format.header_data_from_array_1_0(array))
+        stream.write(array.data)
+
+
+def _write_index(folder: Path, preset: str) -> tuple[Tuning, bool]:
+    vectors = _mapped(folder / _VECTORS)
+    index, left_out = filled_index(preset, vectors)
+    tuning = FaissIndex.tuned(index, vectors, left_out, preset).tuning
+    _save(folder / "left_out.npy", left_out)
+    with (folder / _INDEX).open("wb") as stream:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
+    return tuning, isinstance(index, faiss.IndexFlat)
+
+
+def _mapped(file: Path) -> np.ndarray:
+    return np.asarray(np.load(file, mmap_mode="r"))
+
+
+def _read_index(file: Path) -> Any:
     with file.open("rb") as stream:
         # On Windows, FAISS can open only ASCII paths. Reading through Python has no such limit.
-        if info.size < _MAPPED_FROM or not str(file).isascii():
+        if file.stat().st_size < _MAPPED_FROM or not str(file).isascii():
             return faiss.read_index(faiss.PyCallbackIOReader(stream.read))
         try:
             return faiss.read_index(str(file), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
@@ -78,228 +175,17 @@ def _read_index(file: Path, info: SnapshotInfo) -> Any:
             raise
 
 
-class Snapshot:
-    """A loaded snapshot, whose FAISS index is `index`. Many threads may search it at once."""
-
-    def __init__(self, index: Any, info: SnapshotInfo, catalogue: FolderCatalogue) -> None:
-        self.index = index
-        self.info = info
-        self.mirror = None
-        if info.mirror:
-            self.mirror = Mirror(catalogue.folder, MirrorInfo(**info.mirror), catalogue.settings.dim)
-        self._twins = catalogue.twins() if catalogue.has_latest_format else {}
-        self._on_gpu: GpuCopy | None = None
-        for name, value in info.parameters.items():
-            faiss.ParameterSpace().set_index_parameter(index, name, value)
-
-    @classmethod
-    def load(cls, catalogue: FolderCatalogue, info: SnapshotInfo, device: torch.device) -> Self:
-        index = _read_index(catalogue.folder / info.file, info)
-        snapshot = cls(index, info, catalogue)
-        snapshot._on_gpu = GpuCopy.of(index, device)
-        return snapshot
-
-    def search(self, catalogue: FolderCatalogue, queries: np.ndarray, k: int) -> Found:
-        """Return up to `k` neighbours per query, with exact cosines. Some may be removed rows."""
-        depth = min(k * max(1, self.info.refine), self.index.ntotal)
-        if self._on_gpu and depth <= MAX_K:
-            scores, rows = self._on_gpu.search(queries, depth)
-        else:
-            scores, rows = self.index.search(queries, depth)
-
-        if not self.info.refine:
-            if self._twins:
-                return self._with_twins(scores, rows, k)
-            return scores, rows
-        if self.mirror:
-            scores = self.mirror.cosines(queries, rows)
-        else:
-            _rescore_from_catalogue(catalogue, queries, scores, rows)
-        return merge([(scores, rows)], k)
-
-    def _with_twins(self, scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
-        """Insert each row's twins after it, and keep the first `k`. See `_distinct_vectors`."""
-        all_scores = np.full((len(rows), k), -np.inf, np.float32)
-        all_rows = np.full((len(rows), k), -1)
-        for query, query_rows in enumerate(rows.tolist()):
-            start = 0
-            for score, row in zip(scores[query], query_rows, strict=True):
-                twins = self._twins.get(row, [])[:k]
-                group = [row, *twins][: k - start]
-                end = start + len(group)
-                all_scores[query, start:end] = score
-                all_rows[query, start:end] = group
-                start = end
-        return all_scores, all_rows
-
-
-def _rescore_from_catalogue(
-    catalogue: FolderCatalogue, queries: np.ndarray, scores: np.ndarray, rows: np.ndarray
-) -> None:
-    """Overwrite `scores`, (queries, depth), with exact cosines, and removed `rows` with -1."""
-    depth, dim = rows.shape[1], queries.shape[1]
-    batch_size = max(1, _RESCORED_VALUES_AT_ONCE // (depth * dim))
-    for start in range(0, len(queries), batch_size):
-        batch = slice(start, start + batch_size)
-        batch_rows = rows[batch]  # This is a view, so writing to it changes `rows`.
-        existing_rows, vectors = catalogue.vectors(batch_rows)
-        if not len(existing_rows):
-            batch_rows[:] = -1
-            continue
-        positions = np.searchsorted(existing_rows, batch_rows).clip(max=len(existing_rows) - 1)
-        scores[batch] = np.einsum("qd,qkd->qk", queries[batch], vectors[positions])
-        batch_rows[existing_rows[positions] != batch_rows] = -1
-
-
-class _Parameter(NamedTuple):
-    """A search parameter of FAISS that trades time for recall, with the range to try."""
-
-    name: str
-    lowest: int
-    highest: int
-
-
-def _search_parameter(index: Any) -> _Parameter | None:
-    ivf = faiss.try_extract_index_ivf(index)
-    if ivf is not None:
-        return _Parameter("nprobe", 1, ivf.nlist)
-    try:  # Setting it is the way to learn whether the index has a graph somewhere inside.
-        faiss.ParameterSpace().set_index_parameter(index, "efSearch", _MIN_EF_SEARCH)
-    except RuntimeError:
-        return None
-    return _Parameter("efSearch", _MIN_EF_SEARCH, _MAX_EF_SEARCH)
-
-
-def _has_exact_scores(index: Any, catalogue: FolderCatalogue, queries: np.ndarray) -> bool:
-    """Return whether FAISS's score for each query's first result is the exact cosine."""
-    scores, rows = index.search(queries, 1)
-    exact = []
-    for query_rows, query in zip(rows, queries, strict=True):
-        _, vectors = catalogue.vectors(query_rows)  # It is empty if FAISS found nothing.
-        exact += [vector @ query for vector in vectors]
-    return np.allclose(scores[rows >= 0], exact, atol=2e-6, rtol=0)
-
-
-def _next_steps(info: SnapshotInfo, parameter: _Parameter | None) -> list[SnapshotInfo]:
-    """Return the ways to search more thoroughly: a higher parameter, and more refinement."""
-    steps = []
-    if parameter:
-        value = info.parameters[parameter.name]
-        if value < parameter.highest:
-            raised = min(value + max(1, value // 2), parameter.highest)
-            steps.append(replace(info, parameters={parameter.name: raised}))
-    if 0 < info.refine < _MAX_REFINE:
-        steps.append(replace(info, refine=2 * info.refine))
-    return steps
-
-
-def _tune(index: Any, info: SnapshotInfo, catalogue: FolderCatalogue, sample: np.ndarray) -> SnapshotInfo:
-    """Return `info` with the `parameters` and the `refine` that reach the recall, if any do.
-
-    The stored vectors of the rows `sample` serve as queries. Each round takes whichever of the
-    `_next_steps` gains the most recall against an exact search.
-    """
-    own_rows, queries = catalogue.vectors(sample)
-    # Each query finds its own vector, which is too easy to count. So one more result is fetched.
-    k = min(_TUNING_K + 1, catalogue.settings.count)
-    true_scores, _ = scan(queries, catalogue.all_vectors(), k)
-
-    def with_recall(candidate: SnapshotInfo) -> SnapshotInfo:
-        scores, rows = Snapshot(index, candidate, catalogue).search(catalogue, queries, k)
-        if k <= 1:
-            return replace(candidate, recall=1.0)
-        # Results are compared by score and not by row, so that a tie counts as found.
-        is_near_enough = scores >= true_scores[:, -1:] - 1e-5
-        hits = is_near_enough & (rows >= 0) & (rows != own_rows[:, None])
-        recall = np.minimum(hits.sum(1), k - 1).mean() / (k - 1)
-        return replace(candidate, recall=float(recall))
-
-    if not _has_exact_scores(index, catalogue, queries):
-        info = replace(info, refine=1)
-    parameter = _search_parameter(index)
-    if parameter:
-        info = replace(info, parameters={parameter.name: parameter.lowest})
-    info = with_recall(info)
-    while info.recall < _TUNING_RECALL:
-        steps = _next_steps(info, parameter)
-        if not steps:
-            break
-        info = max(map(with_recall, steps), key=lambda step: step.recall)
-    if info.recall < TARGET_RECALL:
-        warn(
-            f"The preset {info.preset} finds only {info.recall:.0%} of the true neighbours. "
-            "Choose another with `kspd index rebuild --preset`."
-        )
-    return info
-
-
-def _distinct_vectors(catalogue: FolderCatalogue) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield chunks of rows and vectors, with each distinct vector only under its first row.
-
-    The later rows with that vector are its "twins", and are recorded in the catalogue. In an HNSW
-    graph, many equal vectors would link only to each other, and a search could not get out again.
-    """
-    first_row_of: dict[bytes, int] = {}
-    for rows, vectors in catalogue.all_vectors():
-        firsts = []
-        for row, vector in zip(rows.tolist(), vectors, strict=True):
-            digest = hashlib.blake2b(vector, digest_size=16).digest()
-            firsts.append(first_row_of.setdefault(digest, row))
-        first_rows = np.array(firsts)
-        is_twin = first_rows != rows
-        catalogue.add_twins(zip(rows[is_twin].tolist(), first_rows[is_twin].tolist(), strict=True))
-        yield rows[~is_twin], vectors[~is_twin]
-
-
-def _train(index: Any, catalogue: FolderCatalogue, shuffled_rows: np.ndarray) -> None:
-    centroids = PQ_CENTROIDS
-    if ivf := faiss.try_extract_index_ivf(index):
-        centroids = max(centroids, ivf.nlist)
-    _, vectors = catalogue.vectors(shuffled_rows[: POINTS_PER_CENTROID * centroids])
-    index.train(vectors)
-
-
-def _add_vectors(index: Any, catalogue: FolderCatalogue) -> None:
-    is_graph = isinstance(faiss.downcast_index(index.index), faiss.IndexHNSWFlat)
-    chunks = _distinct_vectors(catalogue) if is_graph else catalogue.all_vectors()
-    for rows, vectors in chunks:
-        index.add_with_ids(vectors, rows)
-
-
-def write_snapshot(catalogue: FolderCatalogue) -> None:
-    """Write a snapshot of the transaction's vectors, and recompute the class sums.
-
-    Readers begin to use it when the transaction is committed. An empty index has no snapshot.
-    """
-    settings = catalogue.settings
-    catalogue.forget_snapshot()
-    catalogue.recompute_class_sums()
-    if not settings.count:
-        return
-    index = empty_index(settings.preset, settings.count, settings.dim)
-    info = SnapshotInfo(
-        file=f"snapshot-{uuid.uuid4().hex}.faiss",
-        preset=choose(settings.preset, settings.count),
-        last_row=settings.last_row,
-    )
-    # Training takes rows from the front of this order, and tuning takes them from the back.
-    shuffled_rows = np.random.default_rng(0).permutation(catalogue.rows())
-    try:
-        if not index.is_trained:
-            _train(index, catalogue, shuffled_rows)
-        _add_vectors(index, catalogue)
-    except RuntimeError as error:
-        _, _, cause = str(error).rpartition("failed: ")
-        raise KSPDError(
-            f"FAISS cannot build {info.preset} on {settings.count:,} images: {cause}. Use the preset exact."
-        ) from None
-    if not isinstance(faiss.downcast_index(index.index), faiss.IndexFlat):
-        info = _tune(index, info, catalogue, shuffled_rows[-_TUNING_QUERIES:])
-
-    file = catalogue.folder / info.file
-    with atomically(file) as partial, partial.open("wb") as stream:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
-    if settings.count >= _MIRRORED_FROM:
-        mirror = write_mirror(catalogue, with_vectors=info.refine > 0)
-        info = replace(info, mirror=asdict(mirror))
-    settings.snapshot = asdict(replace(info, size=file.stat().st_size, checksum=checksum(file)))
+def load_snapshot(parent: Path, description: dict[str, Any]) -> Snapshot:
+    folder = parent / description["name"]
+    for name, (size, crc) in description["files"].items():  # FAISS accepts a damaged file, or crashes on it.
+        file = folder / name
+        if file.stat().st_size != size or (crc is not None and checksum(file) != crc):
+            raise KSPDError(f"{file} is damaged. The index's contents are safe: `kspd index rebuild` writes it again.")
+    index = _read_index(folder / _INDEX)
+    if _VECTORS in description["files"]:
+        vectors = _mapped(folder / _VECTORS)
+    else:  # A view of the index's own memory, which `FaissIndex` keeps alive.
+        vectors = faiss.rev_swig_ptr(index.get_xb(), index.ntotal * index.d).reshape(-1, index.d)
+    segment = Segment(**{name: _mapped(folder / f"{name}.npy") for name in _ARRAYS})
+    faiss_index = FaissIndex(index, vectors, Tuning(**description["tuning"]))
+    return Snapshot(segment, faiss_index, np.load(folder / "left_out.npy"))

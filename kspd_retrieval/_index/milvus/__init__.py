@@ -1,6 +1,6 @@
 """The store that keeps an index in a Milvus collection, which many machines can share.
 
-Start with `layout.py`, which defines the records. `collection.py` makes the calls to Milvus.
+`schema.py` defines the collection's entities, `client.py` makes the calls, and `store.py` joins the two.
 """
 
 from .store import MilvusStore

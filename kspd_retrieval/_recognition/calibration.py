@@ -1,20 +1,28 @@
 """Turns the classes' scores into probabilities, and decides whether a query counts as known.
 
-This module has the mathematics. `calibrating.py` chooses the images to fit it on, and the time.
+Held-out images, which are not in the index, give the best calibration. Without them, the index's own images are the
+queries, each left out while it is answered.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from .naming import CROWDING, NONE, Shortlist
-from .results import Candidate, Match, Result, many
+from .scores import CROWDING, NONE, Shortlist
 
 PRECISION = 0.9  # The default share of the answers that should be right.
-CANDIDATES = 5  # How many classes a result lists.
+FEWEST_IMAGES = 30
+
+# If the images include no unknown class, this share of future queries is assumed to be unknown.
+_UNKNOWN_SHARE_FOR_OWN = 0.2
+_UNKNOWN_SHARE_FOR_HELD_OUT = 0.05
+
+# A model recognises its training images far better than new ones. So all the images of the classes
+# that it was trained on count together as only a few queries, and never as wholly right.
+_TRAINED_TOTAL_WEIGHT = 5
+_TRAINED_CREDIT = 0.9
 
 # A fit draws each of the five `Calibration.adjustments` towards 0, by a normal prior with these
 # standard deviations. An index's own images are unlike real queries, so they fit only the offset.
@@ -30,7 +38,7 @@ Source = Literal["held-out images", "own images", "too few images"]
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class _Outcomes:
     """The answers to labelled queries, on which a calibration is fitted.
 
     Attributes:
@@ -42,10 +50,35 @@ class Outcomes:
     right: np.ndarray
     weights: np.ndarray
 
+    @classmethod
+    def of(
+        cls,
+        shortlist: Shortlist,
+        labels: np.ndarray,
+        unknown_share: float,
+        weights: np.ndarray,
+        credit: np.ndarray | float = 1,
+    ) -> Self:
+        """Compare the answers with the true `labels`, and add simulated queries of unknown classes.
+
+        Each query appears twice. The second time, its own class is removed from its shortlist, so that
+        it stands for a class that the index lacks, and any answer is wrong.
+
+        Args:
+            unknown_share: The share of each query's weight that goes to its second appearance.
+            credit: What a right answer is worth, from 0 to 1.
+        """
+        right = (shortlist.labels[:, 0] == labels) * credit
+        return cls(
+            shortlist=Shortlist.joined([shortlist, shortlist.without(labels)]),
+            right=np.concatenate([right, np.zeros_like(right)]),
+            weights=np.concatenate([(1 - unknown_share) * weights, unknown_share * weights]),
+        )
+
 
 @dataclass(frozen=True)
 class Calibration:
-    """How an index turns scores into probabilities. The catalogue stores these fields.
+    """How an index turns scores into probabilities.
 
     Attributes:
         source: What it was fitted on.
@@ -72,7 +105,26 @@ class Calibration:
         return cls("too few images", precision, threshold)
 
     @classmethod
-    def fit(cls, outcomes: Outcomes, source: Source, precision: float) -> Self:
+    def on_own_images(cls, shortlist: Shortlist, labels: np.ndarray, is_trained: np.ndarray, precision: float) -> Self:
+        """Fit it on the index's own images. `is_trained` says for each whether the model learned its class."""
+        # A class that the model was not trained on counts as one query, since its photographs are
+        # often shots of one scene.
+        _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        trained_weight = _TRAINED_TOTAL_WEIGHT / max(1, is_trained.sum())
+        weights = np.where(is_trained, trained_weight, 1 / class_sizes[classes]).clip(max=1)
+        credit = np.where(is_trained, _TRAINED_CREDIT, 1)
+        outcomes = _Outcomes.of(shortlist, labels, _UNKNOWN_SHARE_FOR_OWN, weights, credit)
+        return cls._fit(outcomes, "own images", precision)
+
+    @classmethod
+    def on_held_out(cls, shortlist: Shortlist, labels: np.ndarray, is_known: np.ndarray, precision: float) -> Self:
+        """Fit it on images that are not in the index. `is_known` says for each whether the index has its class."""
+        unknown_share = _UNKNOWN_SHARE_FOR_HELD_OUT if is_known.all() else 0
+        outcomes = _Outcomes.of(shortlist, labels, unknown_share, np.ones(len(labels)))
+        return cls._fit(outcomes, "held-out images", precision)
+
+    @classmethod
+    def _fit(cls, outcomes: _Outcomes, source: Source, precision: float) -> Self:
         """Fit the most probable adjustments, given their prior and which answers were right."""
         from scipy.optimize import minimize
 
@@ -101,8 +153,8 @@ class Calibration:
     def probabilities(self, shortlist: Shortlist) -> np.ndarray:
         """Return the probabilities of the shortlisted classes, (queries, SHORTLIST).
 
-        They are a softmax over the classes and "none of the classes". So a row sums to less than 1,
-        and the remainder is the probability that none of them is right.
+        They are a softmax over those classes, their rival and "none of the classes". So a row sums to
+        less than 1, and the remainder is the probability that none of them is right.
         """
         log_sharpness, log_none_sharpness, offset, crowding_slope, smallness_slope = self.adjustments
         best_score = np.nan_to_num(shortlist.scores[:, 0], neginf=0)
@@ -114,34 +166,8 @@ class Calibration:
         odds = np.exp(np.exp(log_sharpness) * (shortlist.scores - best_score[:, None]))
         log_odds_of_none = np.exp(log_none_sharpness) * (none_score - best_score)
         odds_of_none = np.exp(log_odds_of_none.clip(-100, 100))
-        return odds / (odds.sum(1) + odds_of_none)[:, None]
-
-    def results(self, matches: Sequence[list[Match]], shortlist: Shortlist) -> list[Result]:
-        """Combine each query's matches and its shortlist into a `Result`."""
-        probabilities = self.probabilities(shortlist)
-        best = probabilities[:, 0]
-        confidences = best / probabilities.sum(1).clip(np.finfo(float).tiny)
-        known = best >= self.threshold
-        return many(
-            Result,
-            matches,
-            shortlist.labels[:, 0].tolist(),
-            confidences.tolist(),
-            best.tolist(),
-            known.tolist(),
-            _candidates(shortlist, probabilities),
-            count=len(matches),
-        )
-
-
-def _candidates(shortlist: Shortlist, probabilities: np.ndarray) -> list[list[Candidate]]:
-    """Return each query's candidates. For speed, all are created at once and then split up."""
-    is_class = np.isfinite(shortlist.scores[:, :CANDIDATES])
-    labels = shortlist.labels[:, :CANDIDATES][is_class]
-    chances = probabilities[:, :CANDIDATES][is_class]
-    candidates = many(Candidate, labels.tolist(), chances.tolist(), count=len(labels))
-    ends = is_class.sum(1).cumsum().tolist()
-    return [candidates[start:end] for start, end in pairwise([0, *ends])]
+        odds_of_rival = np.exp((np.exp(log_sharpness) * (shortlist.rival - best_score)).clip(max=100))
+        return odds / (odds.sum(1) + odds_of_none + odds_of_rival)[:, None]
 
 
 def _lowest_threshold(precision: float) -> float:
@@ -149,7 +175,7 @@ def _lowest_threshold(precision: float) -> float:
     return min(0.5, precision)
 
 
-def _threshold_for(precision: float, probabilities: np.ndarray, outcomes: Outcomes) -> float:
+def _threshold_for(precision: float, probabilities: np.ndarray, outcomes: _Outcomes) -> float:
     """Return the lowest threshold at which the answers reach `precision`.
 
     They must reach it in two ways: by the share that was right, and by their mean probability.

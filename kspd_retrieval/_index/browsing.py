@@ -1,0 +1,81 @@
+"""The ways to look into an index that the server and the pages need, and that are not public."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from .._data import DataSource, Sample
+from .._embedding import Runner
+from .evaluation import Assessment
+from .index import Index, reads
+from .listing import Listing
+from .records import Record
+from .results import Match
+from .search import images_of
+from .store import Page
+from .teaching import image_with
+
+_SMALL_CLASS = 200
+
+
+class BrowsableIndex(Index):
+    def limit_waiting(self, seconds: float) -> None:
+        """Let a change wait only this long for another writer."""
+        self._patience = seconds
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @reads
+    def model(self) -> tuple[str, Runner]:
+        """Return the name of the index's present model, for an `Embedding`, and its runner."""
+        name = self._store.state.settings.model
+        return name, self._model.runner(name)
+
+    @reads
+    def record(self, id: str) -> Record:
+        return image_with(self._store, id)
+
+    @reads
+    def image(self, id: str) -> Path | bytes:
+        return self._store.image_of(image_with(self._store, id))
+
+    @reads
+    def images_of(self, matches: Sequence[Match]) -> list[Path | bytes]:
+        return images_of(self._store, matches)
+
+    @reads
+    def page(self, label: str | None, after: int, limit: int) -> Page:
+        return self._store.page(after, limit, label)
+
+    @reads
+    def class_sizes(self) -> dict[str, int]:
+        return self._store.class_sizes()
+
+    @reads
+    def examples(self, sizes: dict[str, int]) -> dict[str | None, str]:
+        """Return the id of the first image of each class. Only small classes are read whole, all at once."""
+        store = self._store
+        records = store.find("label", [label for label, size in sizes.items() if size <= _SMALL_CLASS])
+        for label in (label for label, size in sizes.items() if size > _SMALL_CLASS):
+            records += store.page(limit=1, label=label).records
+        return {record.label: record.id for record in reversed(records) if not record.removed}
+
+    @reads
+    def columns(self, name: str | None = None) -> Collection[str]:
+        return self._store.columns(name)
+
+    @reads
+    def labelled_images(self) -> tuple[list[Sample], dict[Path, np.ndarray]]:
+        """Return the labelled images of an index in a folder, and their vectors by path."""
+        store = self._store
+        records = [record for page in store.pages() for record in page if record.label is not None]
+        paths = [Path(record.path or store.image_of(record)) for record in records]  # type: ignore[arg-type]
+        samples = [Sample(path, record.label) for path, record in zip(paths, records, strict=True)]
+        return samples, dict(zip(paths, store.vectors([record.id for record in records]), strict=True))
+
+    def assess(self, data: DataSource, split: str | None) -> Assessment:
+        """Like `evaluate`, with each query's result."""
+        return self._assess(Listing.of_queries(data, split))

@@ -1,0 +1,332 @@
+"""Builds, copies and rebuilds an index, in either store.
+
+Each fills a draft, which no reader sees, and then publishes it under the index's name. A draft is stored as it grows,
+so the same command continues it after a failure. Every process embeds, and only the main one writes.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from .._console import progress, say, some
+from .._data import Sample
+from .._distributed import Processes
+from .._embedding import Chunk, Runner, embed_samples, fit_to_collection
+from .._errors import KSPDError
+from .._files import delete, file_of
+from .._models import ModelSource, PooledNet, load_model, model_of_embeddings, names_backbone, save_model
+from .listing import Listing
+from .model import IndexModel, fingerprint_in, kept_model, name_of, trained_classes
+from .naming import Calibrated
+from .records import Record
+from .store import DisturbedError, Settings, State, Store
+from .sync import Sync, in_chunks
+from .upkeep import recalibrate
+
+IMAGES_IN_A_COMMIT = 256
+_TRIES_TO_REPLACE = 5
+
+
+class _Draft:
+    """A draft of `store`, which only the main process has. Its methods return what can be sent to the others."""
+
+    store: Store
+
+    def __init__(self, of: Store, stack: ExitStack) -> None:
+        self._of, self._stack = of, stack
+
+    def claim(self, *request: object) -> str | None:
+        """Begin it, and return the name of its model if it continues an interrupted one."""
+        self.store = self._stack.enter_context(self._of.drafting(json.dumps(request)))
+        self._stack.push(self._discard_if_cheap)
+        if not self.store.exists():
+            return None
+        with self.store.reading():
+            say(f"Continuing where an interrupted run stopped, with {self.store.count():,} images done.")
+            return self.store.state.settings.model
+
+    def _discard_if_cheap(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KSPDError):
+            with suppress(KSPDError):
+                if not self.holds_embeddings:
+                    self.store.discard()
+
+    holds_embeddings = False  # Whether it has enough of them to be worth continuing.
+
+    def _model_folders(self, name: str) -> list[Path]:
+        """A store without a folder cannot keep a model that was fitted for it, so that goes to the working folder."""
+        if self.store.folder:
+            return [self.store.folder / name]
+        stem = f"{self._of.name.rpartition('/')[2]}-model"
+        return [Path(stem), Path(f"{stem}-{fingerprint_in(name)[:8]}")]
+
+    def folder_with(self, name: str) -> Path | None:
+        for folder in self._model_folders(name):
+            with suppress(FileNotFoundError, KSPDError):
+                kept_model(folder, name)
+                return folder.absolute()
+        return None
+
+    def create(self, model: PooledNet, preset: str, was_fitted: bool) -> None:
+        name = name_of(model)
+        if self.store.folder or was_fitted:
+            if not (folder := self.folder_with(name)):
+                folder = next(
+                    (path for path in self._model_folders(name) if not path.exists()), self._model_folders(name)[-1]
+                )
+                delete(folder)
+                save_model(model, folder)
+            if not self.store.folder:
+                say(
+                    f"The model that was fitted to these images is in {folder}. "
+                    "Give it to the other commands as --model."
+                )
+        self.store.create(Settings(name, model.embedding_size, preset))
+        self.store.write(self.store.put_documents, "index", {"trained": json.dumps(model.classes or []).encode()})
+
+
+def _runner_for(
+    draft: _Draft,
+    request: object,
+    model: PooledNet,
+    preset: str,
+    fit_to: Sequence[Sample],
+    processes: Processes,
+) -> tuple[Runner, dict[Path, np.ndarray]]:
+    """Begin a draft. Return the runner of its model, and the embeddings that fitting its head has already given."""
+    interrupted = processes.from_main(draft.claim, request, name_of(model))
+    fitted = processes.from_main(draft.folder_with, interrupted) if interrupted and fit_to else None
+    runner = Runner.of(load_model(fitted) if fitted else model, processes)
+    known = fit_to_collection(runner, fit_to) if fit_to and not fitted else {}
+    processes.from_main(draft.create, runner.model, preset, bool(fit_to))
+    draft.holds_embeddings = interrupted is not None
+    return runner, known
+
+
+def _require_absent(store: Store) -> None:
+    if store.exists():
+        raise KSPDError(
+            f"{store.name} is already an index, and nothing was changed. Use `kspd index add` to add images to it, "
+            "or `kspd index rebuild --model` to give it another model. Or choose another name."
+        )
+
+
+def _finish(store: Store, draft: Store) -> None:
+    draft.optimize()
+    with draft.reading():
+        needs_calibrating = Calibrated.read(draft).calibration is None and draft.count_classes()
+    if needs_calibrating:
+        recalibrate(draft)
+    store.publish(draft)
+
+
+def build(
+    store: Store,
+    listing: Listing,
+    source: ModelSource | None,
+    preset: str,
+    image_size: int | None,
+    processes: Processes,
+) -> PooledNet:
+    """Do what `Index.build` describes, and return the index's model."""
+    processes.from_main(_require_absent, store)
+    if listing.vectors is None:
+        model = load_model(source, image_size=image_size, copy=True)
+    elif image_size is not None:
+        raise KSPDError(
+            f"{listing.root} contains embeddings, so an image size has no effect. Leave the image size out."
+        )
+    else:
+        model = model_of_embeddings(source, listing.vectors.fingerprint)
+        listing.require_model(name_of(model))
+    store.require_preset(preset, len(listing.samples), model.embedding_size)
+    fit_to = listing.samples if listing.vectors is None and names_backbone(source) else []
+
+    say(f"Indexing {len(listing.samples):,} images.")
+    with ExitStack() as stack:
+        draft = _Draft(store, stack)
+        runner, known = _runner_for(draft, listing.name, model, preset, fit_to, processes)
+        sync = Sync(draft.store if processes.is_main else store, listing, overwrite=True)
+
+        def plan() -> list[Sample]:
+            with draft.store.writing():
+                pending = sync.plan()
+                sync.plan_to_drop_the_rest()  # Images may have left DATA since an interrupted run.
+                sync.edit()
+            return pending
+
+        def finish() -> None:
+            draft.store.write(sync.finish)
+            if not draft.store.read(draft.store.count):
+                raise KSPDError(f"None of the images in {listing.root} could be read, so no index was built.")
+            _finish(store, draft.store)
+
+        pending = processes.from_main(plan)
+        chunks: Iterable[Chunk] = embed_samples(runner, pending, [], known)
+        if listing.vectors:
+            chunks = listing.vectors.chunks(model.embedding_size)
+        for samples, vectors in in_chunks(chunks, IMAGES_IN_A_COMMIT):
+            if processes.is_main:
+                draft.store.write(sync.put, samples, vectors)
+                draft.holds_embeddings |= listing.vectors is None and len(samples) >= IMAGES_IN_A_COMMIT
+        processes.from_main(finish)
+    return runner.model
+
+
+def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
+    """Make the draft hold what the store holds. Under another model, it must already have every image's vector."""
+    ids: set[str] = set()
+    pictures: set[str] = set()
+    with draft.writing():
+        had = {record.id: record for removed in (False, True) for page in draft.pages(removed) for record in page}
+        had_pictures = {record.picture for record in had.values()} if is_same_model else set()
+        for page in progress([*store.pages(), *store.pages(removed=True)], "Copying"):
+            for name in {record.picture for record in page if record.picture}:
+                pictures.add(name)
+                if name not in had_pictures:
+                    with suppress(FileNotFoundError):  # It is missing from the original too.
+                        picture = store.picture(name)
+                        draft.put_pictures({name: picture.read_bytes() if isinstance(picture, Path) else picture})
+            ids.update(record.id for record in page)
+            changed = [record for record in page if had.get(record.id) != record]
+            if is_same_model:
+                draft.put(page, store.vectors([record.id for record in page]))
+            elif page[0].removed:  # An image is embedded again when it is brought back.
+                draft.put(changed, np.zeros((len(changed), draft.state.settings.dim), np.float32))
+            else:
+                draft.put(changed)
+        draft.delete(had.keys() - ids)
+        draft.put_pictures(
+            {record.picture: None for record in had.values() if record.picture and record.picture not in pictures}
+        )
+        draft.put_documents("class", dict.fromkeys(draft.documents("class")) | store.documents("class"))
+        if is_same_model:
+            trained = json.dumps(sorted(filter(None, trained_classes(store)))).encode()
+            draft.put_documents("index", store.documents("index") | {"trained": trained})
+    return store.state
+
+
+def _facts(store: Store) -> tuple[Settings, int]:
+    return store.state.settings, store.count()
+
+
+def copy(store: Store, model: IndexModel, target: Store, preset: str) -> None:
+    _require_absent(target)
+    settings, count = store.read(_facts, store)
+    target.require_preset(preset, count, settings.dim)
+    with ExitStack() as stack:
+        draft = _Draft(target, stack)
+        draft.claim(store.name, settings.model)
+        if target.folder:
+            draft.create(store.read(model.load, settings.model), preset, was_fitted=False)
+        else:
+            draft.store.create(replace(settings, preset=preset))
+        if store.read(_mirror, store, draft.store, True).settings.model != settings.model:
+            raise KSPDError(f"{store.name} got another model while it was being copied. Try again.")
+        _finish(target, draft.store)
+
+
+def _unembedded(store: Store, draft: Store | None, scratch: Path) -> dict[Path, list[Record]]:
+    """Return the images whose vectors the draft lacks, by file. Pictures that are not files go to `scratch`."""
+    images: dict[Path, list[Record]] = {}
+    for page in store.pages():
+        done = draft.read(draft.find, "id", [record.id for record in page]) if draft else []
+        embedded = {_image_in(record) for record in done if not record.removed}
+        for record in page:
+            if _image_in(record) not in embedded:
+                image = store.image_of(record)
+                if isinstance(image, bytes):
+                    (scratch / str(record.picture)).write_bytes(image)
+                    image = scratch / str(record.picture)
+                images.setdefault(image, []).append(record)
+    _require_no_problems([f"{path} has gone" for path in images if not file_of(path).is_file()])
+    return images
+
+
+def _image_in(record: Record) -> object:
+    return record.id, record.digest or (record.path, record.stamp)
+
+
+def _require_no_problems(problems: Sequence[str]) -> None:
+    if problems:
+        raise KSPDError(
+            f"A new model must embed every image again, but: {some(problems)}. "
+            "Nothing was changed. Restore these images, or remove them from the index with "
+            "`kspd index remove` or `kspd index add --prune`."
+        )
+
+
+def _embed_into(
+    draft: _Draft, runner: Runner, images: Mapping[Path, list[Record]], known: Mapping[Path, np.ndarray]
+) -> None:
+    problems: list[str] = []
+    chunks = embed_samples(
+        runner, list(map(Sample, images)), problems, {path: known[path] for path in known.keys() & images}
+    )
+    for samples, vectors in in_chunks(chunks, IMAGES_IN_A_COMMIT):
+        if runner.processes.is_main:
+            records = [record for sample in samples for record in images[sample.path]]
+            repeated = np.repeat(vectors, [len(images[sample.path]) for sample in samples], 0)
+            draft.store.write(draft.store.put, records, repeated)
+            draft.holds_embeddings |= len(samples) >= IMAGES_IN_A_COMMIT
+        _require_no_problems(problems)
+    _require_no_problems(problems)
+
+
+def rebuild(
+    store: Store, source: ModelSource | None, preset: str | None, image_size: int | None, processes: Processes
+) -> PooledNet | None:
+    """Do what `Index.rebuild` describes, and return the new model, if any."""
+    if source is None and image_size is not None:
+        raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
+    model = None if source is None else load_model(source, image_size=image_size, copy=True)
+    settings, count = processes.from_main(store.read, _facts, store)
+    settings = replace(settings, preset=preset or settings.preset)
+    store.require_preset(settings.preset, count, settings.dim if model is None else model.embedding_size)
+
+    with ExitStack() as stack:
+        draft, scratch = _Draft(store, stack), Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        alone = None
+        if model is not None:
+            images = processes.from_main(store.read, _unembedded, store, None, scratch)
+            fit_to = list(map(Sample, images)) if names_backbone(source) else []
+            runner, known = _runner_for(draft, "rebuild", model, settings.preset, fit_to, processes)
+            if draft.holds_embeddings:
+                images = processes.from_main(lambda: store.read(_unembedded, store, draft.store, scratch))
+            _embed_into(draft, runner, images, known)
+            model = runner.model
+            alone = Runner.of(model, Processes(processes.device))
+        elif processes.is_main:
+            draft.claim("rebuild", settings.model)
+            draft.store.create(settings)
+        processes.from_main(_replace, store, draft, alone, scratch)
+    return model
+
+
+def _replace(store: Store, draft: _Draft, runner: Runner | None, scratch: Path) -> None:
+    """Let the draft catch up with the store, and take its place. Writers wait only for the last catching up."""
+
+    def catch_up() -> State:
+        if runner:
+            _embed_into(draft, runner, _unembedded(store, draft.store, scratch), {})
+        elif store.state.settings.model != draft.store.state.settings.model:
+            raise KSPDError(f"{store.name} got another model meanwhile. Try again.")
+        return _mirror(store, draft.store, is_same_model=runner is None)
+
+    draft.store.read(draft.store.count)
+    mirrored = store.read(catch_up)
+    draft.store.optimize()
+    if runner and draft.store.read(draft.store.count_classes):
+        recalibrate(draft.store, "has a new model", like=store.read(Calibrated.read, store))
+    for _ in range(_TRIES_TO_REPLACE):
+        with suppress(DisturbedError), store.writing():
+            if store.state != mirrored:
+                mirrored = catch_up()
+            store.publish(draft.store, replacing=mirrored)
+            return
+    raise KSPDError(f"{store.name} keeps changing, so it was not replaced. Repeat the command when it is quieter.")

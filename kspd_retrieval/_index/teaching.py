@@ -1,0 +1,213 @@
+"""The changes that a person makes: adding a photograph, relabelling, removing and renaming.
+
+Each function runs inside a store's `writing` block. It leaves `Record.listed` alone, so that `sync.py` can tell a
+person's change from DATA's.
+"""
+
+import io
+import os
+import time
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from .._data import ImageSource, as_label, as_text, read_image, require_printable, suffix_of
+from .._errors import KSPDError, RequestError, unknown
+from .._files import StrPath, absolute, as_on_disk, digest_of, unicode_forms
+from .naming import Calibrated
+from .records import OWN_COLUMNS, ClassRecord, Listed, Record
+from .store import Store
+
+
+class NoSuchImageError(RequestError):
+    """The index has no image with an id."""
+
+
+def _as_scalar(what: str, value: object) -> str:
+    """Return a user's value as text. `what` names it in the error message."""
+    if isinstance(value, Collection) and not isinstance(value, str):
+        raise KSPDError(f"{what} must be one text or number, not {value!r}.")
+    text = "" if value is None else as_text(str(value))
+    require_printable(what, text)
+    return text
+
+
+def checked_label(label: object) -> str | None:
+    return as_label(_as_scalar("The label", label))
+
+
+@dataclass(frozen=True)
+class Photograph:
+    """The checked arguments of `Index.add_image`. `content` is the bytes of the image's file."""
+
+    content: bytes
+    label: str | None
+    id: str | None
+    meta: Mapping[str, str]
+
+    @classmethod
+    def of(cls, image: ImageSource, label: str | None, id: str | None, meta: Mapping[str, str] | None) -> Self:
+        if meta and (not isinstance(meta, Mapping) or any(str(key).strip() in OWN_COLUMNS for key in meta)):
+            example = {"store": "north"}
+            raise KSPDError(f"meta takes columns besides id and label, such as {example}, not {meta!r}.")
+        columns = {
+            _as_scalar("A column", key): _as_scalar("A column's value", value) for key, value in (meta or {}).items()
+        }
+
+        source = image.read() if hasattr(image, "read") else image
+        picture = read_image(source, min_side=1)
+        if min(picture.size) == 0:
+            raise KSPDError("The image has no pixels. Check how it was cropped.")
+        if isinstance(source, str | os.PathLike):
+            content = Path(source).read_bytes()
+        elif isinstance(source, bytes | bytearray | memoryview):
+            content = bytes(source)
+        else:
+            picture.save(buffer := io.BytesIO(), "PNG")
+            content = buffer.getvalue()
+        return cls(content, checked_label(label), _as_scalar("The id", id) or None, columns)
+
+    def name_for(self, id: str) -> str:
+        """Return the name of the copy's file. It is a hash, as a user's id could name another folder."""
+        return f"{digest_of(self.content + id.encode())}{suffix_of(self.content)}"
+
+
+def give_up_id(store: Store, removed: Record) -> None:
+    """Let another image have a removed one's id. The removed one is still remembered by its file."""
+    store.put([replace(removed, id=f"removed-{uuid.uuid4().hex}")], store.vectors([removed.id]))
+
+
+def add_image(store: Store, photograph: Photograph, vector: np.ndarray) -> str:
+    """Do what `Index.add_image` describes, and return the image's id."""
+    digest = str(digest_of(photograph.content))
+    id = photograph.id or digest[:16]
+    owners = store.find("id", [id])
+    same = owners if photograph.id else store.find("digest", [digest])
+    same = [record for record in same if record.digest == digest and (record.path or not photograph.id)]
+    same = [record for record in same if not record.removed] or same[:1]
+
+    unused_pictures = []
+    if not same:
+        for owner in owners:
+            if owner.removed:
+                give_up_id(store, owner)
+            elif owner.picture:
+                unused_pictures.append(owner.picture)
+            elif owner.file and owner.file.exists():
+                raise RequestError(
+                    f"The id {id!r} already names an image that came from a folder or a table. "
+                    "Nothing was changed. Give another id, or remove that image first."
+                )
+        same = [Record(id, digest=digest)]
+
+    generation = Calibrated.read(store).generation
+    records = []
+    for old in same:
+        label, meta = photograph.label or old.label, {**old.meta, **photograph.meta}
+        picture = old.picture or photograph.name_for(old.id)
+        records.append(replace(old, label=label, meta=meta, removed=None, picture=picture, generation=generation))
+    pictures: dict[str, bytes | None] = {str(record.picture): photograph.content for record in records}
+    store.put_pictures(pictures)
+    store.put(records, np.stack([vector] * len(records)))
+    store.put_pictures({name: None for name in unused_pictures if name not in pictures})
+    return records[0].id
+
+
+def image_with(store: Store, id: str) -> Record:
+    """Return the image with this id, as typed or in normal form."""
+    found = {record.id: record for record in store.find("id", {id, as_text(id)}) if not record.removed}
+    if record := found.get(id) or found.get(as_text(id)):
+        return record
+    raise NoSuchImageError(f"No image has the id {id!r}. It may have been removed.")
+
+
+def relabel(store: Store, id: str, label: str | None) -> None:
+    old = image_with(store, id)
+    listed = old.listed or (
+        Listed(old.label, {}) if old.path else None
+    )  # Without one, it would not count as corrected.
+    store.put([replace(old, label=label, listed=listed, generation=Calibrated.read(store).generation)])
+
+
+def _images_at(store: Store, path: Path) -> list[Record]:
+    """Return the images of a file or in a folder, however the path is spelled."""
+    spellings = {*unicode_forms(str(path)), str(as_on_disk(path))}
+    found = store.find("path", spellings) + store.find("under", spellings)
+    if not found and (digest := digest_of(path)):
+        found = [record for record in store.find("digest", [digest]) if is_same_file(record, path, store)]
+    return found or store.find("under", [os.path.realpath(path)])
+
+
+def is_same_file(record: Record, file: Path, store: Store) -> bool:
+    own = record.file or (record.picture and store.folder and store.picture(record.picture))
+    return isinstance(own, Path) and own.exists() and file.exists() and own.samefile(file)
+
+
+def remove(store: Store, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]) -> int:
+    """Remove the images that have any of these paths, ids or labels. Raises if one of those matches no image."""
+    found: dict[str, list[Record]] = {}  # The keys describe what was asked for, for the message.
+    for path in paths:
+        if not str(path).strip():
+            raise KSPDError("One of the paths is empty, so nothing was removed. Give a file or a folder.")
+        found[f"the path {path}"] = _images_at(store, absolute(path))
+    for id in ids:
+        found[f"the id {id!r}"] = store.find("id", {id, as_text(id)})
+    for label in labels:
+        found[f"the label {label!r}"] = store.find("label", [as_label(label) or ""])
+    if not found:
+        raise KSPDError("Name what to remove: a path, an id or a label.")
+
+    images: dict[str, Record] = {}
+    for description, records in found.items():
+        if all(record.removed for record in records):
+            remedy = (
+                "Check the spelling, and give an id as --id or id=."
+                if "path" in description[:8]
+                else "Check the spelling."
+            )
+            raise NoSuchImageError(f"No image in the index has {description}, so nothing was removed. {remedy}")
+        images |= {record.id: record for record in records if not record.removed}
+
+    now, generation = time.time(), Calibrated.read(store).generation
+    listed = [record for record in images.values() if record.path]
+    store.put([replace(record, removed=now, picture=None, generation=generation) for record in listed])
+    store.delete([record.id for record in images.values() if not record.path])  # No DATA could bring these back.
+    store.put_pictures({record.picture: None for record in images.values() if record.picture})
+    return len(images)
+
+
+def class_records(store: Store) -> list[ClassRecord]:
+    """Return the records of the classes that have more than a label."""
+    return [ClassRecord.parse(label, document) for label, document in store.documents("class").items()]
+
+
+def rename(store: Store, old: str, new: str) -> int:
+    """Do what `Index.rename` describes, and return the number of images in the class."""
+    members = store.find("label", [old])
+    if all(record.removed for record in members):
+        raise RequestError(str(unknown("label", old, store.class_sizes())))
+    if old == new:
+        raise RequestError(f"The class already has the label {new!r}. Give another.")
+
+    classes = {record.label: record for record in class_records(store)}
+    source, target = (classes.pop(label, ClassRecord(label)) for label in (old, new))
+    former = {old, *source.former_labels, *target.former_labels} - {new}
+    changed = [ClassRecord(new, {**source.meta, **target.meta}, tuple(sorted(former)))]
+    for other in classes.values():  # A label that is in use again no longer stands for another class.
+        if taken := {new, old} & set(other.former_labels):
+            changed.append(replace(other, former_labels=tuple(sorted(set(other.former_labels) - taken))))
+    store.put_documents("class", {old: None, **{record.label: record.as_document() for record in changed}})
+
+    generation = Calibrated.read(store).generation
+    renamed = []
+    for record in members:
+        listed = record.listed
+        if listed and listed.label == old:
+            listed = listed._replace(label=new)
+        renamed.append(replace(record, label=new, listed=listed, generation=generation))
+    store.put(renamed)
+    return sum(not record.removed for record in members)
