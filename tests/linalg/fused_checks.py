@@ -53,8 +53,20 @@ def check_pool(x, **options):
     return ours, found[0]
 
 
+def load_whole_rows(monkeypatch):
+    """Under the interpreter, whose time goes by the number of loads, load a tile's rows at once. A GPU cannot."""
+
+    def tiling_for(d, shared_bytes):
+        return dataclasses.replace(tiling.tiling_for(d, shared_bytes), depth=tiling.padded_size(d))
+
+    if INTERPRETED:
+        monkeypatch.setattr(fused, "tiling_for", tiling_for)
+
+
 @pytest.mark.parametrize("d", SIZES)
-def test_the_pool_and_its_gradients_at_the_map_theta_and_alpha(real_map, d):
+def test_the_pool_and_its_gradients_at_the_map_theta_and_alpha(real_map, d, monkeypatch):
+    if d == 512:  # The size 200 runs the same kernels, with a GPU's loads.
+        load_whole_rows(monkeypatch)
     check_pool(real_map[:, :d])
 
 
@@ -65,8 +77,7 @@ def test_the_logarithm_and_a_batch(real_map):
 @pytest.mark.parametrize("d", SIZES)
 @pytest.mark.parametrize("kind", ["identity", "zero", "rank one"])
 def test_degenerate_matrices(kind, d, monkeypatch):
-    if INTERPRETED:  # Its time goes by the number of loads.
-        monkeypatch.setattr(fused, "tiling_for", lambda *x: dataclasses.replace(tiling.tiling_for(*x), depth=128))
+    load_whole_rows(monkeypatch)
     v = torch.randint(1, 16, (d, 1), generator=torch.Generator().manual_seed(0)) / 16  # Exact in fp32.
     K = {"identity": 2 * torch.eye(d), "zero": torch.zeros(d, d), "rank one": v @ v.T}[kind]
 

@@ -20,7 +20,8 @@ HALVES = {"kept", "below", "above", "rungs", "before", "after"}
 @pytest.mark.parametrize("tier", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_kernels_agree_with_fp64_under_the_interpreter(tier, repository, pretrained):
     command = sys.executable, "-m", "pytest", "--noconftest", "-m", tier, "tests/linalg/fused_checks.py"
-    process = start(*command, env=ENVIRONMENT | {"TRITON_INTERPRET": "1"}, cwd=repository)
+    # The interpreter's products are small, and BLAS's other threads would only spin.
+    process = start(*command, env=ENVIRONMENT | {"TRITON_INTERPRET": "1", "OPENBLAS_NUM_THREADS": "1"}, cwd=repository)
     report, _ = process.communicate(timeout=1500)
     assert process.returncode == 0 and "skipped" not in report, report
 
