@@ -6,6 +6,7 @@ import kspd_retrieval as kr
 from kspd_retrieval._files import shipped
 from kspd_retrieval._training import as_toml, load_recipe, parse_overrides
 from tests import layouts
+from tests.models.backbones import write_backbone
 
 CLEAN = 'extends = "cpu"\n[train]\nepochs = 3\nlr = 1e-3\n'
 
@@ -62,6 +63,21 @@ LAYOUTS = {"cars": layouts.cars, "aircraft": layouts.aircraft, "indoor": layouts
 FEW_STEPS = {"model.pretrained": False, "train.head_epochs": 1, "train.epochs": 1, "train.batch_size": 4}
 
 
+@pytest.fixture(scope="module")
+def quick_to_build(tmp_path_factory):
+    """Gives, for a VGG's name, the same layers without the large classifier. Other backbones stay as they are."""
+    root = tmp_path_factory.mktemp("backbones")
+
+    def backbone(name):
+        if not name.startswith("vgg"):
+            return name
+        if not (root / name).exists():
+            write_backbone(root / name, name)
+        return f"local-dir:{root / name}"
+
+    return backbone
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "overrides"),
@@ -77,12 +93,14 @@ FEW_STEPS = {"model.pretrained": False, "train.head_epochs": 1, "train.epochs": 
     ],
     ids=str,
 )
-def test_every_shipped_recipe_runs_on_its_layout(name, overrides, tmp_path):
+def test_every_shipped_recipe_runs_on_its_layout(name, overrides, quick_to_build, tmp_path):
     data = LAYOUTS.get(name.rpartition("-")[2], layouts.cub)(tmp_path / "data")
-    metrics = kr.train(name, FEW_STEPS | overrides | {"data.root": data, "data.image_size": 48}, out=tmp_path / "run")
+    recipe = load_recipe(name, overrides)
+    small = {"data.root": data, "data.image_size": 48, "model.backbone": quick_to_build(recipe.model.backbone)}
+    metrics = kr.train(name, FEW_STEPS | overrides | small, out=tmp_path / "run")
     assert metrics["queries"] == 8
     assert ("top1" in metrics) == (not name.startswith("retrieval"))
-    assert kr.load_model(tmp_path / "run").head.pool == load_recipe(name, overrides).model.pool
+    assert kr.load_model(tmp_path / "run").head.pool == recipe.model.pool
 
 
 @pytest.mark.slow
