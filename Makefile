@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 MILVUS = $(VENV)/milvus-lite
 STANDALONE = $(VENV)/milvus-standalone
+# Most tests keep one core busy, so two processes of one thread each take half the time.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow test-training lint docs reference gpu-report
 
@@ -10,13 +12,13 @@ demo: $(VENV)/.installed
 	$(BIN)/kspd demo
 
 test: $(VENV)/.installed $(MILVUS)/.installed
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: $(VENV)/.installed $(MILVUS)/.installed $(STANDALONE)/.installed
 	$(BIN)/pytest -m slow
 
 test-training: $(VENV)/.installed
-	$(BIN)/pytest tests/training tests/release/test_growth.py
+	$(PYTEST) tests/training tests/release/test_growth.py
 	$(BIN)/pytest -m slow tests/training/test_versions.py
 
 # It installs nothing. It takes this project's environment if there is one, and otherwise the one that is active.

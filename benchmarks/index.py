@@ -54,7 +54,7 @@ def searches(index: kr.Index, mixer: Mixer, vectors: np.ndarray, labels: np.ndar
             parameters = faiss.SearchParametersIVF(sel=selector, nprobe=max(1, tuned.tuning.width))
             peers["selector"] = partial(bare.search, queries, K, params=parameters)
         ours = recall(truth, numbers_in(peers["ours"]()[:CHECKED]))
-        times = interleaved(peers, ROUNDS)
+        times = interleaved(peers, ROUNDS, rest=0.2)
         if "selector" in peers:
             theirs = recall(truth, peers["selector"]()[1][:CHECKED])
             selected = [f"{times['ours'] / times['selector']:.2f}", f"{theirs:.3f}"]

@@ -23,9 +23,16 @@ def seconds(work: Work, device: torch.device | None = None) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(peers: Mapping[str, Work], rounds: int, device: torch.device | None = None) -> dict[str, float]:
-    """Each peer's median time in seconds."""
-    times = [[seconds(work, device) for work in peers.values()] for _ in range(rounds)]
+def interleaved(
+    peers: Mapping[str, Work], rounds: int, device: torch.device | None = None, rest: float = 0
+) -> dict[str, float]:
+    """Each peer's median time in seconds. A `rest` before each turn lets the last peer's threads stop spinning."""
+
+    def turn(work: Work) -> float:
+        time.sleep(rest)
+        return seconds(work, device)
+
+    times = [list(map(turn, peers.values())) for _ in range(rounds)]
     return dict(zip(peers, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 

@@ -3,6 +3,8 @@
 A command imports its workflow only when it runs, which keeps `--help` quick.
 """
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -20,6 +22,7 @@ from .commands import app
 from .index import index
 from .serve import serve
 
+atexit.register(gc.freeze)  # Collecting torch's objects on the way out would take a second.
 app.command(index)
 app.command(serve)
 

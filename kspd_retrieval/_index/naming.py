@@ -26,7 +26,7 @@ from .store import Found, Store
 # With more classes than this, only the classes of a query's nearest images are scored.
 ALL_SCORED_UP_TO = 10_000
 # The size of a batch: in scores if all classes are scored, and otherwise in queries.
-_SCORES_AT_ONCE = 2**20
+_SCORES_AT_ONCE = 2**19
 _QUERIES_AT_ONCE = 128
 # The limits on a sample of the index's own images: in images, and in the values of their vectors.
 _MOST_IMAGES = 2048

@@ -1,7 +1,9 @@
 """What an index returns."""
 
+import gc
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from itertools import pairwise, repeat
 from typing import Any
@@ -98,16 +100,30 @@ class Changes:
     planned: list[str] = field(default_factory=list, repr=False)
 
 
+@contextmanager
+def _collecting_later() -> Iterator[None]:
+    """Thousands of new objects set off the garbage collector again and again, for several times what they cost."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collecting_later()
 def matches_of(found: Found) -> list[list[Match]]:
     exists = found.scores > -np.inf
     scores, ids, paths, labels, metas = (array[exists].tolist() for array in found)
-    boxes: Iterable[PixelBox | None] = repeat(None)
+    others: list[Iterable[PixelBox | None]] = []
     if BOX_MARK in "".join(paths):  # One test for all paths is quicker, and most have no box.
-        boxes = list(map(box_of, paths))
+        others = [repeat(None), list(map(box_of, paths))]
         paths = [str(file_of(path)) for path in paths]
-    return _for_each_query(_many(Match, ids, paths, scores, labels, metas, repeat(None), boxes), exists)
+    return _for_each_query(_many(Match, ids, paths, scores, labels, metas, *others), exists)
 
 
+@_collecting_later()
 def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Calibration) -> list[Result]:
     probabilities = calibration.probabilities(shortlist)
     is_class = np.isfinite(shortlist.scores[:, :CANDIDATES])
@@ -127,6 +143,6 @@ def _for_each_query(values: list[Any], exists: np.ndarray) -> list[list[Any]]:
 def _many(kind: Any, first_column: Sequence[object], *columns: Iterable[object]) -> list[Any]:
     """Do `map(kind, first_column, *columns)` with no Python call for each, which would cost as much as FAISS does."""
     made = list(map(object.__new__, repeat(kind, len(first_column))))
-    for each, column in zip(fields(kind), [first_column, *columns], strict=True):
+    for each, column in zip(fields(kind), [first_column, *columns], strict=False):  # The rest have defaults.
         deque(map(object.__setattr__, made, repeat(each.name), column), 0)
     return made

@@ -16,6 +16,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from .._search import inner_products
+
 NEIGHBOURS = 10  # How many of a query's nearest images are used to name it.
 SHORTLIST = 8  # How many of a query's best classes get a probability.
 
@@ -113,7 +115,7 @@ def _as_linear_layer(sums: ClassSums, damping: np.ndarray) -> tuple[np.ndarray, 
     (unit, mean, damped), (smallness, tightness) = class_terms(sums, damping)
     weights = COSINE * unit + DOT * mean + DAMPED * damped
     biases = np.where(sums.counts > 0, SMALLNESS * smallness + TIGHTNESS * tightness, -np.inf)
-    return weights, biases.astype(np.float32)
+    return weights.astype(np.float32), biases.astype(np.float32)
 
 
 class Neighbours(NamedTuple):
@@ -185,7 +187,7 @@ class Classifier:
             left_out: For the queries that are stored images: the query's position, its stored label and its stored
                 vector. That class is scored as if it lacked the image.
         """
-        scores = queries @ self._weights.T
+        scores = inner_products(queries, self._weights)
         scores += self._biases
         if counted := [image for image in left_out if image[1] in self._column_of]:
             positions, labels, vectors = map(list, zip(*counted, strict=True))

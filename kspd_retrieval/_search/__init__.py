@@ -6,7 +6,7 @@ Only this package and `_index` import FAISS.
 from .evaluation import Evaluation, measure
 from .explanation import Explanation, explain
 from .metrics import can_rank, count_positives, retrieval_metrics
-from .neighbours import nearest
+from .neighbours import inner_products, nearest
 from .rerank import require_reranker
 from .significance import Difference, paired_difference
 
@@ -17,6 +17,7 @@ __all__ = [
     "can_rank",
     "count_positives",
     "explain",
+    "inner_products",
     "measure",
     "nearest",
     "paired_difference",

@@ -1,6 +1,6 @@
 """Finds exact nearest neighbours among unit vectors, by their inner products."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from .faiss_library import faiss
 # With these sizes, a block of scores takes at most 1 GB of a GPU's memory.
 _QUERIES_AT_ONCE = 2**11
 _VECTORS_AT_ONCE = 2**17
-_SCORES_IN_A_SCAN = 2**23
-_VALUES_IN_A_SCAN = 2**24
+# Larger blocks than these would come fresh from the system each time, which costs as much as filling them.
+_VALUES_IN_A_SCAN = 7_000_000
+_LARGE_PRODUCT = 2**29  # In multiplications.
+_FOLDS = 16
 
 Nearest = tuple[np.ndarray, np.ndarray]
 """Scores and rows, both of shape (queries, k), best first. A missing neighbour has the row -1."""
@@ -94,48 +96,74 @@ def scan(
         Each query's `k` nearest rows, and the nearest row of each of its `group_count` nearest `groups`.
     """
     nearest_rows, best_rows = no_neighbours(len(queries)), no_neighbours(len(queries))
-    step = max(1, _VALUES_IN_A_SCAN // vectors.shape[1])
-    for start in range(0, len(vectors), step):
-        block, is_allowed = vectors[start : start + step], allowed[start : start + step]
-        rows = start + np.flatnonzero(is_allowed)
-        if not len(rows):
-            continue
+    allowed_rows = np.flatnonzero(allowed)
+    if groups is not None and group_count:
+        allowed_rows = allowed_rows[np.argsort(groups[allowed_rows], kind="stable")]
+    for rows, scores in _blocks(queries, vectors, allowed_rows):
+        values, columns = top(scores, k)
+        nearest_rows = merge([nearest_rows, (values, rows[columns])], k)
         if groups is not None and group_count:
-            rows = rows[np.argsort(groups[rows], kind="stable")]
-        # Picking the vectors out costs about as much as comparing them with ten queries.
-        picks_vectors = len(rows) * (len(queries) + 10) < len(block) * len(queries) or len(queries) > 100
-        if picks_vectors:
-            block = vectors[rows]
-
-        near, best = [], []
-        for batch in np.array_split(queries, 1 + len(queries) * len(block) // _SCORES_IN_A_SCAN):
-            scores = batch @ block.T
-            if not picks_vectors:
-                scores = scores.take(rows - start, 1)
-            top = torch.from_numpy(scores).topk(min(k, len(rows)))
-            near.append((top.values.numpy(), rows[top.indices.numpy()]))
-            if groups is not None and group_count:
-                best.append(_best_in_runs(scores, rows, groups[rows], group_count))
-        nearest_rows = merge([nearest_rows, _stacked(near)], k)
-        if groups is not None and group_count:
-            candidates = merge([best_rows, _stacked(best)], 2 * group_count)
+            values, columns = _best_of_runs(scores, groups[rows], group_count)
+            candidates = merge([best_rows, (values, rows[columns])], 2 * group_count)
             best_rows = best_of_each_group(candidates, groups[candidates[1]], min(group_count, candidates[1].shape[1]))
     return nearest_rows, best_rows
 
 
-def _stacked(batches: list[Nearest]) -> Nearest:
-    scores, rows = map(np.concatenate, zip(*batches, strict=True))
-    return scores, rows
+def _blocks(queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield some of the rows at a time, with their scores for every query."""
+    if len(queries) < 10 and len(vectors) < 3 * len(rows):  # Picking the vectors out would cost more than the product.
+        yield rows, inner_products(queries, vectors).take(rows, 1)
+        return
+    step = max(1, _VALUES_IN_A_SCAN // max(len(queries), vectors.shape[1]))
+    for start in range(0, len(rows), step):
+        yield rows[start : start + step], inner_products(queries, vectors[rows[start : start + step]])
 
 
-def _best_in_runs(scores: np.ndarray, rows: np.ndarray, groups: np.ndarray, k: int) -> Nearest:
-    """Return each query's best row in each of its k best groups. The columns of `scores` are sorted by `groups`."""
+def inner_products(queries: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Return `queries @ vectors.T`.
+
+    NumPy's product is the quickest, but its threads then spin for a tenth of a second, which halves the speed of
+    whatever FAISS or torch does next. So it gets only the large ones.
+    """
+    if queries.size * len(vectors) >= _LARGE_PRODUCT:
+        return queries @ vectors.T
+    return (torch.from_numpy(queries) @ torch.from_numpy(vectors).T).numpy()
+
+
+def top(scores: np.ndarray, k: int) -> Nearest:
+    """Return the k highest scores of each row, highest first, and their columns.
+
+    A long row is first folded, and only the folds with the highest maxima are looked into. That is several times as
+    quick as `torch.topk`.
+    """
+    count, width = scores.shape
+    if k >= width or not k:
+        columns = np.broadcast_to(np.arange(min(k, width)), (count, min(k, width)))
+    elif width < 4 * _FOLDS * k:
+        columns = np.argpartition(scores, width - k, axis=1)[:, width - k :]
+    else:
+        folded = width // _FOLDS
+        _, best = top(scores[:, : _FOLDS * folded].reshape(count, _FOLDS, folded).max(1), k)
+        unfolded = (best[:, :, None] + folded * np.arange(_FOLDS)).reshape(count, k * _FOLDS)
+        rest = np.broadcast_to(np.arange(_FOLDS * folded, width), (count, width % _FOLDS))
+        candidates = np.concatenate([unfolded, rest], 1)
+        values, chosen = top(np.take_along_axis(scores, candidates, 1), k)
+        return values, np.take_along_axis(candidates, chosen, 1)
+    return merge([(np.take_along_axis(scores, columns, 1), columns)], k)
+
+
+def _best_of_runs(scores: np.ndarray, groups: np.ndarray, k: int) -> Nearest:
+    """Return each row's best score in each of its k best groups, and its column. The columns are sorted by group."""
     starts = np.flatnonzero(np.diff(groups, prepend=groups[0] - 1))
-    ends = np.append(starts[1:], len(groups))
-    top = torch.from_numpy(np.maximum.reduceat(scores, starts, axis=1)).topk(min(k, len(starts)))
-    runs = top.indices.numpy()
+    sizes = np.diff(starts, append=len(groups))
+    values, runs = top(np.maximum.reduceat(scores, starts, axis=1), k)
     columns = starts[runs]
-    for run in np.unique(runs[ends[runs] - starts[runs] > 1]).tolist():
-        queries, ranks = np.nonzero(runs == run)
-        columns[queries, ranks] += scores[queries, starts[run] : ends[run]].argmax(1)
-    return top.values.numpy(), rows[columns]
+    # Runs of similar sizes are looked into together, through windows of the next power of two.
+    widths = 2 ** np.ceil(np.log2(sizes)).astype(int)
+    for width in np.unique(widths[runs]).tolist():
+        queries, ranks = np.nonzero(widths[runs] == width)
+        for part in np.array_split(np.arange(len(queries)), 1 + len(queries) * width // 2**20):
+            query, run = queries[part], runs[queries[part], ranks[part]]
+            window = starts[run, None] + np.minimum(np.arange(width), sizes[run, None] - 1)
+            columns[query, ranks[part]] += scores[query[:, None], window].argmax(1)
+    return values, columns

@@ -36,7 +36,7 @@ def test_from_a_run_to_a_search(kspd, run, photos, tmp_path):
     assert "Removed 10" in kspd("index", "remove", index, query, "--label", "class0")[2]
     assert kspd("index", "rebuild", index, "--preset", "half")[0] == 0
     info = json.loads(kspd("index", "info", index, "--json")[1])
-    assert [info[key] for key in ("count", "dim", "preset", "format_version")] == [26, 16, "half", 2]
+    assert [info[key] for key in ("count", "dim", "preset", "format_version")] == [26, 16, "half", 3]
     (result,) = json.loads(kspd("index", "query", index, query, "-k", 5, "--one-per-label", "--json")[1])
     assert (result["query"], result["label"], len(result["matches"])) == (str(query), "class2", 3)
     assert "class2, with" in kspd("index", "query", index, query, "--box", "0,0,70,70", "--rerank", "qe")[1]

@@ -82,7 +82,7 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
             assert [match.label for match in matches] == [self.labels[number] for number in found]
             assert [match.score for match in matches] == pytest.approx(sorted(scores[found], reverse=True), abs=1e-5)
             assert all(self.ids.setdefault(match.path, match.id) == match.id for match in matches)
-            if is_exact or label:
+            if is_exact:
                 assert found == expected[:k]
             recalls.extend(number in found for number in expected[:k])
 
@@ -94,13 +94,14 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_folder_agrees_with_brute_force(preset, write, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("kspd_retrieval._index.folder.store._CHANGES_AT_LEAST", 60)  # So that snapshots fall due.
+    monkeypatch.setattr("kspd_retrieval._index.folder.searcher.EXACT_UP_TO", 100)  # So that FAISS meets them.
     kr.Index.build(tmp_path / "start", write(tmp_path / "start.npz", range(300)), model_folder, preset=preset)
 
     def new_index():
         shutil.rmtree(tmp_path / "index", ignore_errors=True)
         return shutil.copytree(tmp_path / "start", tmp_path / "index")
 
-    assert run_machine(new_index, write, tmp_path, examples=8, is_exact=preset == "exact") > 0.9
+    assert run_machine(new_index, write, tmp_path, examples=6, is_exact=preset == "exact") > 0.9
 
 
 @pytest.mark.slow

@@ -42,3 +42,19 @@ def test_on_macos_faiss_is_loaded_for_one_thread_and_the_environment_is_restored
     )
     process = start(sys.executable, "-c", program, cwd=tmp_path, env=ENVIRONMENT | {"OMP_NUM_THREADS": "3"})
     assert finish(process)[0].split() == ["1", "3"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_scan_finds_what_a_full_sort_finds(seed, monkeypatch):
+    monkeypatch.setattr("kspd_retrieval._search.neighbours._VALUES_IN_A_SCAN", 10_000)
+    rng = np.random.default_rng(seed)
+    count, k, group_count = rng.choice([1, 30, 3000]), rng.choice([1, 5, 50]), rng.choice([1, 4, 200])
+    queries, vectors = (rng.normal(size=(rows, 4)).astype(np.float32) for rows in (rng.choice([1, 12]), count))
+    allowed, groups = rng.random(count) < rng.choice([0.1, 0.9]), rng.zipf(1.5, count) % 100
+
+    (_, nearest_rows), (_, best_rows) = neighbours.scan(queries, vectors, allowed, k, groups, group_count)
+    for i, order in enumerate(np.argsort(-queries @ vectors.T)):
+        order = order[allowed[order]]
+        firsts = np.sort(np.unique(groups[order], return_index=True)[1])
+        assert nearest_rows[i].tolist() == order[:k].tolist()
+        assert best_rows[i][best_rows[i] >= 0].tolist() == order[firsts][:group_count].tolist()

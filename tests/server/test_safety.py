@@ -70,6 +70,16 @@ def test_what_is_too_large_gets_413_before_it_is_read(server):
         assert (response.status_code, "1 megapixels" in response.text) == (413, True)
 
 
+def test_a_damaged_chunk_does_not_get_an_image_past_the_pixel_limit(server):
+    Image.new("1", (1001, 1000)).save(buffer := io.BytesIO(), "PNG")
+    whole = buffer.getvalue()
+    damaged = whole[:33] + b"\0\0\0\3tEXta\0b" + bytes(4) + whole[33:]
+    id = server.query(jpeg(1)).json()["matches"][0]["id"]
+    explained = server.http.post("/v1/explain", files={"image": damaged}, data={"id": id})
+    responses = [server.query(damaged), server.query(damaged, box="0,0,9,9"), server.add(damaged), explained]
+    assert [response.status_code for response in responses] == [413] * 4
+
+
 def test_a_full_queue_gets_503_and_empties_when_clients_leave(server):
     with ExitStack() as stack:
         for _ in range(24):

@@ -228,55 +228,66 @@ class FaissIndex:
 
     def search(self, queries: np.ndarray, k: int, allowed: np.ndarray | None = None) -> Nearest:
         """Return up to `k` neighbours of each query, with exact cosines, among the vectors that a mask allows."""
-        depth = min(k * max(1, self.tuning.refine), self.index.ntotal)
-        if allowed is not None:
-            scores, positions = self._search_among(queries, depth, allowed)
-        elif self._on_gpu and depth <= _MAX_K_ON_GPU:
-            with self._gpu_lock:
-                scores, positions = self._on_gpu.search(queries, depth)
-        else:
-            scores, positions = self.index.search(queries, depth)
-        if self.tuning.refine:
-            return merge([(self._cosines(queries, positions), positions)], k)
-        return scores, positions
+        return self.refined(queries, self.candidates(queries, k * max(1, self.tuning.refine), allowed), k)
 
-    def _search_among(self, queries: np.ndarray, depth: int, allowed: np.ndarray) -> Nearest:
-        """Search as much more widely as it takes to see as many allowed vectors as an unfiltered search sees."""
-        bits = np.packbits(allowed, bitorder="little")
-        selector = faiss.IDSelectorBitmap(bits)
-        width = math.ceil(self.tuning.width / allowed.mean())
-        if isinstance(self.index, faiss.IndexIVF) and not isinstance(self.index, faiss.IndexIVFFastScan):
-            return self._search_lists(queries, depth, allowed, selector)
+    def refined(self, queries: np.ndarray, candidates: Nearest, k: int) -> Nearest:
+        _, positions = candidates
+        return merge([(self._cosines(queries, positions), positions)], k) if self.tuning.refine else candidates
+
+    def candidates(self, queries: np.ndarray, depth: int, allowed: np.ndarray | None, wider: float = 1) -> Nearest:
+        """Return FAISS's own results. It sees `wider` times as many allowed vectors as a plain search sees of all."""
+        depth, width = min(depth, self.index.ntotal), self.tuning.width * wider
+        if allowed is None and wider == 1:
+            if self._on_gpu is None or depth > _MAX_K_ON_GPU:
+                return self.index.search(queries, depth)
+            with self._gpu_lock:
+                return self._on_gpu.search(queries, depth)
+        bits = None if allowed is None else np.packbits(allowed, bitorder="little")
+        selector = None if bits is None else faiss.IDSelectorBitmap(bits)
+        if allowed is not None and self._has_plain_lists:
+            return self._search_lists(queries, depth, width, allowed, selector)
+
+        width = math.ceil(width if allowed is None else width / allowed.mean())
         if self._ivf:
             parameters = faiss.SearchParametersIVF(sel=selector, nprobe=width)
-        elif self.tuning.width:
+        elif width:
             parameters = faiss.SearchParametersHNSW(sel=selector, efSearch=width)
         else:
             parameters = faiss.SearchParameters(sel=selector)
         try:
             return self.index.search(queries, depth, params=parameters)
-        except RuntimeError:  # Some kinds take no selector. The caller scans the queries that find too few.
+        except RuntimeError:  # Some kinds take no parameters. The caller scans the queries that find too few.
             return np.full((len(queries), depth), -np.inf, np.float32), np.full((len(queries), depth), -1)
+
+    @property
+    def _has_plain_lists(self) -> bool:
+        kinds = faiss.IndexIVFFlat, faiss.IndexIVFScalarQuantizer, faiss.IndexIVFPQ
+        return type(self.index) in kinds and isinstance(faiss.downcast_index(self.index.quantizer), faiss.IndexFlat)
+
+    @functools.cached_property
+    def _centroids(self) -> np.ndarray:
+        return self.index.quantizer.reconstruct_n(0, self.index.nlist)
 
     @functools.cached_property
     def _lists(self) -> tuple[np.ndarray, np.ndarray]:
-        """The IVF list of each vector, and the lists' centroids."""
-        list_of, lists = np.empty(len(self.vectors), np.int64), self.index.invlists
-        for number in range(self.index.nlist):
-            if size := lists.list_size(number):
-                list_of[faiss.rev_swig_ptr(lists.get_ids(number), size)] = number
-        return list_of, self.index.quantizer.reconstruct_n(0, self.index.nlist)
+        """The positions of the vectors, list by list, and the size of each list."""
+        lists = self.index.invlists
+        sizes = [lists.list_size(number) for number in range(self.index.nlist)]
+        members = [faiss.rev_swig_ptr(lists.get_ids(number), size) for number, size in enumerate(sizes) if size]
+        return np.concatenate(members), np.array(sizes)
 
-    def _search_lists(self, queries: np.ndarray, depth: int, allowed: np.ndarray, selector: Any) -> Nearest:
-        """Choose the lists ourselves. FAISS would spend its probes on those that a removed class has left empty."""
-        list_of, centroids = self._lists
-        shares = np.bincount(list_of, allowed, len(centroids)) / np.bincount(list_of, None, len(centroids)).clip(1)
+    def _search_lists(
+        self, queries: np.ndarray, depth: int, width: float, allowed: np.ndarray, selector: Any
+    ) -> Nearest:
+        """Choose an IVF's lists here. FAISS would spend its probes on those that a removed class has left empty."""
+        members, sizes = self._lists
+        starts, shares = np.cumsum(sizes) - sizes, np.zeros(len(sizes))
+        shares[sizes > 0] = np.add.reduceat(allowed[members], starts[sizes > 0], dtype=np.int32) / sizes[sizes > 0]
         useful = np.flatnonzero(shares)
-        most = math.ceil(2 * self.tuning.width / shares[useful].mean())
-        list_scores, nearest_lists = nearest(queries, centroids[useful], most)
+        most = math.ceil(4 * width / shares[useful].mean())
+        list_scores, nearest_lists = nearest(queries, self._centroids[useful], most)
         lists = useful[nearest_lists]
-        seen_before = np.cumsum(shares[lists], 1) - shares[lists]
-        lists[seen_before >= self.tuning.width] = -1
+        lists[np.cumsum(shares[lists], 1) - shares[lists] / 2 > width] = -1
 
         scores, positions = np.empty((len(queries), depth), np.float32), np.empty((len(queries), depth), np.int64)
         parameters = faiss.SearchParametersIVF(sel=selector, nprobe=lists.shape[1])

@@ -15,6 +15,7 @@ from .snapshot import IMAGES, OWN_COPY, Segment, Snapshot
 
 EXACT_UP_TO = 10_000  # If no more images than this pass a filter, they are all compared with the query.
 _FILTERS_KEPT = 16
+_HARDLY_CHANGED = 0.999  # A share of the snapshot's images.
 # A search for the nearest labels asks FAISS for this many images for each label, and then for this many times more.
 _DEPTH_GROWTH = 4
 _MAX_DEPTH = 4096
@@ -87,7 +88,7 @@ class Searcher:
         parts: list[tuple[Nearest, ...]] = []
         is_exact = True
         if self.snapshot:
-            parts, is_exact = _search_snapshot(self.snapshot, queries, k, labels, allowed[:first_recent])
+            parts, is_exact = _search_snapshot(self.snapshot, queries, k, labels, allowed[:first_recent], bool(only))
         if allowed[first_recent:].any() or not parts:
             found = scan(queries, self.recent_vectors, allowed[first_recent:], k, self.recent.classes, labels)
             parts.append(tuple((scores, np.where(at < 0, -1, at + first_recent)) for scores, at in found))
@@ -118,7 +119,7 @@ class Searcher:
 
 
 def _search_snapshot(
-    snapshot: Snapshot, queries: np.ndarray, k: int, labels: int, allowed: np.ndarray
+    snapshot: Snapshot, queries: np.ndarray, k: int, labels: int, allowed: np.ndarray, is_filtered: bool
 ) -> tuple[list[tuple[Nearest, ...]], bool]:
     """Return pairs of the nearest images and the best of each label, to be merged, and if they are exact."""
     index = snapshot.faiss_index
@@ -129,7 +130,7 @@ def _search_snapshot(
     if (is_narrowed and is_scanned) or (labels and index.is_exact):
         return [scan(queries, index.vectors, allowed, k, classes, labels)], True
 
-    nearest = _nearest(snapshot, queries, k, allowed)
+    nearest = _nearest(snapshot, queries, k, allowed, is_filtered)
     parts: list[tuple[Nearest, ...]] = [(nearest, _best_of_labels(snapshot, queries, labels, allowed, nearest))]
     if len(snapshot.left_out):
         is_left_out = np.zeros(len(allowed), bool)
@@ -138,58 +139,57 @@ def _search_snapshot(
     return parts, index.is_exact
 
 
-def _indexed(snapshot: Snapshot, allowed: np.ndarray) -> np.ndarray:
+def _nearest(snapshot: Snapshot, queries: np.ndarray, k: int, allowed: np.ndarray, is_filtered: bool) -> Nearest:
+    """Try up to three ways, the quickest first. Each gets the queries for which the one before found too few."""
+    index, share = snapshot.faiss_index, np.count_nonzero(allowed) / len(allowed)
     if len(snapshot.left_out):
         allowed = allowed.copy()
         allowed[snapshot.left_out] = False
-    return allowed
+    k = min(k, int(np.count_nonzero(allowed)))
+    scores, positions = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
 
-
-def _nearest(snapshot: Snapshot, queries: np.ndarray, k: int, allowed: np.ndarray) -> Nearest:
-    """Ask FAISS, and compare with every allowed vector the queries for which it finds too few."""
-    index = snapshot.faiss_index
-    if allowed.all():
+    # Fetch more than k, and drop what is not allowed.
+    depth = k * max(1, index.tuning.refine)
+    if share == 1:
         scores, positions = index.search(queries, k)
-    elif index.is_on_gpu:  # A GPU takes no selector, so it fetches more.
-        scores, positions = index.search(queries, _DEPTH_GROWTH * k)
-        scores, positions = merge([(scores, np.where(allowed[positions], positions, -1))], k)
-    else:
-        scores, positions = index.search(queries, k, allowed)
-
-    allowed = _indexed(snapshot, allowed)
-    wanted = min(k, int(np.count_nonzero(allowed)))
-    scores, positions = scores[:, :wanted], positions[:, :wanted]
+    elif (is_filtered or share > _HARDLY_CHANGED or index.is_on_gpu) and 2 * depth / share <= _MAX_DEPTH:
+        found_scores, found = index.candidates(queries, round(2 * depth / share), None, max(1, 0.5 / share))
+        kept = merge([(found_scores, np.where(allowed[found], found, -1))], depth)
+        scores, positions = index.refined(queries, kept, k)
+    # Let FAISS pass over the removed images. Under a filter that is not good enough: if few of the images near a
+    # query pass, FAISS misses many of those further away.
+    if not is_filtered and share < 1 and len(short := np.flatnonzero((positions < 0).any(1))):
+        scores[short], positions[short] = index.search(queries[short], k, allowed)
     if len(short := np.flatnonzero((positions < 0).any(1))):
-        (scores[short], positions[short]), _ = scan(queries[short], index.vectors, allowed, wanted)
+        (scores[short], positions[short]), _ = scan(queries[short], index.vectors, allowed, k)
     return scores, positions
 
 
 def _best_of_labels(
     snapshot: Snapshot, queries: np.ndarray, labels: int, allowed: np.ndarray, nearest: Nearest
 ) -> Nearest:
-    """Search deeper and deeper, until each query has met enough labels."""
+    """Search deeper and wider, until each query has met enough labels."""
     if not labels:
         return no_neighbours(len(queries))
     index, classes = snapshot.faiss_index, snapshot.segment.classes
     sizes = np.bincount(classes, allowed)
     labels = min(labels, int(np.count_nonzero(sizes)))
+    is_large = np.append(sizes > _MAX_DEPTH / labels, False)  # The last is for the position -1.
     scores, positions = best_of_each_group(nearest, classes[nearest[1]], labels)
-    depth = _DEPTH_GROWTH * labels
+    depth = labels * max(_DEPTH_GROWTH, int(np.median(sizes[sizes > 0])) // _DEPTH_GROWTH)
     while len(short := np.flatnonzero(positions[:, -1] < 0)):
         if depth > _MAX_DEPTH or sizes.sum() <= EXACT_UP_TO:
             _, (scores[short], positions[short]) = scan(queries[short], index.vectors, allowed, 0, classes, labels)
             break
         # A large class fills any depth. The queries that have met the same large classes go on without them.
         met = np.where(positions[short] < 0, -1, classes[positions[short]])
-        large, kinds = np.unique(
-            np.sort(np.where(sizes[met] > _MAX_DEPTH / labels, met, -1)), axis=0, return_inverse=True
-        )
-        for kind, excluded in enumerate(large):
-            rest = allowed & ~np.isin(classes, excluded[excluded >= 0])
-            same = short[kinds == kind]
+        large_met, kinds = np.unique(np.sort(np.where(is_large[met], met, -1)), axis=0, return_inverse=True)
+        for kind, excluded in enumerate(large_met):
+            rest, same = allowed & ~np.isin(classes, excluded[excluded >= 0]), short[kinds == kind]
             for batch in np.array_split(same, 1 + len(same) * depth // _CANDIDATES_AT_ONCE):
-                more = index.search(queries[batch], depth, None if rest.all() else rest)
-                candidates = merge([(scores[batch], positions[batch]), more], labels + depth)
-                scores[batch], positions[batch] = best_of_each_group(candidates, classes[candidates[1]], labels)
+                more = index.candidates(queries[batch], depth, None if rest.all() else rest, (depth / labels) ** 0.5)
+                more = index.refined(queries[batch], best_of_each_group(more, classes[more[1]], 2 * labels), 2 * labels)
+                both = merge([(scores[batch], positions[batch]), more], 3 * labels)
+                scores[batch], positions[batch] = best_of_each_group(both, classes[both[1]], labels)
         depth *= _DEPTH_GROWTH
     return scores, positions

@@ -98,9 +98,10 @@ class Segment:
 
     def look_up(self, positions: np.ndarray) -> list[list[Any]]:
         """Return five lists: the images' ids, paths, homes, labels and columns."""
-        starts = np.where(positions > 0, self.ends[positions - 1], 0)
-        texts = map(self.entries.data.__getitem__, map(slice, starts.tolist(), self.ends[positions].tolist()))
-        values = json.loads(b"[" + b"".join(texts) + b"0]")  # One call parses much faster than many.
+        ends = self.ends[positions]
+        sizes = ends - np.where(positions > 0, self.ends[positions - 1], 0)
+        text = self.entries[np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())].tobytes()
+        values = json.loads(b"[" + text + b"0]")  # One call parses much faster than many.
         return [values[field:-1:_VALUES_IN_AN_ENTRY] for field in range(_VALUES_IN_AN_ENTRY)]
 
 
@@ -160,7 +161,7 @@ def _write_index(folder: Path, preset: str) -> tuple[Tuning, bool]:
 
 
 def _mapped(file: Path) -> np.ndarray:
-    return np.asarray(np.load(file, mmap_mode="r"))
+    return np.asarray(np.load(file, mmap_mode="c"))  # torch wants an array that it could write to.
 
 
 def _read_index(file: Path) -> Any:
