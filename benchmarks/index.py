@@ -102,7 +102,8 @@ def measure(model: str, mixer: Mixer, count: int, folder: Path) -> None:
     index = kr.Index.open(folder / "index")
     info = index.info()
     print(
-        f"\n{count:,} vectors in {info['labels']:,} classes, {info['preset']}: built in {took[0]:.0f} s and {memory:.0f} MB"
+        f"\n{count:,} vectors in {info['labels']:,} classes, {info['preset']}: "
+        f"built in {took[0]:.0f} s and {memory:.0f} MB"
     )
     header = [
         "1,000 queries",

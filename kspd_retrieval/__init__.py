@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ._workflows.fit_head import fit_head
     from ._workflows.train import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Candidate",
     "Data",

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -62,6 +63,10 @@ class Record:
     @property
     def file(self) -> Path | None:
         return None if self.path is None else file_of(self.path)
+
+    @property
+    def has_file(self) -> bool:
+        return self.file is not None and os.path.exists(self.file)  # noqa: PTH110 (Path.exists raises if forbidden)
 
     @property
     def is_corrected(self) -> bool:

@@ -3,7 +3,6 @@
 A store knows no model and no calibration. To it the one is a name, and the other a document.
 """
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -256,7 +255,7 @@ class Store(ABC):
 
     def has_image(self, record: Record) -> bool:
         if record.picture is None:
-            return os.path.exists(str(record.file))  # noqa: PTH110 (Path.exists raises where we may not look)
+            return record.has_file
         return not self.folder or Path(str(self.picture(record.picture))).exists()
 
 

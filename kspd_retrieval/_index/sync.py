@@ -8,10 +8,9 @@ import functools
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -39,8 +38,132 @@ class _Step:
     is_update: bool = False
 
 
+class _Matcher:
+    """Finds the record that each image of DATA already has.
+
+    Attributes:
+        stamps: The files' stamps, taken before any is read. A file that cannot be found has none.
+        records: The result, by the image's path.
+        claimed: The ids of the records that DATA still lists, or whose ids it now gives to other images.
+        displaced: The removed images whose ids DATA now gives to other images.
+        roots: The spellings of DATA's path that are known.
+    """
+
+    def __init__(self, store: Store, listing: Listing, overwrite: bool) -> None:
+        self._store, self._listing, self._overwrite = store, listing, overwrite
+        self.stamps: Mapping[Path, str | None]
+        if listing.vectors:
+            self.stamps = listing.vectors.stamps
+        else:
+            self.stamps = {sample.path: stamp_of(sample.path) for sample in listing.samples}
+        self.records: dict[Path, Record] = {}
+        self.claimed: dict[str, Sample] = {}
+        self.displaced: list[Record] = []
+        self.roots = {str(listing.root), os.path.realpath(listing.root)}
+        self.digest_of = functools.cache(self._digest)
+        self._real_path = functools.cache(os.path.realpath)
+
+    def match(self, samples: Collection[Sample]) -> None:
+        """Look by path, then by the id that DATA gives, and then by content."""
+        store = self._store
+        if not store.count() and not store.page(limit=1, removed=True).records:
+            return
+        by_path = {record.path: record for record in store.find("path", [str(sample.path) for sample in samples])}
+        for sample in samples:
+            self._claim(sample, by_path.get(str(sample.path)))
+
+        owners = {record.id: record for record in store.find("id", [sample.id for sample in samples if sample.id])}
+        with_used_ids = [(sample, owners[sample.id]) for sample in samples if sample.id in owners]
+        for sample, owner in with_used_ids:
+            if sample.path not in self.records and self._is_earlier_state(owner, sample):
+                self._claim(sample, owner)
+
+        unmatched = [sample for sample in samples if sample.path not in self.records]
+        digests = set(filter(None, (self.digest_of(sample.path) for sample in unmatched)))
+        by_digest = defaultdict(list)
+        for record in store.find("digest", digests):
+            by_digest[record.digest].append(record)
+        for sample in unmatched:
+            for record in by_digest[self.digest_of(sample.path)]:
+                if not record.has_file or is_same_file(record, file_of(sample.path), store):  # Else it is a copy.
+                    self._claim(sample, record)
+
+        for sample, owner in with_used_ids:
+            if owner != self.records.get(sample.path):
+                self._hand_over_id(owner, sample)
+
+    def unchanged(self) -> set[Path]:
+        """Return the paths of the matched images whose vectors are still right."""
+        same: set[Path] = set()
+        if self._listing.vectors and self.records:
+            for samples, vectors in self._listing.vectors.chunks(self._store.state.settings.dim):
+                rows = np.flatnonzero([sample.path in self.records for sample in samples])
+                stored = self._store.vectors([self.records[samples[row].path].id for row in rows])
+                same.update(samples[row].path for row in rows[(np.abs(stored - vectors[rows]) <= 1e-6).all(1)])
+            return same
+        for path, record in self.records.items():
+            stamp = self.stamps[path]  # Copying a file changes this, but not its bytes.
+            if stamp and (stamp == record.stamp or (record.digest and record.digest == self.digest_of(path))):
+                same.add(path)
+        return same
+
+    def is_own(self, record: Record) -> bool:
+        """Return whether the record was last listed by this DATA, however its path was spelled then."""
+        root, _, split = (record.source or "").partition("\0")
+        if not root or self._real_path(root) != self._real_path(str(self._listing.root)):
+            return False
+        self.roots.add(root)
+        return split == (self._listing.split or "")
+
+    def _digest(self, path: Path) -> str | None:
+        """Hash a file, if it is still what was or will be embedded."""
+        stamp = self.stamps.get(path)
+        digest = stamp and digest_of(path)
+        return digest if stamp and stamp_of(path) == stamp else None
+
+    def _claim(self, sample: Sample, record: Record | None) -> None:
+        if record and sample.path not in self.records and record.id not in self.claimed:
+            self.records[sample.path], self.claimed[record.id] = record, sample
+            self.is_own(record)  # This notes the spelling of its source.
+
+    def _is_earlier_state(self, owner: Record, sample: Sample) -> bool:
+        """Return whether the sample may replace the record that has its id."""
+        if owner.digest and owner.digest == self.digest_of(sample.path):
+            return True
+        return owner.path is not None and (self.is_own(owner) or not (owner.picture or owner.has_file))
+
+    def _hand_over_id(self, owner: Record, sample: Sample) -> None:
+        """Let the sample have an id that another record has. Raises if that would lose an image."""
+        own, listed_as = self.records.get(sample.path), self.claimed.get(owner.id)
+        if own and own.removed and not self._overwrite:
+            return  # It stays out, under the id that it has.
+        gets_another_id = listed_as is not None and listed_as.id is not None
+        is_replaced = listed_as is None and not owner.picture and self._is_earlier_state(owner, sample)
+        if owner.removed:
+            self.displaced.append(owner)
+        elif not gets_another_id and not is_replaced:
+            raise KSPDError(
+                f"The id {sample.id!r} of {sample.path} already names {owner.path or 'an added photograph'}, "
+                "which is not from this DATA. Nothing was changed. Give it another id, or remove that image first."
+            )
+        self.claimed.setdefault(owner.id, sample)
+
+
+def _three_way(base: Listed, ours: Listed, theirs: Listed) -> tuple[Listed, list[str]]:
+    """Apply to `ours` what changed from `base` to `theirs`. Also describe each field that both have changed."""
+    before, kept, said = ({"label": label, **meta} for label, meta in (base, ours, theirs))
+    disputes = []
+    for name in kept | said:
+        if kept.get(name) == before.get(name):
+            kept[name] = said.get(name)
+        elif said.get(name) not in (before.get(name), kept.get(name)):
+            disputes.append(f"the {name} {said.get(name)!r} in DATA, but keeps {kept.get(name)!r} in the index")
+    label = kept.pop("label")
+    return Listed(label, {name: value for name, value in kept.items() if value is not None}), disputes
+
+
 class Sync:
-    """Applies one listing to a store. Call its methods in their order here, inside `writing` blocks.
+    """Applies one listing to a store. Call `plan`, `edit`, `put` and `finish` in turn, inside `writing` blocks.
 
     Args:
         label: A person's label for every image.
@@ -52,12 +175,7 @@ class Sync:
         self.changes = Changes()
         self._unembedded: dict[Path, _Step] = {}
         self._edits: list[_Step] = []
-        self._displaced: list[Record] = []  # Other records, whose ids DATA now gives to its own images.
         self._pruned: list[Record] = []
-        self._claimed: dict[str, Sample] = {}  # The ids of the records that DATA still lists.
-        self._roots = {str(listing.root), os.path.realpath(listing.root)}  # The known spellings of DATA's path.
-        self._digest_of = functools.cache(self._digest)
-        self._real_path = functools.cache(os.path.realpath)
 
     def plan(self, prune: bool = False) -> list[Sample]:
         """Work out every change without making any, and return the samples that must be embedded."""
@@ -65,31 +183,31 @@ class Sync:
         self._listing = listing = self._listing.renamed(class_records(store))
         listing.require_model(store.state.settings.model)
         self._generation = Calibrated.read(store).generation
-        stamps = listing.vectors.stamps if listing.vectors else {s.path: stamp_of(s.path) for s in listing.samples}
-        self._stamps: Mapping[Path, str | None] = stamps  # They are taken before any file is read.
 
         samples = {sample.path: sample for sample in listing.samples}
-        records = self._match(list(samples.values()))
-        unchanged = self._with_same_vector(records) if listing.vectors else self._with_same_file(records)
+        self._matcher = _Matcher(store, listing, self._overwrite)
+        self._matcher.match(samples.values())
+        unchanged = self._matcher.unchanged()
         for path, sample in samples.items():
-            step = self._merge(sample, records.get(path), is_same_image=path in unchanged)
+            step = self._step_for(sample, self._matcher.records.get(path), is_same_image=path in unchanged)
             is_back = step.old and step.old.removed and not step.new.removed  # Its vector may be an earlier model's.
             if path not in unchanged or is_back:
                 self._unembedded[path] = step
             elif step.new != step.old:
                 self._edits.append(step)
-        self._name_new_records()
         if prune:
             self._plan_pruning()
-        # The boxes of one photograph are embedded together, so that it is decoded once.
-        by_file = defaultdict(list)
+        self._name_new_records()
+
+        by_file = defaultdict(list)  # The boxes of one photograph are embedded together, so that it is decoded once.
         for path in self._unembedded:
             by_file[file_of(path) if box_of(path) else path].append(samples[path])
         return [sample for group in by_file.values() for sample in group]
 
     def plan_to_drop_the_rest(self) -> None:
         """Also remove every image that DATA does not list, wherever it came from."""
-        self._pruned = [record for page in self._store.pages() for record in page if record.id not in self._claimed]
+        listed = self._matcher.claimed
+        self._pruned = [record for page in self._store.pages() for record in page if record.id not in listed]
 
     def describe(self) -> Changes:
         """Return what the plan would do, in place of doing it."""
@@ -105,11 +223,9 @@ class Sync:
         store = self._store
         moved = [step for step in self._edits if step.old and step.old.id != step.new.id]
         vectors = store.vectors([step.old.id for step in moved if step.old])  # First, since two may swap their ids.
-        for record in self._displaced:
-            if record.removed:
-                give_up_id(store, record)
-        if moved:
-            store.put([step.new for step in moved], vectors)
+        for record in self._matcher.displaced:
+            give_up_id(store, record)
+        store.put([step.new for step in moved], vectors)
         for steps in batches([step for step in self._edits if step.old and step.old.id == step.new.id]):
             store.put(self._rebased(steps, needs_vector=False))
         for step in self._edits:
@@ -120,7 +236,7 @@ class Sync:
         wanted = {sample.path: row for row, sample in enumerate(samples) if sample.path in self._unembedded}
         steps = [self._unembedded.pop(path) for path in wanted]
         for path, step in zip(wanted, steps, strict=True):
-            step.new = replace(step.new, digest=self._digest_of(path))
+            step.new = replace(step.new, digest=self._matcher.digest_of(path))
             self._count(step)
             self._edits.append(step)
         self._store.put(self._rebased(steps, needs_vector=True), vectors[list(wanted.values())])
@@ -143,157 +259,55 @@ class Sync:
             )
         return self.changes
 
-    def _digest(self, path: Path) -> str | None:
-        """Hash a file, if it is still what was or will be embedded."""
-        stamp = self._stamps.get(path)
-        digest = stamp and digest_of(path)
-        return digest if stamp_of(path) == stamp else None
-
-    def _is_own(self, record: Record) -> bool:
-        """Return whether the record was last listed by this DATA, however its path was spelled then."""
-        root, _, split = (record.source or "").partition("\0")
-        if not root or self._real_path(root) != self._real_path(str(self._listing.root)):
-            return False
-        self._roots.add(root)
-        return split == (self._listing.split or "")
-
-    def _match(self, samples: Sequence[Sample]) -> dict[Path, Record]:
-        """Find each sample's record: by its path, then by the id that DATA gives it, and then by its content."""
-        store, records = self._store, {}
-        if not store.count() and not store.page(limit=1, removed=True).records:
-            return {}
-
-        def claim(sample: Sample, record: Record) -> None:
-            records[sample.path], self._claimed[record.id] = record, sample
-            self._is_own(record)
-
-        by_path = {record.path: record for record in store.find("path", [str(sample.path) for sample in samples])}
-        for sample in samples:
-            if record := by_path.get(str(sample.path)):
-                claim(sample, record)
-
-        owners = {record.id: record for record in store.find("id", [sample.id for sample in samples if sample.id])}
-        for sample in samples:
-            owner = owners.get(sample.id or "")
-            if (
-                owner
-                and sample.path not in records
-                and owner.id not in self._claimed
-                and self._may_replace(owner, sample)
-            ):
-                claim(sample, owner)
-
-        unmatched = [sample for sample in samples if sample.path not in records]
-        alike = defaultdict(list)
-        for record in store.find(
-            "digest", {digest for sample in unmatched if (digest := self._digest_of(sample.path))}
-        ):
-            alike[record.digest].append(record)
-        for sample in unmatched:
-            for record in alike.get(self._digest_of(sample.path), []):
-                has_moved = record.file is None or not record.file.exists()
-                if record.id not in self._claimed and (has_moved or is_same_file(record, file_of(sample.path), store)):
-                    claim(sample, record)
-                    break
-
-        for sample in samples:
-            if (owner := owners.get(sample.id or "")) and owner != records.get(sample.path):
-                self._displace(owner, sample, records.get(sample.path))
-        return records
-
-    def _may_replace(self, owner: Record, sample: Sample) -> bool:
-        """Return whether the record that has the sample's id is an earlier state of the sample."""
-        if owner.digest and owner.digest == self._digest_of(sample.path):
-            return True
-        return owner.file is not None and (self._is_own(owner) or not (owner.picture or owner.file.exists()))
-
-    def _displace(self, owner: Record, sample: Sample, old: Record | None) -> None:
-        """Let the sample have an id that another record has, if that loses nothing."""
-        if old and old.removed and not self._overwrite:
-            return  # It stays out, under the id that it has.
-        listed_as = self._claimed.get(owner.id)
-        if owner.removed or (listed_as and listed_as.id):
-            self._displaced.append(owner)
-        elif listed_as or owner.picture or not self._may_replace(owner, sample):
-            raise KSPDError(
-                f"The id {sample.id!r} of {sample.path} already names {owner.path or 'an added photograph'}, "
-                "which is not from this DATA. Nothing was changed. Give it another id, or remove that image first."
-            )
-        self._claimed.setdefault(owner.id, sample)
-
-    def _with_same_file(self, records: Mapping[Path, Record]) -> set[Path]:
-        """Return the paths whose files are what was embedded. Copying a file changes its stamp, but not its bytes."""
-        return {
-            path
-            for path, record in records.items()
-            if self._stamps[path]
-            and (self._stamps[path] == record.stamp or (record.digest and record.digest == self._digest_of(path)))
-        }
-
-    def _with_same_vector(self, records: Mapping[Path, Record]) -> set[Path]:
-        same: set[Path] = set()
-        for samples, vectors in self.given_vectors() if records else ():
-            rows = [row for row, sample in enumerate(samples) if sample.path in records]
-            stored = self._store.vectors([records[samples[row].path].id for row in rows])
-            is_same = (np.abs(stored - vectors[rows]) <= 1e-6).all(1)
-            same.update(samples[row].path for row in np.array(rows, int)[is_same])
-        return same
-
-    def given_vectors(self) -> Iterable[Chunk]:
-        """Return the vectors that DATA brings, if it is a `.npz` file."""
-        return self._listing.vectors.chunks(self._store.state.settings.dim) if self._listing.vectors else ()
-
-    def _merge(self, sample: Sample, old: Record | None, is_same_image: bool) -> _Step:
-        listing, path = self._listing, str(sample.path)
-        place: dict[str, Any] = {"path": path, "source": listing.name}
-        place["stamp"] = self._stamps.get(sample.path)
-        if old and old.picture and not is_same_image and place["stamp"]:
-            self.changes.conflicts.append(
-                f"{path} has changed. The index also keeps the picture that a person added from it."
-            )
+    def _step_for(self, sample: Sample, old: Record | None, is_same_image: bool) -> _Step:
+        path, stamp = str(sample.path), self._matcher.stamps.get(sample.path)
+        is_new_image = not is_same_image and bool(stamp or self._listing.vectors)
+        if old and old.picture and is_new_image and stamp:
+            self._conflict(path, "has changed. The index also keeps the picture that a person added from it")
             self._detach(old, keeps_id=old.id != sample.id)
             old = None
         if old is None:
-            listed = Listed(sample.label, sample.meta)
-            new = Record(sample.id or "", label=self._label or sample.label, meta=sample.meta, listed=listed, **place)
+            listed, label = Listed(sample.label, sample.meta), self._label or sample.label
+            new = Record(sample.id or "", path, label, sample.meta, listed, source=self._listing.name, stamp=stamp)
             return _Step(None, replace(new, generation=self._generation))
 
-        before = old.listed or Listed(None, {})
-        # Only an empty cell takes a label away, and only the table that gave an image its columns takes those away.
-        says_label = sample.label is not None or "label" in listing.columns
-        says_meta = bool(sample.meta) or (bool(listing.columns) and self._is_own(old))
-        now = Listed(sample.label if says_label else before.label, sample.meta if says_meta else before.meta)
-        base, ours, theirs = ({"label": label, **meta} for label, meta in (before, (old.label, old.meta), now))
-        spoken = [*(["label"] if says_label else []), *([*old.meta, *now.meta] if says_meta else [])]
-        merged, disputed = dict(ours), []
-        for name in dict.fromkeys(spoken):
-            if self._overwrite or ours.get(name) == base.get(name):
-                merged[name] = theirs.get(name)
-            elif theirs.get(name) not in (base.get(name), ours.get(name)):
-                disputed.append(name)
-        label = merged.pop("label")
-        meta = {name: value for name, value in merged.items() if value is not None}
+        listed, (label, meta), disputes = self._merged(sample, old)
         removed = None if self._overwrite else old.removed
-
-        has_changed = not is_same_image and bool(place["stamp"] or listing.vectors)
-        if removed and (has_changed or (old.listed and now != before)):
-            self.changes.conflicts.append(f"{path} has changed in DATA, but a person removed it.")
-        elif not removed:
-            for name in disputed:
-                if name != "label" or not self._label:
-                    words = f"the {name} {theirs.get(name)!r} in DATA, but keeps {ours.get(name)!r} in the index"
-                    self.changes.conflicts.append(f"{path} now has {words}.")
-            if has_changed and old.is_corrected and label != now.label and not disputed and not self._label:
-                self.changes.conflicts.append(f"{path} is a new picture, but keeps a person's label {label!r}.")
+        if removed and (is_new_image or (old.listed and old.listed != listed)):
+            self._conflict(path, "has changed in DATA, but a person removed it")
+        elif not removed and not self._label:
+            for dispute in disputes:
+                self._conflict(path, f"now has {dispute}")
+            if is_new_image and label != listed.label and not disputes:
+                self._conflict(path, f"is a new picture, but keeps a person's label {label!r}")
+        if not removed:
             label = self._label or label
-        self.changes.kept += bool(removed or (not self._label and Listed(label, meta) != now and old.listed))
+        self.changes.kept += bool(removed) or (not self._label and (label, meta) != listed)
 
         id = old.id if removed else sample.id or old.id
-        new = replace(old, id=id, label=label, meta=meta, listed=now, removed=removed, **place)
-        if has_changed or (label, removed) != (old.label, old.removed):
+        new = replace(old, id=id, path=path, label=label, meta=meta, listed=listed, removed=removed)
+        new = replace(new, source=self._listing.name, stamp=stamp if is_same_image or is_new_image else old.stamp)
+        if is_new_image or (label, removed) != (old.label, old.removed):
             new = replace(new, generation=self._generation)
-        has_moved = path != old.path and old.path is not None and not is_same_file(old, file_of(path), self._store)
-        return _Step(old, new, has_changed or has_moved or (id, label, meta) != (old.id, old.label, old.meta))
+        has_moved = old.path not in (None, path) and not is_same_file(old, file_of(path), self._store)
+        return _Step(old, new, is_new_image or has_moved or (id, label, meta) != (old.id, old.label, old.meta))
+
+    def _merged(self, sample: Sample, old: Record) -> tuple[Listed, Listed, list[str]]:
+        """Return what DATA now says of an image, what its record should have, and the disputes."""
+        base, ours, columns = old.listed or Listed(None, {}), Listed(old.label, old.meta), self._listing.columns
+        # Only an empty cell takes a label away, and only the table that gave an image its columns takes those away.
+        says_label = sample.label is not None or "label" in columns
+        says_meta = bool(sample.meta) or (bool(columns) and self._matcher.is_own(old))
+
+        def updated(earlier: Listed) -> Listed:
+            return Listed(sample.label if says_label else earlier.label, sample.meta if says_meta else earlier.meta)
+
+        if self._overwrite:
+            return updated(base), updated(ours), []
+        return updated(base), *_three_way(base, ours, updated(base))
+
+    def _conflict(self, path: str | None, words: str) -> None:
+        self.changes.conflicts.append(f"{path} {words}.")
 
     def _detach(self, record: Record, keeps_id: bool = True) -> None:
         """Part the photograph that a person added from the file that it was once the same as."""
@@ -305,10 +319,10 @@ class Sync:
         taken = {step.new.id for step in [*self._unembedded.values(), *self._edits]}
         unnamed = [(step, _candidate_ids(str(step.new.path))) for step in self._unembedded.values() if not step.new.id]
         while unnamed:
-            ids = [next(id for id in candidates if id not in taken and not taken.add(id)) for _, candidates in unnamed]  # type: ignore[func-returns-value]
-            in_use = {record.id for record in self._store.find("id", ids)}
-            for (step, _), id in zip(unnamed, ids, strict=True):
-                step.new = replace(step.new, id=id)
+            for step, candidates in unnamed:
+                step.new = replace(step.new, id=next(id for id in candidates if id not in taken))
+                taken.add(step.new.id)
+            in_use = {record.id for record in self._store.find("id", [step.new.id for step, _ in unnamed])}
             unnamed = [(step, candidates) for step, candidates in unnamed if step.new.id in in_use]
 
     def _rebased(self, steps: Sequence[_Step], needs_vector: bool) -> list[Record]:
@@ -335,57 +349,57 @@ class Sync:
         return "update" if step.is_update else None
 
     def _plan_pruning(self) -> None:
-        """Find the images that were plainly deleted from DATA, and warn of those that may only be out of reach."""
-        store, listing = self._store, self._listing
-        is_folder = listing.root.is_dir()
-        candidates = store.find("source", [replace(listing, root=Path(root)).name for root in self._roots])
-        if is_folder:
-            candidates += store.find("under", self._roots)
-        # Where a table's files are missing, its rows may not have been read as the paths that the index has.
-        trusts_rows = listing.vectors is not None or all(self._stamps.values())
-
-        deleted, out_of_reach, in_missing_folders = [], defaultdict(list), []
-        for record in {record.id: record for record in candidates if record.id not in self._claimed}.values():
-            file = record.file
-            if record.removed or file is None:
-                continue
-            # A box exists only in the DATA that lists it, so it has gone even though its file is there.
-            was_a_row = not is_folder or (box_of(str(record.path)) is not None and self._is_own(record))
-            if os.path.exists(file) and not was_a_row:  # noqa: PTH110 (Path.exists raises where we may not look)
-                continue
-            if not (was_a_row and trusts_rows) and (obstacle := _obstacle_on_the_way_to(file)):
-                out_of_reach[obstacle].append(record)
-            elif is_folder and not file.parent.exists():
-                in_missing_folders.append(record)
-            else:
-                deleted.append(record)
-        if len(in_missing_folders) > len(listing.samples):  # An unplugged disk can take its folder with it.
-            folders = some(sorted({str(record.file.parent) for record in in_missing_folders if record.file}), 3)
-            out_of_reach[f"most of DATA has gone, with the folders {folders}"] = in_missing_folders
-        else:
-            deleted += in_missing_folders
-        for obstacle, records in out_of_reach.items():
-            warn(
-                f"Did not prune {len(records):,} images, since {obstacle}. That is how a disk looks when it is not "
-                "mounted. If they really were deleted, use `kspd index remove`."
-            )
-
-        for record in deleted:
+        for record in _plainly_deleted(self._store, self._listing, self._matcher):
+            is_corrected = record.is_corrected and (self._label is None or record.label != self._label)
             if record.picture:
-                self.changes.conflicts.append(f"{record.path} has gone from DATA, but a person added it, so it stays.")
+                self._conflict(record.path, "has gone from DATA, but a person added it, so it stays")
                 self._detach(record)
-            elif record.is_corrected and not self._overwrite and not (self._label and record.label == self._label):
-                self.changes.conflicts.append(
-                    f"{record.path} has gone from DATA, but a person corrected it, so it stays."
-                )
+            elif is_corrected and not self._overwrite:
+                self._conflict(record.path, "has gone from DATA, but a person corrected it, so it stays")
             else:
                 self._pruned.append(record)
 
 
+def _plainly_deleted(store: Store, listing: Listing, matcher: _Matcher) -> list[Record]:
+    """Return the images that were deleted from DATA, and warn of those that may only be out of reach."""
+    is_folder = listing.root.is_dir()
+    candidates = store.find("source", [replace(listing, root=Path(root)).name for root in matcher.roots])
+    if is_folder:
+        candidates += store.find("under", matcher.roots)
+    unlisted = {record.id: record for record in candidates if record.id not in matcher.claimed and not record.removed}
+    # Where a table's files are missing, its rows may not have been read as the paths that the index has.
+    trusts_rows = listing.vectors is not None or all(matcher.stamps.values())
+
+    deleted, out_of_reach, in_missing_folders = [], defaultdict(list), []
+    for record in unlisted.values():
+        file = file_of(str(record.path))
+        # A box exists only in the DATA that lists it, so it has gone even though its file is there.
+        was_a_row = not is_folder or (box_of(str(record.path)) is not None and matcher.is_own(record))
+        if was_a_row and (trusts_rows or record.has_file):
+            deleted.append(record)
+        elif record.has_file:
+            continue
+        elif obstacle := _obstacle_on_the_way_to(file):
+            out_of_reach[obstacle].append(record)
+        elif is_folder and not file.parent.exists():
+            in_missing_folders.append(record)
+        else:
+            deleted.append(record)
+    if len(in_missing_folders) > len(listing.samples):  # An unplugged disk can take its folder with it.
+        folders = some(sorted({str(Path(str(record.path)).parent) for record in in_missing_folders}), 3)
+        out_of_reach[f"most of DATA has gone, with the folders {folders}"] = in_missing_folders
+    else:
+        deleted += in_missing_folders
+    for obstacle, records in out_of_reach.items():
+        warn(
+            f"Did not prune {len(records):,} images, since {obstacle}. That is how a disk looks when it is not "
+            "mounted. If they really were deleted, use `kspd index remove`."
+        )
+    return deleted
+
+
 def _obstacle_on_the_way_to(file: Path) -> str | None:
     """Say why a missing file may not have been deleted. It was if a folder above it is there, and has other things."""
-    if os.path.exists(file):  # noqa: PTH110
-        return None
     nearest = next(path for path in (file, *file.parents) if os.path.lexists(path) or path == path.parent)
     try:
         with os.scandir(nearest) as entries:

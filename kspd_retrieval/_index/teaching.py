@@ -9,6 +9,7 @@ import os
 import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -97,7 +98,7 @@ def add_image(store: Store, photograph: Photograph, vector: np.ndarray) -> str:
                 give_up_id(store, owner)
             elif owner.picture:
                 unused_pictures.append(owner.picture)
-            elif owner.file and owner.file.exists():
+            elif owner.has_file:
                 raise RequestError(
                     f"The id {id!r} already names an image that came from a folder or a table. "
                     "Nothing was changed. Give another id, or remove that image first."
@@ -143,11 +144,14 @@ def _images_at(store: Store, path: Path) -> list[Record]:
 
 
 def is_same_file(record: Record, file: Path, store: Store) -> bool:
+    """Return whether `file` is the record's own, or its picture, under any spelling."""
     own = record.file or (record.picture and store.folder and store.picture(record.picture))
-    return isinstance(own, Path) and own.exists() and file.exists() and own.samefile(file)
+    with suppress(OSError):
+        return isinstance(own, Path) and own.samefile(file)
+    return False
 
 
-def remove(store: Store, paths: Iterable[StrPath], ids: Iterable[str], labels: Iterable[str]) -> int:
+def remove(store: Store, paths: Collection[StrPath], ids: Iterable[str], labels: Iterable[str]) -> int:
     """Remove the images that have any of these paths, ids or labels. Raises if one of those matches no image."""
     found: dict[str, list[Record]] = {}  # The keys describe what was asked for, for the message.
     for path in paths:
@@ -164,11 +168,7 @@ def remove(store: Store, paths: Iterable[StrPath], ids: Iterable[str], labels: I
     images: dict[str, Record] = {}
     for description, records in found.items():
         if all(record.removed for record in records):
-            remedy = (
-                "Check the spelling, and give an id as --id or id=."
-                if "path" in description[:8]
-                else "Check the spelling."
-            )
+            remedy = "Check the spelling, and give an id as --id or id=." if paths else "Check the spelling."
             raise NoSuchImageError(f"No image in the index has {description}, so nothing was removed. {remedy}")
         images |= {record.id: record for record in records if not record.removed}
 

@@ -13,8 +13,9 @@ from pymilvus import MilvusClient
 
 import kspd_retrieval as kr
 from kspd_retrieval._index import BrowsableIndex
-from kspd_retrieval._index.milvus import client, store
-from kspd_retrieval._index.milvus.client import Client
+from kspd_retrieval._index.milvus import class_means, client, store
+from kspd_retrieval._index.milvus.class_means import ClassMeans
+from kspd_retrieval._index.milvus.client import Client, Partition
 from kspd_retrieval._index.milvus.schema import fact_row
 from kspd_retrieval._index.milvus.store import MilvusStore
 from kspd_retrieval._index.records import tag
@@ -168,33 +169,33 @@ def test_a_backbone_s_fitted_model_is_saved_for_the_replicas(address, pretrained
 
 def test_a_killed_writer_leaves_no_wrong_class_and_the_next_one_tidies_up(index, address, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(MilvusStore, "_refresh_classes", lambda store, **_: die(store._facts()))
+        patch.setattr(ClassMeans, "refresh", lambda classes: die(classes.count()))
         index.remove("/photos/0.jpg", label="label3")
     reader = kr.Index.open(address)
     assert "label3" not in class_sums(reader)
     assert class_sums(reader)["label0"] == (9, pytest.approx(vectors_of(range(7, 70, 7)).sum(0), abs=1e-5))
 
     index.remove("/photos/1.jpg")
-    assert reader._store.read(reader._store._stale_labels) == set()
+    assert reader._store.read(lambda: reader._store._parts.classes.stale()) == set()
 
 
 def test_a_slow_writer_does_not_overwrite_a_class_with_an_old_sum(index, address, write, tmp_path, monkeypatch):
-    measure = MilvusStore._measure
+    measure = ClassMeans._measure
 
-    def overtaken(store, labels):
-        sums = measure(store, labels)
+    def overtaken(classes, labels):
+        sums = measure(classes, labels)
         if labels:
-            monkeypatch.setattr(MilvusStore, "_measure", measure)
+            monkeypatch.setattr(ClassMeans, "_measure", measure)
             kr.Index.open(address).add(write(tmp_path / "quick.npz", [77]))
         return sums
 
-    monkeypatch.setattr(MilvusStore, "_measure", overtaken)
+    monkeypatch.setattr(ClassMeans, "_measure", overtaken)
     index.add(write(tmp_path / "slow.npz", [70]))
     assert class_sums(index)["label0"] == (12, pytest.approx(vectors_of(range(0, 78, 7)).sum(0), abs=1e-5))
 
 
 def test_a_change_to_a_large_class_does_not_read_it_whole(address, write_classes, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "MOST_AVERAGED", 60)
+    monkeypatch.setattr(class_means, "MOST_AVERAGED", 60)
     monkeypatch.setattr(client, "_VALUES_AT_ONCE", 40 * 16)  # So that it takes several pages.
     classes = [0] * 300 + [1] * 20
     index = kr.Index.build(address, write_classes(tmp_path / "v.npz", classes), model_folder, preset="hnsw")
@@ -228,15 +229,15 @@ def test_a_change_at_the_last_moment_of_a_rebuild_is_kept(index, address, bare, 
 
 
 def test_a_search_that_a_rebuild_overtakes_begins_again(index, address, monkeypatch):
-    search = Client.search
+    search = Partition.search
 
     def overtaken(*arguments):
-        monkeypatch.setattr(Client, "search", search)
+        monkeypatch.setattr(Partition, "search", search)
         kr.Index.open(address).rebuild(preset="exact")
         kr.Index.open(address).remove("/photos/0.jpg")
         return search(*arguments)
 
-    monkeypatch.setattr(Client, "search", overtaken)
+    monkeypatch.setattr(Partition, "search", overtaken)
     assert contents(index) == set(range(1, 70))
 
 

@@ -114,7 +114,7 @@ def test_a_single_image_that_is_refused_leaves_nothing(shop):
 
 @pytest.fixture(params=["exact", "hnsw", "ivf-sq", "IVF32_HNSW8,Flat", "PCA16,IVF32,Flat"])
 def crowded(request, write_classes, model_folder, tmp_path, monkeypatch):
-    """An index whose filters go through FAISS, as a large one's do, its vectors, and their classes. Class 0 is large."""
+    """An index that is searched as a large one is, its vectors, and their classes. Class 0 is large."""
     monkeypatch.setattr("kspd_retrieval._index.folder.searcher.EXACT_UP_TO", 0)
     classes = np.array([0] * 600 + [*range(1, 71)] * 20)
     file = write_classes(tmp_path / "v.npz", classes)

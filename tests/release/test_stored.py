@@ -20,7 +20,7 @@ from PIL import Image
 
 import kspd_retrieval as kr
 from kspd_retrieval._index import BrowsableIndex
-from kspd_retrieval._index.milvus.client import Client
+from kspd_retrieval._index.milvus.client import Client, Partition
 from kspd_retrieval._index.milvus.schema import FACT_ROWS, IMAGE_ROWS
 from kspd_retrieval._training import load_recipe
 from kspd_retrieval._training.checkpoints import load_checkpoint
@@ -81,8 +81,8 @@ def collection_of(stored, milvus):
     client, partitions = Client(milvus.new_address()), json.loads((stored / "milvus.json").read_text())
     client.create(SMALLEST["model.embed_dim"], partitions, {"index_type": "FLAT"})
     for partition, entities in partitions.items():
-        client.upsert(partition, entities)
-    client.count([], "row >= 0")  # This waits for the writes.
+        client.write("upsert", partition, data=entities)
+    client.read("query", [], "row >= 0", ["row"])  # This waits for the writes.
     return client.address
 
 
@@ -139,8 +139,8 @@ def store_collection(index, file):
     fields = ["row", "vector", "tags", "id", "label", "details", "picture"]
     with tempfile.TemporaryDirectory() as scratch, MilvusLite(Path(scratch)) as milvus:
         index.copy(address := milvus.new_address(), preset="exact")
-        scans = {name: Client(address).scan([name], "", fields, rows) for name, rows in PARTITIONS.items()}
-        entities = {name: [dict(entity) for page in pages for entity in page] for name, pages in scans.items()}
+        partitions = {name: Partition(Client(address), [name], rows, dim=8) for name, rows in PARTITIONS.items()}
+        entities = {name: list(map(dict, partition.scan("", fields))) for name, partition in partitions.items()}
     file.write_text(json.dumps(entities, default=lambda value: np.asarray(value).tolist()) + "\n")
 
 

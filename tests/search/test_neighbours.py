@@ -49,7 +49,9 @@ def test_a_scan_finds_what_a_full_sort_finds(seed, monkeypatch):
     monkeypatch.setattr("kspd_retrieval._search.neighbours._VALUES_IN_A_SCAN", 10_000)
     rng = np.random.default_rng(seed)
     count, k, group_count = rng.choice([1, 30, 3000]), rng.choice([1, 5, 50]), rng.choice([1, 4, 200])
-    queries, vectors = (rng.normal(size=(rows, 4)).astype(np.float32) for rows in (rng.choice([1, 12]), count))
+    # These scores are whole numbers with no ties, so rounding cannot change their order.
+    vectors = np.column_stack([rng.integers(-9, 10, (count, 3)) * 4096, rng.permutation(count)]).astype(np.float32)
+    queries = np.insert(rng.integers(-9, 10, (rng.choice([1, 12]), 3)), 3, 1, axis=1).astype(np.float32)
     allowed, groups = rng.random(count) < rng.choice([0.1, 0.9]), rng.zipf(1.5, count) % 100
 
     (_, nearest_rows), (_, best_rows) = neighbours.scan(queries, vectors, allowed, k, groups, group_count)

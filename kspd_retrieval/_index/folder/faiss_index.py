@@ -235,32 +235,26 @@ class FaissIndex:
         return merge([(self._cosines(queries, positions), positions)], k) if self.tuning.refine else candidates
 
     def candidates(self, queries: np.ndarray, depth: int, allowed: np.ndarray | None, wider: float = 1) -> Nearest:
-        """Return FAISS's own results. It sees `wider` times as many allowed vectors as a plain search sees of all."""
+        """Return FAISS's own results, from `wider` times as many lists as usual. A graph widens with the depth.
+
+        Unless it `can_skip`, what is not allowed is only dropped from them.
+        """
         depth, width = min(depth, self.index.ntotal), self.tuning.width * wider
-        if allowed is None and wider == 1:
-            if self._on_gpu is None or depth > _MAX_K_ON_GPU:
-                return self.index.search(queries, depth)
+        if allowed is not None and self.can_skip:
+            return self._search_lists(queries, depth, width, allowed)
+        if self._on_gpu and wider == 1 and depth <= _MAX_K_ON_GPU:
             with self._gpu_lock:
-                return self._on_gpu.search(queries, depth)
-        bits = None if allowed is None else np.packbits(allowed, bitorder="little")
-        selector = None if bits is None else faiss.IDSelectorBitmap(bits)
-        if allowed is not None and self._has_plain_lists:
-            return self._search_lists(queries, depth, width, allowed, selector)
-
-        width = math.ceil(width if allowed is None else width / allowed.mean())
-        if self._ivf:
-            parameters = faiss.SearchParametersIVF(sel=selector, nprobe=width)
-        elif width:
-            parameters = faiss.SearchParametersHNSW(sel=selector, efSearch=width)
+                scores, positions = self._on_gpu.search(queries, depth)
         else:
-            parameters = faiss.SearchParameters(sel=selector)
-        try:
-            return self.index.search(queries, depth, params=parameters)
-        except RuntimeError:  # Some kinds take no parameters. The caller scans the queries that find too few.
-            return np.full((len(queries), depth), -np.inf, np.float32), np.full((len(queries), depth), -1)
+            parameters = faiss.SearchParametersIVF(nprobe=math.ceil(width)) if self.can_skip else None
+            scores, positions = self.index.search(queries, depth, params=parameters)
+        if allowed is None:
+            return scores, positions
+        return merge([(scores, np.where(allowed[positions], positions, -1))], depth)
 
-    @property
-    def _has_plain_lists(self) -> bool:
+    @functools.cached_property
+    def can_skip(self) -> bool:
+        """Whether it is a plain IVF. A graph that has to skip a cluster misses much of what lies beyond."""
         kinds = faiss.IndexIVFFlat, faiss.IndexIVFScalarQuantizer, faiss.IndexIVFPQ
         return type(self.index) in kinds and isinstance(faiss.downcast_index(self.index.quantizer), faiss.IndexFlat)
 
@@ -276,9 +270,7 @@ class FaissIndex:
         members = [faiss.rev_swig_ptr(lists.get_ids(number), size) for number, size in enumerate(sizes) if size]
         return np.concatenate(members), np.array(sizes)
 
-    def _search_lists(
-        self, queries: np.ndarray, depth: int, width: float, allowed: np.ndarray, selector: Any
-    ) -> Nearest:
+    def _search_lists(self, queries: np.ndarray, depth: int, width: float, allowed: np.ndarray) -> Nearest:
         """Choose an IVF's lists here. FAISS would spend its probes on those that a removed class has left empty."""
         members, sizes = self._lists
         starts, shares = np.cumsum(sizes) - sizes, np.zeros(len(sizes))
@@ -290,6 +282,8 @@ class FaissIndex:
         lists[np.cumsum(shares[lists], 1) - shares[lists] / 2 > width] = -1
 
         scores, positions = np.empty((len(queries), depth), np.float32), np.empty((len(queries), depth), np.int64)
+        bits = np.packbits(allowed, bitorder="little")
+        selector = faiss.IDSelectorBitmap(bits)
         parameters = faiss.SearchParametersIVF(sel=selector, nprobe=lists.shape[1])
         query_values, *arrays = map(faiss.swig_ptr, (queries, lists, list_scores, scores, positions))
         self.index.search_preassigned_c(len(queries), query_values, depth, *arrays, False, parameters)

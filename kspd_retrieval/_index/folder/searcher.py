@@ -150,15 +150,16 @@ def _nearest(snapshot: Snapshot, queries: np.ndarray, k: int, allowed: np.ndarra
 
     # Fetch more than k, and drop what is not allowed.
     depth = k * max(1, index.tuning.refine)
+    skips = index.can_skip and not is_filtered
     if share == 1:
         scores, positions = index.search(queries, k)
-    elif (is_filtered or share > _HARDLY_CHANGED or index.is_on_gpu) and 2 * depth / share <= _MAX_DEPTH:
+    elif (not skips or share > _HARDLY_CHANGED or index.is_on_gpu) and 2 * depth / share <= _MAX_DEPTH:
         found_scores, found = index.candidates(queries, round(2 * depth / share), None, max(1, 0.5 / share))
         kept = merge([(found_scores, np.where(allowed[found], found, -1))], depth)
         scores, positions = index.refined(queries, kept, k)
     # Let FAISS pass over the removed images. Under a filter that is not good enough: if few of the images near a
     # query pass, FAISS misses many of those further away.
-    if not is_filtered and share < 1 and len(short := np.flatnonzero((positions < 0).any(1))):
+    if skips and share < 1 and len(short := np.flatnonzero((positions < 0).any(1))):
         scores[short], positions[short] = index.search(queries[short], k, allowed)
     if len(short := np.flatnonzero((positions < 0).any(1))):
         (scores[short], positions[short]), _ = scan(queries[short], index.vectors, allowed, k)
@@ -177,12 +178,12 @@ def _best_of_labels(
     is_large = np.append(sizes > _MAX_DEPTH / labels, False)  # The last is for the position -1.
     scores, positions = best_of_each_group(nearest, classes[nearest[1]], labels)
     depth = labels * max(_DEPTH_GROWTH, int(np.median(sizes[sizes > 0])) // _DEPTH_GROWTH)
-    while len(short := np.flatnonzero(positions[:, -1] < 0)):
-        if depth > _MAX_DEPTH or sizes.sum() <= EXACT_UP_TO:
-            _, (scores[short], positions[short]) = scan(queries[short], index.vectors, allowed, 0, classes, labels)
-            break
+    while depth <= _MAX_DEPTH and sizes.sum() > EXACT_UP_TO and len(short := np.flatnonzero(positions[:, -1] < 0)):
         # A large class fills any depth. The queries that have met the same large classes go on without them.
         met = np.where(positions[short] < 0, -1, classes[positions[short]])
+        if not index.can_skip:  # Then those queries are left for the scan.
+            goes_on = ~is_large[met].any(1)
+            short, met = short[goes_on], met[goes_on]
         large_met, kinds = np.unique(np.sort(np.where(is_large[met], met, -1)), axis=0, return_inverse=True)
         for kind, excluded in enumerate(large_met):
             rest, same = allowed & ~np.isin(classes, excluded[excluded >= 0]), short[kinds == kind]
@@ -192,4 +193,6 @@ def _best_of_labels(
                 both = merge([(scores[batch], positions[batch]), more], 3 * labels)
                 scores[batch], positions[batch] = best_of_each_group(both, classes[both[1]], labels)
         depth *= _DEPTH_GROWTH
+    if len(short := np.flatnonzero(positions[:, -1] < 0)):
+        _, (scores[short], positions[short]) = scan(queries[short], index.vectors, allowed, 0, classes, labels)
     return scores, positions

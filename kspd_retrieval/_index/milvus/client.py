@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import grpc
@@ -35,11 +37,15 @@ _SECONDS_TO_ANSWER = 15
 _SECONDS_TO_LOAD = 600
 # Whoever releases a collection needs it to stay released for long enough to drop its vector index.
 SECONDS_BEFORE_RELOADING = 60
-_NOT_LOADED = 101
+_NOT_FOUND, _NOT_LOADED = 100, 101  # Milvus's error codes.
 # By default gRPC channels share their sockets. A new channel would then inherit a failed channel's long wait.
 _OWN_CHANNEL = {"grpc.use_local_subchannel_pool": 1}
 
 logging.getLogger("pymilvus").setLevel(logging.CRITICAL)  # It would log a traceback for each error that it raises.
+
+
+class MissingError(KSPDError):
+    """No collection has the name, at least for the moment."""
 
 
 class Client:
@@ -59,7 +65,6 @@ class Client:
             )
         self.server, self.name = f"{parsed['host']}:{parsed['port'] or 19530}", parsed["name"]
         self.address = f"milvus://{self.server}/{self.name}"
-        self.dim = 1  # The store sets it, and it sets how many vectors fit in a message.
         self._lock, self._write_lock, self._thread = threading.Lock(), threading.Lock(), threading.local()
         self._client: MilvusClient | None = None
         self._failed_at = -math.inf
@@ -94,17 +99,19 @@ class Client:
                 self._load(client, self._load_at)
             yield client
         except (MilvusException, grpc.RpcError) as error:
-            if getattr(error, "code", None) == _NOT_LOADED:
+            code = getattr(error, "code", None)
+            if code == _NOT_LOADED:
                 self._load_at = self._load_at or time.monotonic() + SECONDS_BEFORE_RELOADING
             elif client is self._client:  # Another thread may have connected again already.
                 self.close()
             cause = error.message if isinstance(error, MilvusException) else error.details()
-            raise KSPDError(f"Milvus failed on {self.address} ({cause}). Check the server, and try again.") from error
+            kind = MissingError if code == _NOT_FOUND else KSPDError
+            raise kind(f"Milvus failed on {self.address} ({cause}). Check the server, and try again.") from error
 
     def _load(self, client: MilvusClient, when: float) -> None:
         """Check that the collection is an index, and load it. A restart of Milvus may unload it."""
         if not client.has_collection(self.name, timeout=_SECONDS_TO_ANSWER):
-            raise KSPDError(f"{self.address} does not exist. Make it with `kspd index build` or `kspd index copy`.")
+            raise MissingError(f"{self.address} does not exist. Make it with `kspd index build` or `kspd index copy`.")
         fields = {field["name"] for field in client.describe_collection(self.name, _SECONDS_TO_ANSWER)["fields"]}
         if not fields.issuperset(["row", "vector", "tags", *RECORD_FIELDS]):
             raise KSPDError(f"{self.address} is a collection that kspd did not make. Choose another name.")
@@ -151,74 +158,87 @@ class Client:
         """Make this thread's next read wait for every write that Milvus has acknowledged."""
         self._thread.has_written = True
 
-    def _read_options(self, partitions: Sequence[str]) -> dict[str, Any]:
+    def read(self, method: str, partitions: Sequence[str], *arguments: object, **options: object) -> list[Any]:
+        """Call pymilvus's `query` or `search`. With no `partitions`, it reads them all."""
         level = "Strong" if vars(self._thread).pop("has_written", False) else "Bounded"
-        return {"partition_names": list(partitions), "consistency_level": level, "timeout": _SECONDS_TO_ANSWER}
+        options |= {"partition_names": list(partitions), "consistency_level": level, "timeout": _SECONDS_TO_ANSWER}
+        with self._calling() as client:
+            return list(getattr(client, method)(self.name, *arguments, **options))
 
-    def _fitting(self, fields: Iterable[str]) -> int:
+    def write(self, method: str, partition: str, **options: object) -> None:
+        """Call pymilvus's `upsert` or `delete`."""
+        with self._write_lock, self._calling() as client:  # Milvus Lite takes one write at a time.
+            getattr(client, method)(self.name, partition_name=partition, timeout=_SECONDS_TO_ANSWER, **options)
+        self.expect_writes()
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A partition, or several that are only read. Its entities have rows in `rows`, and vectors of the size `dim`."""
+
+    client: Client
+    names: Sequence[str]
+    rows: range
+    dim: int
+
+    def _fitting(self, fields: Sequence[str]) -> int:
         most = _PICTURES_AT_ONCE if "picture" in fields else _ENTITIES_AT_ONCE if "details" in fields else MAX_K
         return min(most, _VALUES_AT_ONCE // self.dim) if "vector" in fields else most
 
-    def _query(self, partitions: Sequence[str], condition: str, fields: list[str], **options: int) -> list[Entity]:
-        with self._calling() as client:
-            return list(client.query(self.name, condition, fields, **options, **self._read_options(partitions)))
-
-    def count(self, partitions: Sequence[str], condition: str) -> int:
-        return self._query(partitions, condition, ["count(*)"])[0]["count(*)"]
-
-    def get(self, partitions: Sequence[str], rows: Iterable[int], fields: list[str]) -> dict[int, Entity]:
-        """Return the entities of these rows. Rows that do not exist are left out."""
-        found = (
-            self._query(partitions, f"row in {batch}", fields) for batch in batches(set(rows), self._fitting(fields))
+    def _query(self, condition: str, fields: list[str], start: int, stop: int, **options: int) -> list[Entity]:
+        within = f"row >= {start} and row <= {stop - 1}"
+        return self.client.read(
+            "query", self.names, f"{condition} and {within}" if condition else within, fields, **options
         )
-        return {entity["row"]: entity for batch in found for entity in batch}
 
-    def scan(
-        self, partitions: Sequence[str], condition: str, fields: list[str], rows: range, page: int = MAX_K
-    ) -> Iterator[list[Entity]]:
-        """Yield the entities among `rows` that meet a condition, in the order of their rows and about `page` at a time.
+    def count(self, condition: str = "") -> int:
+        return self._query(condition, ["count(*)"], self.rows.start, self.rows.stop)[0]["count(*)"]
+
+    def get(self, rows: Iterable[int], fields: list[str]) -> dict[int, Entity]:
+        """Return the entities of these rows. Rows that do not exist are left out."""
+        found: dict[int, Entity] = {}
+        for batch in batches(set(rows), self._fitting(fields)):
+            found |= {
+                entity["row"]: entity for entity in self.client.read("query", self.names, f"row in {batch}", fields)
+            }
+        return found
+
+    def scan(self, condition: str, fields: list[str], page: int = MAX_K) -> Iterator[Entity]:
+        """Yield the entities that meet a condition, in the order of their rows. It reads about `page` at a time.
 
         Rows are hashes, so equal ranges of them hold equally many. Milvus's own iterator sorts all that is left for
         every page.
         """
-
-        def within(start: int, stop: int) -> str:
-            return " and ".join(filter(None, [condition, f"row >= {start} and row <= {stop - 1}"]))
-
-        page = min(page, self._fitting(fields))
-        everything = within(rows.start, rows.stop)
-        if len(found := self._query(partitions, everything, fields, limit=page)) < page:
-            yield sorted(found, key=lambda entity: entity["row"])
+        page, start, stop = min(page, self._fitting(fields)), self.rows.start, self.rows.stop
+        if len(found := self._query(condition, fields, start, stop, limit=page)) < page:
+            yield from sorted(found, key=itemgetter("row"))
             return
-        pages = 1 + self.count(partitions, everything) // page
-        for start, stop in pairwise(rows.start + (rows.stop - rows.start) * i // pages for i in range(pages + 1)):
-            yield sorted(self._query(partitions, within(start, stop), fields), key=lambda entity: entity["row"])
+        pages = 1 + self.count(condition) // page
+        for bounds in pairwise(start + (stop - start) * i // pages for i in range(pages + 1)):
+            yield from sorted(self._query(condition, fields, *bounds), key=itemgetter("row"))
 
-    def search(self, partition: str, queries: np.ndarray, condition: str, k: int) -> list[list[Hit]]:
+    def search(self, queries: np.ndarray, condition: str, k: int) -> list[list[Hit]]:
         """Return each query's `k` nearest entities with their scores, best first."""
         # Each kind of vector index takes its own one of these, and its default finds too few of the true neighbours.
         parameters = {"metric_type": "IP", "params": {"ef": max(128, k), "nprobe": 64, "refine_k": 4}}
         found = []
         for batch in batches(queries, max(1, min(MAX_K // k, _VALUES_AT_ONCE // self.dim))):
-            with self._calling() as client:
-                options = self._read_options([partition])
-                found += client.search(
-                    self.name, batch, condition, k, RECORD_FIELDS, parameters, anns_field="vector", **options
-                )
+            found += self.client.read(
+                "search", self.names, batch, condition, k, RECORD_FIELDS, parameters, anns_field="vector"
+            )
         return [[(hit["distance"], hit["entity"]) for hit in hits] for hits in found]
 
-    def upsert(self, partition: str, entities: Sequence[Entity]) -> None:
-        has_pictures = any(entity["picture"] for entity in entities)
-        for batch in batches(entities, self._fitting(["vector", "picture" if has_pictures else "details"])):
-            with self._write_lock, self._calling() as client:  # Milvus Lite takes one write at a time.
-                client.upsert(self.name, batch, _SECONDS_TO_ANSWER, partition)
-            self.expect_writes()
+    def upsert(self, entities: Sequence[Entity]) -> None:
+        largest_field = "picture" if any(entity["picture"] for entity in entities) else "details"
+        for batch in batches(entities, self._fitting(["vector", largest_field])):
+            self.client.write("upsert", self.names[0], data=batch)
 
-    def delete(self, partition: str, rows: Iterable[int]) -> None:
-        for batch in batches(set(rows), MAX_K):
-            with self._write_lock, self._calling() as client:
-                client.delete(self.name, filter=f"row in {batch}", partition_name=partition, timeout=_SECONDS_TO_ANSWER)
-            self.expect_writes()
+    def delete(self, rows: Iterable[int]) -> None:
+        for batch in batches({row for row in rows if row in self.rows}, MAX_K):
+            self.client.write("delete", self.names[0], filter=f"row in {batch}")
+
+    def vectors_in(self, entities: Iterable[Entity]) -> np.ndarray:
+        return np.array([entity["vector"] for entity in entities], np.float32).reshape(-1, self.dim)
 
 
 def _connect(server: str) -> MilvusClient:

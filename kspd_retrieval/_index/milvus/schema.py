@@ -8,7 +8,9 @@ tags, so a condition has only numbers in it, and no text needs escaping.
 import base64
 import json
 import os
+import uuid
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,10 @@ from ..._data import COPIES
 from ..._errors import RequestError
 from ..._files import box_of, digest_of
 from ..records import TAG_RANGE, Listed, Record, column_tag, migrated_listing, tag
-from ..store import Found, Key
+from ..store import Found, Key, Settings
 
 FORMAT_VERSION = 2
+PARTITIONS = ["images", "facts"]  # Those of a rebuilt collection have a suffix.
 MAX_DIM = 32_768
 MAX_BYTES = {"id": 512, "label": 1024, "details": 16_384, "picture": 65_535}
 MAX_TAGS = 1024
@@ -134,32 +137,38 @@ def found_of(hits: list[list[Hit]], k: int) -> Found:
     return found
 
 
-def fact(kind: str, key: Iterable[str], details: object, vector: np.ndarray, **fields: object) -> Entity:
+def fact(kind: str, key: Iterable[str], details: object, dim: int, **fields: object) -> Entity:
     """Return a fact's entity. `key` tells it from the others of its kind. Milvus needs a vector even in a fact."""
-    entity = {
-        "row": fact_row(kind, *key),
-        "vector": vector,
-        "tags": [tag(kind)],
-        "id": kind,
-        "label": "",
-        "picture": "",
-    }
-    return entity | {"details": _as_json(details)} | fields
+    keys = {"row": fact_row(kind, *key), "tags": [tag(kind)], "id": kind}
+    return (
+        keys | {"vector": np.zeros(dim, np.float32), "details": _as_json(details), "label": "", "picture": ""} | fields
+    )
 
 
-def document_parts(kind: str, name: str, content: bytes, zeros: np.ndarray) -> list[Entity]:
+def document_parts(kind: str, name: str, content: bytes, dim: int) -> list[Entity]:
     """Split a document into entities. The first says where the others are, so storing it last switches all at once."""
     starts = range(0, max(1, len(content)), _BYTES_IN_A_PART)
     texts = [base64.b64encode(content[start : start + _BYTES_IN_A_PART]).decode() for start in starts]
     digest = str(digest_of(content))
     details = {"name": name, "digest": digest, "parts": len(texts)}
-    head = fact("document", [kind, name], details, zeros, picture=texts[0], tags=[tag("document", kind)])
+    head = fact("document", [kind, name], details, dim, picture=texts[0], tags=[tag("document", kind)])
     return [
         head,
-        *(fact("part", [kind, name, digest, str(i)], None, zeros, picture=texts[i]) for i in range(1, len(texts))),
+        *(fact("part", [kind, name, digest, str(i)], None, dim, picture=texts[i]) for i in range(1, len(texts))),
     ]
 
 
 def part_rows(kind: str, head: Entity) -> list[int]:
     details = json.loads(head["details"])
     return [fact_row("part", kind, details["name"], details["digest"], str(i)) for i in range(1, details["parts"])]
+
+
+def revision_fact(dim: int) -> Entity:
+    """Return a new revision. Storing it makes readers drop their caches."""
+    return fact("revision", [], uuid.uuid4().hex, dim)
+
+
+def settings_fact(settings: Settings, partitions: list[str]) -> Entity:
+    return fact(
+        "settings", [], asdict(settings) | {"format_version": FORMAT_VERSION, "partitions": partitions}, settings.dim
+    )
