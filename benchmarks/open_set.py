@@ -11,12 +11,10 @@ from typing import Self
 import numpy as np
 
 import kspd_retrieval as kr
-from kspd_retrieval._data import Splits, read_data
-from kspd_retrieval._distributed import Processes
-from kspd_retrieval._training import Job, load_recipe
+from benchmarks.figures import write_table
+from kspd_retrieval._data import read_data
 from kspd_retrieval._workflows.embed import embed
 
-FITTED = {"train.epochs": 0, "train.trained_stages": 0, "train.precision": "fp32", "data.crop_mode": "squash"}
 SHOTS, DRAWS = (1, 5), 3
 
 
@@ -35,10 +33,9 @@ class OpenSet:
         dataset, folder = read_data(data), keep / f"{recipe}-{data.name}"
         if not (folder / "model").exists():
             old = set(sorted(dataset.classes)[::2])
+            keep.mkdir(parents=True, exist_ok=True)
             train = [sample for sample in dataset.split("train") if sample.label in old]
-            job = Job(load_recipe(recipe, FITTED), Splits(train, [], []), Processes.single(None))
-            job.run()
-            kr.save_model(job.model, folder / "model")
+            kr.train(recipe, {"train.epochs": 0}, data=write_table(folder.with_suffix(".csv"), train), out=folder)
         if not (folder / "vectors.npz").exists():
             embed(folder / "model", data, folder / "vectors.npz", None, None)
         with np.load(folder / "vectors.npz") as file:

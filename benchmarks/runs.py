@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from kspd_retrieval._data import Splits
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._search import paired_difference
@@ -43,5 +45,5 @@ def percent(share: float) -> str:
 
 def lead(ours: Ranking, theirs: Ranking, metric: str) -> str:
     """Format a lead in percentage points, with its 95% confidence interval."""
-    gain = paired_difference(ours.outcomes[metric], theirs.outcomes[metric])
+    gain = paired_difference(ours.outcomes[metric], theirs.outcomes[metric], np.arange(len(ours.matches)))
     return f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]"

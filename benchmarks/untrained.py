@@ -20,7 +20,7 @@ METRICS = ("recall@1", "map@r")
 
 def ranking_of(settings: dict[str, Any], pool: str, stages: int) -> Ranking:
     job = job_of("cpu", settings | {"model.pool": pool, "model.stages": stages})
-    images, embedded = job.splits.test, fit_to_collection(job.runner, job.splits.test)
+    images, embedded = job.splits.test, fit_to_collection(job.runner, job.splits.test).embeddings
     vectors = np.stack([embedded[image.path] for image in images])
     return rank(images, vectors, images, vectors)
 

@@ -5,13 +5,17 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 _LOGGER = logging.getLogger("kspd_retrieval")
+_RECORDED: ContextVar[dict[str, None] | None] = ContextVar("warnings", default=None)
+_MOST_RECORDED = 1000
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 
@@ -32,6 +36,22 @@ def say(message: str) -> None:
 def warn(message: str) -> None:
     if is_main():
         _LOGGER.warning(printable(message))
+        if (recorded := _RECORDED.get()) is not None and len(recorded) < _MOST_RECORDED:
+            recorded[printable(message)] = None
+
+
+@contextmanager
+def recording_warnings() -> Iterator[None]:
+    """Remember the warnings of this block, for the pages that it writes."""
+    token = _RECORDED.set({})
+    try:
+        yield
+    finally:
+        _RECORDED.reset(token)
+
+
+def recorded_warnings() -> list[str]:
+    return list(_RECORDED.get() or ())
 
 
 @functools.lru_cache(10_000)

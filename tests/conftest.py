@@ -13,7 +13,7 @@ from tests.milvus import PORT_VARIABLE, Milvus, MilvusLite
 from tests.photographs import TINY, write_classes, write_lookalikes
 
 # The plots of `report.html` and `compare.html`.
-_PLOTS = {name: getattr(plots, name) for name in ("curves", "scatter", "means")}
+_PLOTS = {name: getattr(plots, name) for name in ("curves", "scatter", "intervals")}
 
 
 def pytest_collection_finish():
@@ -25,7 +25,7 @@ def _no_plots():
     """A run's plots take as long as a tiny run's training, so only a test that uses `drawn_plots` gets them."""
     with pytest.MonkeyPatch.context() as patch:
         for name in _PLOTS:
-            patch.setattr(plots, name, lambda *_: "data:,")
+            patch.setattr(plots, name, lambda *_, **__: "data:,")
         yield
 
 

@@ -58,3 +58,21 @@ def write_lookalikes(root, each, seed=0):
 
 def words(settings):
     return [f"{key}={value}" for key, value in settings.items()]
+
+
+def shot(number, place, seed):
+    """The class's stripes in the middle of a background, whose colour tells only the place."""
+    rng = np.random.default_rng([number, place, seed, 2])
+    pixels = np.random.default_rng([place, 3]).uniform(30, 225, 3) + rng.normal(0, 12, (64, 64, 3))
+    pixels[16:48, 16:48] = np.asarray(lookalike(number % 4, 1000 * place + seed))[:32, :32]
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def write_bursts(root, classes=4, places=3, shots=4, first_place=0, seed=0):
+    """Each class is shot in places of its own. A file is named PLACE-SHOT.png."""
+    for number in range(classes):
+        (root / f"class{number}").mkdir(parents=True, exist_ok=True)
+        for place in range(first_place + number * places, first_place + (number + 1) * places):
+            for i in range(shots):
+                shot(number, place, 100 * seed + i).save(root / f"class{number}" / f"{place}-{i}.png")
+    return root

@@ -15,7 +15,7 @@ from typing import NoReturn
 import torch
 from cyclopts import CycloptsError
 
-from .._console import is_main, printable
+from .._console import is_main, printable, recording_warnings
 from .._distributed import leave_group, use_every_core
 from .._errors import KSPDError, is_out_of_memory
 from .commands import app
@@ -51,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     use_every_core()
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means fp32. The library leaves this to its caller.
     try:
-        app(arguments, exit_on_error=False, print_error=False)
+        with recording_warnings():
+            app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except SystemExit:  # After SIGTERM, all processes stop at the same step.
         leave_group()

@@ -25,7 +25,6 @@ from .shared import (
     page_writer,
     show,
     show_json,
-    show_metrics,
 )
 
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ def demo(*, out: str | None = None, device: Device = None) -> None:
     from .._workflows import demo
 
     folder = Path(out).expanduser() if out else demo.unused_folder("kspd-demo")
-    show_metrics(demo.demo(folder, device))
+    show(demo.demo(folder, device).as_text())
     index = shlex.quote(str(folder / "index"))
     show(_YOUR_OWN.format(out=folder, kspd=_own_command(), index=index))
 
@@ -121,7 +120,7 @@ def train(
     reading: Reading = AS_USUAL,
     drop_copies: DropCopies = False,
 ) -> None:
-    """Train a model, and measure it on the test split.
+    """Train a model, and measure it on the test split or on held-out scenes.
 
     Example: `kspd train cpu data.root=photos --out runs/photos`
 
@@ -135,7 +134,7 @@ def train(
     from .._workflows.train import train
 
     overrides = parse_overrides(settings) | reading.as_settings(drop_copies)
-    show_metrics(train(recipe, overrides, out=out, resume=resume, device=device))
+    show(train(recipe, overrides, out=out, resume=resume, device=device).as_text())
     say(f"The model is in {out}, and its report is {Path(out, 'report.html')}.")
 
 
@@ -171,8 +170,9 @@ def evaluate(
     metrics = evaluate(model, queries, searched, protocol=protocol, rerank=rerank, split=split, device=device)
     if json:
         show_json(metrics)
+        say(metrics.basis)
     else:
-        show_metrics(metrics)
+        show(metrics.as_text())
 
 
 @app.command
@@ -194,6 +194,7 @@ def predict(
     Args:
         more: More images or folders.
     """
+    from .._reports import isolated
     from .._workflows.predict import predict, predictions_page
 
     write_page = page_writer(html)
@@ -203,7 +204,7 @@ def predict(
         show_json([_prediction_as_json(prediction) for prediction in found])
     else:
         for prediction in found:
-            likeliest = [f"{label} {chance:.0%}" for label, chance in prediction.classes[:3]]
+            likeliest = [f"{isolated(label)} {chance:.0%}" for label, chance in prediction.classes[:3]]
             show(f"{prediction.path}: {', '.join(likeliest)}")
 
 
@@ -242,17 +243,19 @@ def compare(
     from .._reports import LEAD_NOTE, aligned, comparison_table
     from .._training import parse_overrides
     from .._workflows.compare import as_json, compare
+    from .._workflows.compare_report import verdict_of
 
     names = None
     if pools is not None:
         names = list(dict.fromkeys(pools.replace(",", " ").split()))  # Each pool once, in order.
-    rows = compare(reading.of(data, drop_copies), split, parse_overrides(settings), names, seeds, out, device)
+    rows, basis = compare(reading.of(data, drop_copies), split, parse_overrides(settings), names, seeds, out, device)
     if json:
         show_json(as_json(rows))
     else:
         show(aligned(comparison_table(rows)))
         if any(row.leads for row in rows):
             say(LEAD_NOTE)
+    say(f"{basis} {verdict_of(rows)}")
     say(f"The page is {Path(out, 'compare.html')}.")
 
 
@@ -283,7 +286,8 @@ def audit(
 
     write_page = page_writer(html)
     found = audit(reading.of(data), model, split, image_size, device)
-    write_page(lambda: as_page(found))
+    settings = {"data": found.root.name, "split": split, "model": model or "resnet18", "image size": image_size}
+    write_page(lambda: as_page(found, settings))
     if json:
         show_json(as_json(found))
     else:

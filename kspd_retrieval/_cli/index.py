@@ -19,7 +19,6 @@ from .shared import (
     page_writer,
     show,
     show_json,
-    show_metrics,
 )
 
 index = App(
@@ -207,23 +206,19 @@ def calibrate(
     Example: `kspd index calibrate indexes/photos held-out --precision 0.95`
 
     Args:
-        data: Labelled images that are not in the index. Include classes that the index lacks. Without
-            DATA, the index uses its own images.
+        data: Labelled images that are not in the index. Include classes that the index lacks. The
+            index keeps copies of them. Without DATA, it uses those that it has kept, or else its own images.
         precision: Of the queries that are not called unknown, the share that should get the right label.
     """
     from .._index import Index
+    from .._workflows.index_report import expectation_of
 
     held_out = reading.of(data) if data else data
     found = Index(folder, device, model=model).calibrate(held_out, precision, split=split)
     if json:
         show_json(found)
         return
-    if found["calibrated_on"] == "too few images":
-        say("Not calibrated: there are too few images.")
-    else:
-        source = "the index's own images" if found["calibrated_on"] == "own images" else f"the images in {data}"
-        say(f"Calibrated on {source}.")
-    say(f'The answer is "unknown" when the best label\'s probability is below {found["threshold"]:.0%}.')
+    show(expectation_of(found))
 
 
 @index.command
@@ -250,12 +245,14 @@ def evaluate(
     from .._workflows.index_report import as_page, figures_of
 
     write_page = page_writer(html)
-    assessment = BrowsableIndex(folder, device, model=model).assess(reading.of(data), split)
-    write_page(lambda: as_page(absolute(folder).name, assessment))
+    opened = BrowsableIndex(folder, device, model=model)
+    assessment = opened.assess(reading.of(data), split)
+    settings = {"index": absolute(folder).name, "queries": absolute(data).name, "split": split}
+    write_page(lambda: as_page(assessment, settings | opened.facts()))
     if json:
         show_json(assessment.metrics())
     else:
-        show_metrics(figures_of(assessment))
+        show(figures_of(assessment).as_text())
 
 
 @index.command
@@ -265,6 +262,7 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
     Example: `kspd index info indexes/photos`
     """
     from .._index import Index
+    from .._workflows.index_report import expectation_of
 
     facts = Index.open(folder, device="cpu").info()
     if facts["missing"]:
@@ -277,5 +275,9 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
         show_json(facts)
         return
     for name, value in facts.items():
-        shown = round(value, 3) if isinstance(value, float) else value
-        show(f"{name:16}{shown}")
+        if name == "recall" and value is not None:
+            show(f"{name:16}{value:.1%} of the true neighbours are found")
+        elif name not in ("recall", "precision", "threshold", "expected"):
+            show(f"{name:16}{value}")
+    if "expected" in facts:
+        show(f"\n{expectation_of(facts)}")

@@ -1,7 +1,7 @@
 """The arguments and the output that the commands have in common."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -40,7 +40,7 @@ class Reading:
     """How to read DATA.
 
     Args:
-        column: Choose a table's column for the path, label, split or id, as in label=breed. Can be repeated.
+        column: Choose a table's column for the path, label, split, id or scene, as in label=breed. Can be repeated.
         depth: How many levels of folders make up a label, or all. The default is 1.
     """
 
@@ -76,13 +76,6 @@ def show(text: str) -> None:
 
 def show_json(document: object) -> None:
     show(json.dumps(document, indent=2))
-
-
-def show_metrics(metrics: Mapping[str, float]) -> None:
-    from .._reports import aligned, figure
-
-    if metrics:
-        show(aligned([[name, figure(value)] for name, value in metrics.items()]))
 
 
 def page_writer(html: str | None) -> Callable[[Callable[[], str]], None]:

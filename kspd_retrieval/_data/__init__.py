@@ -15,6 +15,7 @@ from .doubts import (
     why_no_classes,
     without_copies,
 )
+from .holding_out import deal_folds, hold_out
 from .images import (
     MAX_PIXELS,
     ImageSource,
@@ -30,13 +31,24 @@ from .protocols import (
     PROTOCOLS,
     Splits,
     has_roles,
-    hold_out,
     queries_and_gallery_of,
     split_by_protocol,
     warn_if_disjoint,
 )
 from .sample import Dataset, Sample, as_label, as_text, classes_of, labelled, require_printable
 from .sampler import balanced_batches
+from .scenes import (
+    Scenes,
+    describe_scenes,
+    find_scenes,
+    in_scenes,
+    numbered,
+    scene_in,
+    scene_numbers,
+    scenes_of_queries,
+    share_scenes,
+    stated_scenes,
+)
 from .sources import Data, DataSource, as_data, list_data, only_split, part_of, read_data
 from .threads import in_background
 from .walking import COPIES
@@ -56,6 +68,7 @@ __all__ = [
     "Preprocessing",
     "Region",
     "Sample",
+    "Scenes",
     "Splits",
     "TooManyPixelsError",
     "Transform",
@@ -67,12 +80,17 @@ __all__ = [
     "classes_of",
     "copies_among",
     "copies_note",
+    "deal_folds",
+    "describe_scenes",
+    "find_scenes",
     "fit_to_measure",
     "has_roles",
     "hold_out",
     "in_background",
+    "in_scenes",
     "labelled",
     "list_data",
+    "numbered",
     "only_split",
     "part_of",
     "queries_and_gallery_of",
@@ -81,7 +99,12 @@ __all__ = [
     "require_printable",
     "require_real_classes",
     "require_several_classes",
+    "scene_in",
+    "scene_numbers",
+    "scenes_of_queries",
+    "share_scenes",
     "split_by_protocol",
+    "stated_scenes",
     "suffix_of",
     "thumbnail",
     "warn_if_disjoint",

@@ -6,7 +6,7 @@ evaluation that are exact copies of training or gallery images.
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -102,7 +102,8 @@ def copies_among(measured: Sequence[Sample], others: Sequence[Sample]) -> dict[P
     # Copies have the same file size and box, so only files that share both need to be read.
     paths = [sample.path for sample in (*measured, *others)]
     sizes = {path: (_file_size(path), box_of(path)) for path in paths}
-    measured_sizes = {sizes[sample.path] for sample in measured}
+    repeated = {size for size, count in Counter(sizes.values()).items() if count > 1}
+    measured_sizes = {sizes[sample.path] for sample in measured} & repeated
     candidates = [sample.path for sample in others if sizes[sample.path] in measured_sizes]
     candidate_sizes = {sizes[path] for path in candidates}
 

@@ -7,8 +7,9 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pi_heif
@@ -204,6 +205,25 @@ def suffix_of(content: bytes) -> str:
     except Exception:  # It needs repair, and only these two kinds get that.
         kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
     return ".jpg" if kind in ("jpeg", "mpo") else f".{kind}"  # Some cameras write MPO: a JPEG with extra frames.
+
+
+class Taken(NamedTuple):
+    """Which camera took a photograph, and when by its own clock."""
+
+    camera: str
+    seconds: float
+
+
+def when_taken(file: Path) -> Taken | None:
+    """Read that from a file's EXIF, without decoding it. Return None if the time is missing or malformed."""
+    tags = ExifTags.Base
+    with suppress(Exception), file.open("rb") as stream, _opened(stream, MAX_PIXELS) as image:
+        exif = Image.Image.getexif(image)  # A PNG's own method would decode it.
+        details = exif.get_ifd(ExifTags.IFD.Exif)
+        written = str(details.get(tags.DateTimeOriginal) or exif[tags.DateTimeOriginal]).strip("\0 ")
+        taken = datetime.strptime(written, "%Y:%m:%d %H:%M:%S").replace(tzinfo=UTC)
+        return Taken(f"{exif.get(tags.Model)} {details.get(tags.BodySerialNumber)}", taken.timestamp())
+    return None
 
 
 def why_unreadable(source: ImageSource) -> str | None:

@@ -4,11 +4,8 @@ Under the protocol `seen`, a model is tested on new images of the classes that i
 Under `unseen`, it is tested on other classes.
 """
 
-import random
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from .._console import warn
 from .._errors import KSPDError, require_choice
@@ -104,35 +101,4 @@ def split_by_protocol(dataset: Dataset, protocol: str) -> Splits:
         train=[sample for sample in samples if sample.label in first_half],
         val=[],
         test=[sample for sample in samples if sample.label not in first_half],
-    )
-
-
-def hold_out(splits: Splits, protocol: str, fraction: float, seed: int) -> Splits:
-    """Move a random `fraction` of the training images to validation, unless it has some already.
-
-    Under `seen`, each class contributes that fraction of its images, but keeps at least two.
-    Under `unseen`, that fraction of the classes moves whole: at least two, and at least two stay.
-    """
-    if splits.val or not fraction:
-        return splits
-    rng = random.Random(seed)
-    by_class = defaultdict(list)
-    for sample in splits.train:
-        by_class[sample.label].append(sample.path)
-    held: set[Path] = set()
-    if protocol == "unseen":
-        count = min(max(2, round(fraction * len(by_class))), len(by_class) - 2)
-        if count >= 2:  # One class alone cannot be confused with anything.
-            for paths in rng.sample(list(by_class.values()), count):
-                held.update(paths)
-    else:
-        for paths in by_class.values():
-            # The share is rounded up or down at random, so that small classes contribute too.
-            share = int(fraction * len(paths) + rng.random())
-            count = max(0, min(share, len(paths) - 2))
-            held.update(rng.sample(paths, count))
-    return Splits(
-        train=[sample for sample in splits.train if sample.path not in held],
-        val=[sample for sample in splits.train if sample.path in held],
-        test=splits.test,
     )

@@ -38,8 +38,8 @@ class Sample:
         id: The id that the image gets in an index, if a table sets one.
         meta: The other columns of its row in a table.
         role: Whether it is a query, a gallery image or both, if DATA says so.
-        scene: A name shared by images that are too alike to count as matches, such as those of
-            one person on one camera. A query does not search the images of its own scene.
+        scene: A name shared by images that are too alike to test each other, such as the shots of one
+            burst. They are held out together, and a query does not search its own scene.
     """
 
     path: Path
@@ -101,6 +101,10 @@ def as_label(text: str) -> str | None:
     label = as_text(text if text.isascii() else _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
     require_printable("The label", label)
     return label or None
+
+
+def as_scene(cell: str) -> str | None:
+    return None if cell.lower() in ("", "nan", "na") else cell  # pandas and R write these for an empty cell.
 
 
 def part_in(name: str) -> str | None:

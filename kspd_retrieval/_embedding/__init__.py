@@ -3,6 +3,8 @@
 from .cache import Cache, cached
 from .fitting import (
     MAX_SAMPLE,
+    UNFITTED,
+    Collection,
     fit_statistics,
     fit_to_collection,
     initialize_pools,
@@ -10,6 +12,7 @@ from .fitting import (
     sketch_all,
     some_of,
 )
+from .folds import Fold, LabelledFolds, UnlabelledFolds
 from .labelled_fit import fit_to_classes
 from .moments import principal_directions
 from .runner import Outputs, Runner, join_rows, split_rows
@@ -18,10 +21,15 @@ from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
 
 __all__ = [
     "MAX_SAMPLE",
+    "UNFITTED",
     "Cache",
     "Chunk",
+    "Collection",
+    "Fold",
+    "LabelledFolds",
     "Outputs",
     "Runner",
+    "UnlabelledFolds",
     "VectorFile",
     "cached",
     "embed_samples",

@@ -6,7 +6,7 @@ A sketch is a descriptor after the neck has normalised and folded it; see `Neck.
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,10 @@ from .runner import Outputs, Runner
 
 T = TypeVar("T")
 MAX_SAMPLE = 4096  # The most views whose sketches are in memory at once.
+UNFITTED = (
+    "This model's head was never fitted to images, so even unrelated ones get nearly the same embedding. "
+    "Fit it with `kspd train` or `kr.fit_head`, or give an index as MODEL."
+)
 _LOCAL_DESCRIPTORS_FOR_POOLS = 25_088
 _FEWEST_IMAGES_FOR_POOLS = 32
 _MOST_IMAGES_FOR_POOLS = 2048
@@ -146,13 +150,16 @@ def set_projection(model: PooledNet, rows: Tensor) -> Tensor:
     return rows
 
 
-def fit_to_collection(runner: Runner, samples: Sequence[Sample]) -> dict[Path, np.ndarray]:
-    """Fit an untrained head to a collection of images, without labels.
+class Collection(NamedTuple):
+    """The images that a head was fitted to without labels, with their sketches and their embeddings by path."""
 
-    Returns:
-        The embeddings of the images that the fit used, so that they need not be computed again.
-        There are none if the neck has no linear layer.
-    """
+    samples: list[Sample]
+    sketches: Tensor
+    embeddings: dict[Path, np.ndarray]
+
+
+def fit_to_collection(runner: Runner, samples: Sequence[Sample]) -> Collection | None:
+    """Fit an untrained head to a sample of the images, without labels. Return it, if the neck has a linear layer."""
     model = runner.model
     chosen = some_of(samples, MAX_SAMPLE)
     views = [View(sample.path) for sample in chosen]
@@ -160,11 +167,11 @@ def fit_to_collection(runner: Runner, samples: Sequence[Sample]) -> dict[Path, n
     batches = fit_statistics(model, runner.run(views, ["descriptor"], "Describing"))
     sketches, positions = sketch_all(model, batches, fitting_device(model))
     if not positions or model.neck.projection is None:
-        return {}
+        return None
     set_projection(model, by_neighbours(sketches, model.neck.out_features))
     runner.processes.copy_from_main(model)
 
     projection = model.neck.projection.weight.detach().to(sketches)
     vectors = unit(sketches @ projection.T).cpu().numpy()
-    paths = [chosen[position].path for position in positions]
-    return dict(zip(paths, vectors, strict=True))
+    read = [chosen[position] for position in positions]
+    return Collection(read, sketches, {sample.path: vector for sample, vector in zip(read, vectors, strict=True)})

@@ -34,7 +34,7 @@ _EMPHASIS_FOR_SEEN = 0.7
 _EMPHASIS_WITH_TOKEN = 0.45
 
 
-def _emphasis(model: PooledNet, unseen: bool) -> float:
+def emphasis_for(model: PooledNet, unseen: bool) -> float:
     if unseen:
         return _EMPHASIS_FOR_UNSEEN
     if model.backbone.token_size:
@@ -63,6 +63,7 @@ def fit_to_classes(
     runner: Runner,
     views: Sequence[View],
     targets: np.ndarray,
+    scenes: np.ndarray,
     whitening: float,
     *,
     unseen: bool = False,
@@ -74,7 +75,7 @@ def fit_to_classes(
     A sample of the views is kept in memory, and the others are streamed once; see `moments.py`.
 
     Args:
-        targets: The index of each view's class.
+        targets, scenes: The number of each view's class, and of its scene.
         whitening: How strongly the variation within classes is damped; see `by_classes`.
         unseen: Whether the embeddings will be used to search among other classes than these.
         maps: A runner that can return the backbone's feature maps. It is needed if `runner`
@@ -85,7 +86,7 @@ def fit_to_classes(
     neck = model.neck
     device = fitting_device(model)
     runner.source.prepare(views)
-    weigh_parts(runner, views, targets, whitening, unseen)
+    weigh_parts(runner, views, targets, scenes, whitening, unseen)
 
     chosen = sample_of_classes(targets, min(MAX_SAMPLE, _VALUES_IN_A_SAMPLE // neck.sketch_size))
     sampled_views = [views[i] for i in chosen]
@@ -112,7 +113,7 @@ def fit_to_classes(
         if unseen and len(sample) < neck.sketch_size:
             described = describe_windows(maps or runner, sampled_views)
             windows = torch.cat([sketch(model, batch).to(device) for batch in described])
-        rows = by_classes(moments, neck.out_features, whitening, _emphasis(model, unseen), windows)
+        rows = by_classes(moments, neck.out_features, whitening, emphasis_for(model, unseen), windows)
         rows = set_projection(model, rows)
         length = (sample[:_LENGTHS_MEASURED] @ rows.T).norm(dim=1).mean().item()
     if classifier and isinstance(model.classifier, Classifier):

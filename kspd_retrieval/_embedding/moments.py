@@ -21,7 +21,7 @@ Labelled = tuple[Tensor, Tensor]
 """Vectors (n, d), and the index of each one's class, (n,)."""
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b` through `product`, which keeps full precision and is faster on some CPUs."""
     return product(a[None], b[None])[0]
 
@@ -47,14 +47,14 @@ def principal_directions(x: Tensor, most: int) -> tuple[Tensor, Tensor]:
         return x[:0], x.new_zeros(0)
     # Only the smaller of `x xᵀ` and `xᵀ x` is decomposed, so either n or d may be very large.
     is_wide = len(x) < x.shape[1]
-    scatter = _matmul(x, x.T) if is_wide else _matmul(x.T, x)
+    scatter = matmul(x, x.T) if is_wide else matmul(x.T, x)
     values, vectors = _strongest(scatter, most)
     values = values.to(x.dtype)
     vectors = vectors.to(x.dtype).contiguous()
     if not len(values):
         return x[:0], values
     if is_wide:  # The eigenvectors of `x xᵀ` say how to combine the rows into each direction.
-        vectors = _matmul(vectors / values.sqrt()[:, None], x)
+        vectors = matmul(vectors / values.sqrt()[:, None], x)
     return vectors, values / len(x)
 
 
@@ -78,7 +78,7 @@ class Moments:
     mean_square: float
 
 
-def _in_blocks(batches: Iterable[Labelled]) -> Iterator[Labelled]:
+def in_blocks(batches: Iterable[Labelled]) -> Iterator[Labelled]:
     """Join small batches into larger ones, because a matrix product with few rows is slow."""
     vectors: list[Tensor] = []
     targets: list[Tensor] = []
@@ -116,7 +116,7 @@ def moments_of(sample: Labelled, classes: int, others: Iterable[Labelled] = ()) 
 
     def accumulate(block: Tensor, block_targets: Tensor) -> Tensor:
         """Add a block of vectors to the totals, and return their coordinates in the basis."""
-        coordinates = _matmul(block, directions.T) if len(directions) else block[:, :0]
+        coordinates = matmul(block, directions.T) if len(directions) else block[:, :0]
         _add_to_classes(sums, coordinates, block_targets)
         counts.add_(block_targets.bincount(minlength=classes))
         squared_lengths.add_(block.square().sum())
@@ -127,18 +127,18 @@ def moments_of(sample: Labelled, classes: int, others: Iterable[Labelled] = ()) 
     squares = variances * len(vectors)
 
     scatter = None
-    for block in _in_blocks(others):
+    for block in in_blocks(others):
         coordinates = accumulate(*block)
         if coordinates.numel():
             if scatter is None:
                 scatter = torch.diag(squares.double())
-            scatter += _matmul(coordinates.T, coordinates)
+            scatter += matmul(coordinates.T, coordinates)
 
     if scatter is not None:
         # Rotate the basis, from the sample's principal directions to those of all the vectors.
         squares, rotation = _strongest(scatter, len(scatter))
         squares = squares.to(vectors.dtype).contiguous()
         rotation = rotation.to(vectors.dtype).contiguous()
-        directions = _matmul(rotation, directions)
-        sums = _matmul(sums, rotation.T)
+        directions = matmul(rotation, directions)
+        sums = matmul(sums, rotation.T)
     return Moments(directions, squares, sums, counts, squared_lengths.item() / int(counts.sum()))

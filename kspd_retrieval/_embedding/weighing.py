@@ -1,6 +1,6 @@
 """Chooses the share of each part of the descriptor: the earlier stage, the last stage, the token.
 
-Each candidate is scored on held-out images or classes. The scores need only the Gram matrix of a
+Each candidate is scored on held-out scenes or classes. The scores need only the Gram matrix of a
 sample of images, so trying a candidate does not need another pass over their descriptors.
 """
 
@@ -25,7 +25,7 @@ _STANDARD_ERRORS = 2  # The lead that counts as clearly better.
 
 _MOST_IMAGES = 1024
 _MOST_IMAGES_OF_A_CLASS = 32
-_FEWEST_IMAGES = 16
+_FEWEST_SCENES = 16
 _FEWEST_UNSEEN_CLASSES = 4
 
 
@@ -48,12 +48,17 @@ def sample_to_weigh(views: Sequence[View], targets: np.ndarray) -> np.ndarray:
     return np.concatenate(chosen)[:_MOST_IMAGES]
 
 
-def left_out_margins(gram: Tensor, targets: Tensor) -> Tensor:
-    """Score how confidently each image is classified by a ridge regression on all the others.
+def _has_positive(targets: Tensor, scenes: Tensor) -> Tensor:
+    """Return whether each image's class also has an image in another scene."""
+    return ((targets[:, None] == targets) & (scenes[:, None] != scenes)).any(1)
+
+
+def left_out_margins(gram: Tensor, targets: Tensor, scenes: Tensor) -> Tensor:
+    """Score how confidently each image is classified by a ridge regression on all the other scenes.
 
     Args:
         gram: (n, n), the inner products between the images.
-        targets: (n,), the index of each image's class.
+        targets, scenes: (n,), the number of each image's class, and of its scene.
 
     Returns:
         (n,), from -1 for confidently wrong to 1 for confidently right.
@@ -61,31 +66,31 @@ def left_out_margins(gram: Tensor, targets: Tensor) -> Tensor:
     one_hot = torch.nn.functional.one_hot(targets).to(gram)
     penalty = RIDGE_PENALTY * gram.diag().mean() + 1e-12
     inverse = torch.linalg.inv(gram + penalty * torch.eye(len(gram)).to(gram))
-    # This is the closed form of ridge regression's leave-one-out predictions.
-    scores = one_hot - (inverse @ one_hot) / inverse.diag()[:, None]
+    # This is the closed form of ridge regression's predictions for a group that is left out.
+    scores = one_hot - torch.linalg.solve(inverse * (scenes[:, None] == scenes), inverse @ one_hot)
     is_own_class = one_hot > 0
     best_other = scores.masked_fill(is_own_class, -torch.inf).amax(1)
     margins = scores[is_own_class] - best_other
     return (margins / margins.std().clamp_min(1e-12)).mul(4).tanh()
 
 
-def _average_precisions(vectors: Tensor, targets: Tensor) -> Tensor:
-    """Return each image's MAP@R, when it is the query and the other images are the gallery."""
-    similarities = (vectors @ vectors.T).fill_diagonal_(-torch.inf)
-    order = similarities.argsort(1, descending=True)[:, :-1]  # The last is the image itself.
-    hits = targets[order] == targets[:, None]
+def _average_precisions(vectors: Tensor, targets: Tensor, scenes: Tensor) -> Tensor:
+    """Return each image's MAP@R, when it is the query and the other scenes are the gallery."""
+    is_searched = scenes[:, None] != scenes
+    order = (vectors @ vectors.T).masked_fill(~is_searched, -torch.inf).argsort(1, descending=True)
+    hits = ((targets[:, None] == targets) & is_searched).gather(1, order)
     positives = hits.sum(1)
-    ranks = torch.arange(1, len(targets), device=targets.device)
+    ranks = torch.arange(1, len(targets) + 1, device=targets.device)
     precisions = hits.cumsum(1) / ranks
     is_counted = hits & (ranks <= positives[:, None])
     return (precisions * is_counted).sum(1) / positives.clamp_min(1)
 
 
-def new_class_precisions(gram: Tensor, targets: Tensor, whitening: float) -> Tensor:
+def new_class_precisions(gram: Tensor, targets: Tensor, scenes: Tensor, whitening: float) -> Tensor:
     """Score how well each image is retrieved when its class was not used in the fit.
 
     The classes are split in two halves. Each half is searched under the damping that was fitted to
-    the other half. `gram` and `targets` are as in `left_out_margins`.
+    the other half. The tensors are as in `left_out_margins`.
 
     Returns:
         (n,), each image's MAP@R within its own half.
@@ -108,7 +113,7 @@ def new_class_precisions(gram: Tensor, targets: Tensor, whitening: float) -> Ten
 
         inside, outside = coordinates[count:].split([count, len(gram) - count], 1)
         held_out = torch.cat([inside @ damping, outside], 1)
-        precisions[~is_fitted] = _average_precisions(unit(held_out), targets[~is_fitted]).to(gram)
+        precisions[~is_fitted] = _average_precisions(unit(held_out), targets[~is_fitted], scenes[~is_fitted]).to(gram)
     return precisions
 
 
@@ -134,7 +139,7 @@ def best_shares(parts: Sequence[Tensor], stages: int, score: Callable[[Tensor], 
     Args:
         parts: The sample's descriptors (n, size) for each stage, and then for any token.
         stages: How many of the parts are stages.
-        score: Maps a Gram matrix (n, n) to a score for each image, where higher is better.
+        score: Maps a Gram matrix (n, n) to a score for each scene, where higher is better.
     """
     grams = torch.stack([part @ part.T for part in parts])
 
@@ -152,7 +157,9 @@ def best_shares(parts: Sequence[Tensor], stages: int, score: Callable[[Tensor], 
 
 
 @torch.no_grad()
-def weigh_parts(runner: Runner, views: Sequence[View], targets: np.ndarray, whitening: float, unseen: bool) -> None:
+def weigh_parts(
+    runner: Runner, views: Sequence[View], targets: np.ndarray, scenes: np.ndarray, whitening: float, unseen: bool
+) -> None:
     """Set the neck's `shares`, if it has them and there are enough images and classes.
 
     The arguments are those of `fit_to_classes`.
@@ -161,25 +168,27 @@ def weigh_parts(runner: Runner, views: Sequence[View], targets: np.ndarray, whit
     if neck.shares is None:
         return
     chosen = sample_to_weigh(views, targets)
-    if len(chosen) < _FEWEST_IMAGES:
+    if len(chosen) < _FEWEST_SCENES:
         return
     batches = runner.run_checked([views[i] for i in chosen], ["descriptor"], "Weighing")
     found = Outputs.joined(batches)
     found_targets = torch.from_numpy(targets[chosen[found.positions]])
     classes, renumbered = found_targets.unique(return_inverse=True)
-    fewest_classes = _FEWEST_UNSEEN_CLASSES if unseen else 2
-    if len(classes) < fewest_classes:
+    device = fitting_device(runner.model)
+    renumbered, found_scenes = renumbered.to(device), torch.from_numpy(scenes[chosen[found.positions]]).to(device)
+    is_counted = _has_positive(renumbered, found_scenes)
+    in_scene = (found_scenes[is_counted].unique()[:, None] == found_scenes) & is_counted
+    if len(classes) < (_FEWEST_UNSEEN_CLASSES if unseen else 2) or len(in_scene) < _FEWEST_SCENES:
         return
 
     descriptors = found.tensors["descriptor"].to(runner.processes.device)
     neck.fit_statistics(descriptors)
-    device = fitting_device(runner.model)
     parts = [part.to(device).double() for part in neck.normalised(descriptors)]
 
     def score(gram: Tensor) -> Tensor:
         if unseen:
-            return new_class_precisions(gram, renumbered.to(device), whitening)
-        return left_out_margins(gram, renumbered.to(device))
+            return in_scene.to(gram) @ new_class_precisions(gram, renumbered, found_scenes, whitening)
+        return in_scene.to(gram) @ left_out_margins(gram, renumbered, found_scenes)
 
     shares = runner.processes.from_main(lambda: best_shares(parts, neck.stages, score))
     neck.shares.copy_(torch.tensor(shares))

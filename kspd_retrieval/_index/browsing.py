@@ -10,6 +10,7 @@ from .._embedding import Runner
 from .evaluation import Assessment
 from .index import Index, reads
 from .listing import Listing
+from .model import fingerprint_in
 from .records import Record
 from .results import Match
 from .search import images_of
@@ -33,6 +34,17 @@ class BrowsableIndex(Index):
         """Return the name of the index's present model, for an `Embedding`, and its runner."""
         name = self._store.state.settings.model
         return name, self._model.runner(name)
+
+    @reads
+    def facts(self) -> dict[str, object]:
+        """Return what a page must say of the index. Unlike `info`, this checks no file."""
+        store, calibration = self._store, self._recogniser().calibration
+        facts = {"images": store.count(), "classes": store.count_classes(), "search": store.search_method()[0]}
+        facts["model's fingerprint"] = fingerprint_in(store.state.settings.model)
+        if facts["classes"]:
+            facts |= {"calibrated on": calibration.source, "precision asked for": calibration.precision}
+            facts["threshold"] = round(calibration.threshold, 5)
+        return facts
 
     @reads
     def record(self, id: str) -> Record:

@@ -14,17 +14,19 @@ from pathlib import Path
 import numpy as np
 
 from .._console import progress, say, some
-from .._data import Sample
+from .._data import Sample, scene_in
 from .._distributed import Processes
-from .._embedding import Chunk, Runner, embed_samples, fit_to_collection
+from .._embedding import MAX_SAMPLE, Chunk, Runner, embed_samples, fit_to_collection
 from .._errors import KSPDError
 from .._files import delete, file_of
 from .._models import ModelSource, PooledNet, load_model, model_of_embeddings, names_backbone, save_model
+from .given_queries import GivenQueries, keep_queries
 from .listing import Listing
-from .model import IndexModel, fingerprint_in, kept_model, name_of, trained_classes
+from .model import IndexModel, documents_of, fingerprint_in, kept_model, name_of, trained_labels
 from .naming import Calibrated
+from .own_queries import hold_out_from
 from .records import Record
-from .store import DisturbedError, Settings, State, Store
+from .store import DisturbedError, Settings, State, Store, batches
 from .sync import Sync, in_chunks
 from .upkeep import recalibrate
 
@@ -87,7 +89,7 @@ class _Draft:
                     "Give it to the other commands as --model."
                 )
         self.store.create(Settings(name, model.embedding_size, preset))
-        self.store.write(self.store.put_documents, "index", {"trained": json.dumps(model.classes or []).encode()})
+        self.store.write(self.store.put_documents, "index", documents_of(model))
 
 
 def _runner_for(
@@ -102,10 +104,12 @@ def _runner_for(
     interrupted = processes.from_main(draft.claim, request, name_of(model))
     fitted = processes.from_main(draft.folder_with, interrupted) if interrupted and fit_to else None
     runner = Runner.of(load_model(fitted) if fitted else model, processes)
-    known = fit_to_collection(runner, fit_to) if fit_to and not fitted else {}
+    collection = fit_to_collection(runner, fit_to) if fit_to and not fitted else None
+    if collection and len(fit_to) <= MAX_SAMPLE:  # Of more, most images are new to the head.
+        processes.from_main(hold_out_from, collection, runner.model)
     processes.from_main(draft.create, runner.model, preset, bool(fit_to))
     draft.holds_embeddings = interrupted is not None
-    return runner, known
+    return runner, collection.embeddings if collection else {}
 
 
 def _require_absent(store: Store) -> None:
@@ -119,7 +123,7 @@ def _require_absent(store: Store) -> None:
 def _finish(store: Store, draft: Store) -> None:
     draft.optimize()
     with draft.reading():
-        needs_calibrating = Calibrated.read(draft).calibration is None and draft.count_classes()
+        needs_calibrating = not Calibrated.read(draft).generation and draft.count_classes()
     if needs_calibrating:
         recalibrate(draft)
     store.publish(draft)
@@ -205,8 +209,11 @@ def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
             {record.picture: None for record in had.values() if record.picture and record.picture not in pictures}
         )
         draft.put_documents("class", dict.fromkeys(draft.documents("class")) | store.documents("class"))
+        if given := GivenQueries.read(store):
+            for names in batches(given.pictures, 64):
+                draft.put_documents("calibration", store.documents("calibration", names))
         if is_same_model:
-            trained = json.dumps(sorted(filter(None, trained_classes(store)))).encode()
+            trained = json.dumps(trained_labels(store)).encode()
             draft.put_documents("index", store.documents("index") | {"trained": trained})
     return store.state
 
@@ -239,11 +246,7 @@ def _unembedded(store: Store, draft: Store | None, scratch: Path) -> dict[Path, 
         embedded = {_image_in(record) for record in done if not record.removed}
         for record in page:
             if _image_in(record) not in embedded:
-                image = store.image_of(record)
-                if isinstance(image, bytes):
-                    (scratch / str(record.picture)).write_bytes(image)
-                    image = scratch / str(record.picture)
-                images.setdefault(image, []).append(record)
+                images.setdefault(store.file_of(record, scratch), []).append(record)
     _require_no_problems([f"{path} has gone" for path in images if not file_of(path).is_file()])
     return images
 
@@ -294,7 +297,8 @@ def rebuild(
         alone = None
         if model is not None:
             images = processes.from_main(store.read, _unembedded, store, None, scratch)
-            fit_to = list(map(Sample, images)) if names_backbone(source) else []
+            samples = [Sample(path, first.label, scene=scene_in(first.meta)) for path, (first, *_) in images.items()]
+            fit_to = samples if names_backbone(source) else []
             runner, known = _runner_for(draft, "rebuild", model, settings.preset, fit_to, processes)
             if draft.holds_embeddings:
                 images = processes.from_main(lambda: store.read(_unembedded, store, draft.store, scratch))
@@ -318,15 +322,22 @@ def _replace(store: Store, draft: _Draft, runner: Runner | None, scratch: Path) 
             raise KSPDError(f"{store.name} got another model meanwhile. Try again.")
         return _mirror(store, draft.store, is_same_model=runner is None)
 
+    def calibrate(runner: Runner) -> Calibrated:
+        given = GivenQueries.read(store)
+        draft.store.write(keep_queries, draft.store, given and given.embedded_again(store, runner), {})
+        recalibrate(draft.store, "has a new model", like=Calibrated.read(store))
+        return Calibrated.read(store)
+
     draft.store.read(draft.store.count)
     mirrored = store.read(catch_up)
     draft.store.optimize()
-    if runner and draft.store.read(draft.store.count_classes):
-        recalibrate(draft.store, "has a new model", like=store.read(Calibrated.read, store))
+    calibrated = store.read(calibrate, runner) if runner else None
     for _ in range(_TRIES_TO_REPLACE):
         with suppress(DisturbedError), store.writing():
             if store.state != mirrored:
                 mirrored = catch_up()
+            if runner and Calibrated.read(store) != calibrated:
+                calibrated = calibrate(runner)
             store.publish(draft.store, replacing=mirrored)
             return
     raise KSPDError(f"{store.name} keeps changing, so it was not replaced. Repeat the command when it is quieter.")

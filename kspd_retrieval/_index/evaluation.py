@@ -4,28 +4,30 @@ A query may itself be one of the index's images. That image is left out when the
 would otherwise simply find itself.
 """
 
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._console import say, some, warn
-from .._data import Sample, labelled
-from .._embedding import embed_samples
+from .._console import some, warn
+from .._data import Sample, classes_of, labelled, scenes_of_queries, share_scenes
+from .._embedding import embed_samples, some_of
 from .._errors import KSPDError
-from .._recognition import FEWEST_IMAGES, NEIGHBOURS, Answers, Calibration
+from .._recognition import FEWEST_IMAGES, MOST_QUERIES, NEIGHBOURS, Answers, Calibration, Evidence
+from .given_queries import GivenQueries, copies_of, evidence_of
 from .listing import Listing
 from .model import IndexModel
-from .naming import Calibrated, Namer, Recogniser
+from .naming import Calibrated, Recogniser, leaving_out
+from .own_queries import as_samples, images_of_classes, on_own_images
 from .records import Record
 from .results import Result, matches_of, results_of
 from .search import Request, records_of_files, search
 from .store import Store
-from .teaching import class_records
-
-# A calibration that answers a smaller share of its queries than this causes a warning.
-_FEW_ANSWERED = 0.1
+from .upkeep import fit_calibration
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Queries:
     @classmethod
     def embed(cls, store: Store, model: IndexModel, listing: Listing) -> Self:
         """Embed the listing's labelled images. Raises if the index has none of their classes."""
-        settings, listing = store.state.settings, listing.renamed(class_records(store))
+        settings, listing = store.state.settings, listing.renamed(store.renames())
         wanted = labelled(listing.samples)
         if not wanted:
             raise KSPDError(
@@ -80,50 +82,75 @@ class Queries:
         return cls(samples, np.array(labels, object), np.stack(vectors), own, in_index, len(skipped))
 
 
-def calibrate(store: Store, model: IndexModel, listing: Listing | None, precision: float) -> Recogniser:
-    """Fit a calibration on the listing's images that are not in the index, or else on the index's own."""
+def _share_scenes(store: Store, samples: Sequence[Sample]) -> np.ndarray:
+    """Return which of the images are from the index's own scenes."""
+    sizes = store.class_sizes()
+    records = images_of_classes(
+        store, {label: sizes[label] for label in classes_of(samples) if label in sizes}, MOST_QUERIES
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        return share_scenes(samples, as_samples(store, records, Path(scratch)))
+
+
+class Calibrating(NamedTuple):
+    """A new calibration, with the images that the index is to keep for it, and the copies that it lacks."""
+
+    calibration: Calibration
+    given: GivenQueries | None
+    copies: dict[str, bytes]
+
+
+def calibrate(store: Store, model: IndexModel, listing: Listing | None, precision: float) -> Calibrating:
+    """Fit a calibration on the listing's images that are new to the index, or else on what the index has."""
     if not store.count_classes():
         raise KSPDError(f"The index {store.name} has no labels, so it names nothing. Add labelled images.")
     was_held_out = Calibrated.read(store).is_held_out
     if listing is None:
-        if was_held_out:
+        calibration = fit_calibration(store, precision)
+        if was_held_out and calibration.source != "held-out images":
             warn(
-                "This replaces a calibration on held-out images with a rougher one on the index's "
-                "own images. To get the better one back, calibrate with that DATA again."
+                "This replaces a calibration on held-out images with one on the index's own images. "
+                "To get the former back, calibrate with that DATA again."
             )
-        return Recogniser.on_own_images(store, precision)
+        return Calibrating(calibration, GivenQueries.read(store), {})
 
     queries = Queries.embed(store, model, listing)
-    held_out = np.flatnonzero([record is None for record in queries.own])
+    held_out = [i for i, record in enumerate(queries.own) if record is None]
     if left_out := len(queries.own) - len(held_out):
         warn(f"Left out {left_out:,} images that are in the index, and so are not held out.")
-    if len(held_out) < FEWEST_IMAGES:
-        cause = f"DATA has too few images to calibrate on: {len(held_out)} of the {FEWEST_IMAGES} needed."
-        if was_held_out:
-            raise KSPDError(f"{cause} The earlier calibration stays. Give more images.")
-        warn(f"{cause} The index uses its own images instead.")
-        return Recogniser.on_own_images(store, precision)
+    held_out = sorted(some_of(held_out, MOST_QUERIES))
+    is_shared = _share_scenes(store, [queries.samples[i] for i in held_out])
+    if is_shared.any():
+        warn(f"Left out {is_shared.sum():,} images from the scenes of the index's own, since those are too easy.")
+    held_out = list(compress(held_out, ~is_shared))
 
-    namer = Namer.fitted(store)
-    shortlist = namer.shortlist_of(store, queries.vectors[held_out], own=[])
-    calibration = Calibration.on_held_out(shortlist, queries.labels[held_out], queries.in_index[held_out], precision)
-    answered = np.mean(calibration.probabilities(shortlist)[:, 0] >= calibration.threshold)
-    if answered < _FEW_ANSWERED:
-        warn(
-            f"For a precision of {precision:.0%}, the index has to call {1 - answered:.0%} of these "
-            "queries unknown. Lower --precision, or add images of the classes that it gets wrong. "
-            "`kspd index evaluate --html` shows which those are."
-        )
-    return Recogniser(namer, replace(calibration, origin=listing.name))
+    samples = [queries.samples[i] for i in held_out]
+    if len(samples) >= FEWEST_IMAGES:
+        given = GivenQueries.of(listing.name, samples, queries.vectors[held_out])
+        if fitted := given.calibrate(store, precision):
+            return Calibrating(fitted, given, copies_of([sample.path for sample in samples]))
+    cause = f"DATA has too few images to calibrate on: {len(samples)} of the {FEWEST_IMAGES} needed."
+    if was_held_out:
+        raise KSPDError(f"{cause} The earlier calibration stays. Give more images.")
+    warn(f"{cause} The index uses its own images instead.")
+    return Calibrating(on_own_images(store, precision), None, {})
 
 
 @dataclass(frozen=True)
 class Assessment(Answers):
-    """Labelled queries, with the index's result for each. `skipped` counts the images that could not be read."""
+    """Labelled queries, with the index's result for each.
+
+    Attributes:
+        scenes: Each query's scene, as a number.
+        evidence: What `calibrate` would be fitted on, if it were given these queries.
+        skipped: How many images could not be read.
+    """
 
     queries: Sequence[Sample]
     results: Sequence[Result]
     calibration: Calibration
+    scenes: np.ndarray
+    evidence: Evidence
     skipped: int
 
     def metrics(self) -> dict[str, Any]:
@@ -141,9 +168,15 @@ def assess(store: Store, model: IndexModel, recogniser: Recogniser, listing: Lis
             "wrong. Add other classes to the index or to the queries."
         )
     if stored_count := sum(record is not None for record in queries.own):
-        say(
+        warn(
             f"Queries that are also in the index: {stored_count:,}. Such a query cannot match "
             "itself, but it is still easier than a new image."
+        )
+    is_new = np.array([record is None for record in queries.own])
+    sampled = some_of(list(compress(queries.samples, is_new)), MOST_QUERIES)
+    if (is_shared := _share_scenes(store, sampled)).any():
+        warn(
+            f"About {is_shared.mean():.0%} of the queries are from the index's own scenes, so the figures are too good."
         )
     namer, calibration = recogniser
     if calibration.origin == listing.name:
@@ -152,7 +185,8 @@ def assess(store: Store, model: IndexModel, recogniser: Recogniser, listing: Lis
             "precision look better here than they would on new images."
         )
     found, nearest = search(store, queries.vectors, Request(NEIGHBOURS), queries.own)
-    results = results_of(matches_of(found), namer.shortlist(store, queries.vectors, nearest, queries.own), calibration)
+    shortlist = namer.shortlist(store, queries.vectors, nearest, leaving_out(store, queries.own))
+    results, scenes = results_of(matches_of(found), shortlist, calibration), scenes_of_queries(queries.samples).numbers
     return Assessment(
         labels=queries.labels,
         in_index=queries.in_index,
@@ -162,5 +196,7 @@ def assess(store: Store, model: IndexModel, recogniser: Recogniser, listing: Lis
         queries=queries.samples,
         results=results,
         calibration=calibration,
+        scenes=scenes,
+        evidence=evidence_of(store, queries.vectors[is_new], queries.labels[is_new], scenes[is_new], calibration.rule),
         skipped=queries.skipped,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from .._console import warn
 from .._data import DataSource, ImageSource, Sample
 from .._distributed import Processes
 from .._embedding import Runner, embed_samples
@@ -19,9 +20,10 @@ from .._models import ModelSource, Tensors
 from .._recognition import PRECISION
 from . import building, evaluation, teaching, upkeep
 from .folder import FolderStore
+from .given_queries import keep_queries
 from .listing import Listing
 from .model import IndexModel, fingerprint_in
-from .naming import Calibrated, Recogniser
+from .naming import Calibrated, Namer, Recogniser, keep_calibration, leaving_out, stored_calibration
 from .records import Filter, Names, Where, as_names
 from .results import Changes, Result, matches_of, results_of
 from .search import (
@@ -202,7 +204,9 @@ class Index:
         """Return what names the queries of the store's present state."""
         revision, cached = self._store.state.revision, self._cached_recogniser
         if cached is None or cached[0] != revision:
-            cached = self._cached_recogniser = revision, Recogniser.read(self._store)
+            # Until a writer stores a calibration, each reader fits its own.
+            calibration = stored_calibration(self._store) or upkeep.fit_calibration(self._store, PRECISION)
+            cached = self._cached_recogniser = revision, Recogniser(Namer(self._store, calibration.rule), calibration)
         return cached[1]
 
     @reads
@@ -496,13 +500,15 @@ class Index:
 
         Args:
             data: Labelled images that are not in the index, and that resemble your real queries.
-                Include classes that the index lacks. Without it, the index uses its own images.
+                Include classes that the index lacks. The index keeps copies of them. Without `data`, it
+                uses those that it has kept, or else holds out its own images by scene.
             precision: Of the results whose `known` is True, the share that should have the right label.
             split: Use only this split of `data`. The default is val, or else test, or else all.
 
         Returns:
-            A dictionary of `calibrated_on`, `precision`, and the `threshold` that a probability
-            must reach for `known`.
+            A dictionary of `calibrated_on`, the `precision` that was asked for, the `threshold` that a
+            probability must reach for `known`, and under `expected` the `top1`, the `precision` and the
+            share `answered` as they were measured.
 
         Raises:
             KSPDError: If the index has no labels, or `data` has none of its classes.
@@ -516,13 +522,15 @@ class Index:
         if data is not None or split is not None:
             listing = Listing.of_queries(data, split, ("val", "test"))
         settings = self._settings()
-        recogniser = store.read(evaluation.calibrate, store, self._model, listing, precision)
+        calibration, given, copies = store.read(evaluation.calibrate, store, self._model, listing, precision)
         with store.writing(self._patience):
             if store.state.settings.model != settings.model:
                 raise KSPDError("The index was rebuilt with another model meanwhile. Nothing was changed. Try again.")
-            recogniser.keep(store, Calibrated.read(store).generation + 1)
-        recogniser.warn_if_unfitted()
-        return recogniser.calibration.summary()
+            keep_queries(store, given, copies)
+            keep_calibration(store, calibration, Calibrated.read(store).generation + 1)
+        if calibration.shortfall:
+            warn(calibration.shortfall)
+        return calibration.summary()
 
     def evaluate(self, data: DataSource, *, split: str | None = None) -> dict[str, Any]:
         """Query the index with labelled images, and measure how often it names them correctly.
@@ -713,5 +721,5 @@ class Index:
             matches[i] = candidates[: request.k]
 
         namer, calibration = self._recogniser()
-        shortlist = namer.shortlist(store, vectors, neighbours, own, is_filtered=bool(request.only))
+        shortlist = namer.shortlist(store, vectors, neighbours, leaving_out(store, own), is_filtered=bool(request.only))
         return results_of(matches, shortlist, calibration)

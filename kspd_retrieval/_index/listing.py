@@ -1,6 +1,6 @@
 """Reads DATA into the list of images that an index adds, or is calibrated or measured on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -11,7 +11,6 @@ from .._embedding import VectorFile
 from .._errors import KSPDError
 from .._files import absolute
 from .model import fingerprint_in
-from .records import ClassRecord
 
 
 @dataclass(frozen=True)
@@ -87,9 +86,8 @@ class Listing:
         """Identifies this DATA: its path, then a zero byte and any split."""
         return f"{self.root}\0{self.split}" if self.split else str(self.root)
 
-    def renamed(self, classes: Iterable[ClassRecord]) -> Self:
+    def renamed(self, present: Mapping[str | None, str]) -> Self:
         """Return the listing with each former label of a class replaced by its present one."""
-        present: dict[str | None, str] = {former: each.label for each in classes for former in each.former_labels}
         if not present:
             return self
         samples = [replace(sample, label=present.get(sample.label, sample.label)) for sample in self.samples]

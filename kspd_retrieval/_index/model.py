@@ -2,12 +2,15 @@
 
 import json
 import threading
+import zlib
 from pathlib import Path
+from zipfile import BadZipFile
 
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError
-from .._models import ModelSource, PooledNet, classes_in, fingerprint, load_model, model_of_embeddings
+from .._models import HELD_OUT, ModelSource, PooledNet, classes_in, fingerprint, load_model, model_of_embeddings
+from .._recognition import HeldOut
 from .records import migrated_label
 from .store import Store
 
@@ -20,13 +23,38 @@ def fingerprint_in(name: str) -> str:
     return name.removeprefix("model-")
 
 
-def trained_classes(store: Store) -> set[str | None]:
-    """Return the classes that the index's model was trained on."""
-    if store.folder:
-        labels = classes_in(store.folder / store.state.settings.model)
-    else:
-        labels = json.loads(store.documents("index", ["trained"]).get("trained", b"[]"))
-    return set(map(migrated_label, labels))
+def documents_of(model: PooledNet) -> dict[str, bytes | None]:
+    """Return what an index needs to know of its model without loading it: its classes, and its held-out predictions."""
+    classes, content = model.classes or [], model.held_out
+    try:
+        brought = HeldOut.parse(content) if content else None
+    except (ValueError, LookupError, OSError, EOFError, BadZipFile, zlib.error) as error:
+        raise KSPDError(f"The model's {HELD_OUT} is damaged ({error}). Restore it, or delete it.") from error
+    if not brought or brought.fingerprint != fingerprint(model):  # It may have been trained further since.
+        content = None
+    elif brought.evidence.is_learned.any():  # A model without a classifier has no `classes`.
+        classes = list(brought.class_sizes)
+    return {"trained": json.dumps(classes).encode(), "held out": content}
+
+
+def trained_labels(store: Store) -> list[str]:
+    """Return the labels that the index's model was trained on. A migrated folder has them only in its model."""
+    if document := store.documents("index", ["trained"]).get("trained"):
+        return list(json.loads(document))
+    return classes_in(store.folder / store.state.settings.model) if store.folder else []
+
+
+def learned_classes(store: Store) -> set[str | None]:
+    """Return those classes under their present labels."""
+    labels = set(map(migrated_label, trained_labels(store)))
+    present = store.renames() if labels else {}
+    return {present.get(label, label) for label in labels}
+
+
+def brought_evidence(store: Store) -> HeldOut | None:
+    """Return the held-out predictions of the index's model, under the classes' present labels."""
+    document = store.documents("index", ["held out"]).get("held out")
+    return HeldOut.parse(document).renamed(store.renames()) if document else None
 
 
 def kept_model(path: Path, name: str) -> PooledNet:

@@ -125,7 +125,7 @@ def matches_of(found: Found) -> list[list[Match]]:
 
 @_collecting_later()
 def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Calibration) -> list[Result]:
-    probabilities = calibration.probabilities(shortlist)
+    probabilities = calibration.rule.probabilities(shortlist)
     is_class = np.isfinite(shortlist.scores[:, :CANDIDATES])
     labels, chances = (array[:, :CANDIDATES][is_class].tolist() for array in (shortlist.labels, probabilities))
     candidates = _for_each_query(_many(Candidate, labels, chances), is_class)

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 
 from .._recognition import ClassSums
-from .records import Filter, Record
+from .records import ClassRecord, Filter, Record
 
 T = TypeVar("T")
 BATCH = 2000  # How many records to read or write at once.
@@ -22,8 +22,8 @@ BATCH = 2000  # How many records to read or write at once.
 Key = Literal["id", "label", "digest", "path", "under", "source"]
 """What records are found by. "under" takes a file for its boxes, or a folder for everything in it."""
 
-Kind = Literal["index", "class"]
-"""The kinds of document. Those of the index are named after what they hold, and those of classes after their labels."""
+Kind = Literal["index", "class", "calibration"]
+"""The kinds of document. They are named after what they hold, their class's label, or their image's digest."""
 
 
 class DisturbedError(Exception):
@@ -252,6 +252,22 @@ class Store(ABC):
         if record.picture is not None:
             return self.picture(record.picture)
         return Path(str(record.path))
+
+    def file_of(self, record: Record, scratch: Path) -> Path:
+        """Like `image_of`, but a picture that is not a file is written to the folder `scratch`."""
+        image = self.image_of(record)
+        if isinstance(image, Path):
+            return image
+        (scratch / str(record.picture)).write_bytes(image)
+        return scratch / str(record.picture)
+
+    def class_records(self) -> list[ClassRecord]:
+        """Return the records of the classes that have more than a label."""
+        return [ClassRecord.parse(label, document) for label, document in self.documents("class").items()]
+
+    def renames(self) -> dict[str | None, str]:
+        """Map each former label of a class to its present one."""
+        return {former: each.label for each in self.class_records() for former in each.former_labels}
 
     def has_image(self, record: Record) -> bool:
         if record.picture is None:

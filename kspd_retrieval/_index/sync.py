@@ -24,7 +24,7 @@ from .naming import Calibrated
 from .records import Listed, Record
 from .results import Changes
 from .store import Store, batches
-from .teaching import class_records, give_up_id, is_same_file
+from .teaching import give_up_id, is_same_file
 
 _PERSONS_FIELDS = ("label", "meta", "removed", "picture")
 
@@ -98,7 +98,7 @@ class _Matcher:
         if self._listing.vectors and self.records:
             for samples, vectors in self._listing.vectors.chunks(self._store.state.settings.dim):
                 rows = np.flatnonzero([sample.path in self.records for sample in samples])
-                stored = self._store.vectors([self.records[samples[row].path].id for row in rows])
+                stored = self._store.vectors([self.records[samples[row].path].id for row in rows.tolist()])
                 same.update(samples[row].path for row in rows[(np.abs(stored - vectors[rows]) <= 1e-6).all(1)])
             return same
         for path, record in self.records.items():
@@ -180,7 +180,7 @@ class Sync:
     def plan(self, prune: bool = False) -> list[Sample]:
         """Work out every change without making any, and return the samples that must be embedded."""
         store = self._store
-        self._listing = listing = self._listing.renamed(class_records(store))
+        self._listing = listing = self._listing.renamed(store.renames())
         listing.require_model(store.state.settings.model)
         self._generation = Calibrated.read(store).generation
 

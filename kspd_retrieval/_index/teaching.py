@@ -180,11 +180,6 @@ def remove(store: Store, paths: Collection[StrPath], ids: Iterable[str], labels:
     return len(images)
 
 
-def class_records(store: Store) -> list[ClassRecord]:
-    """Return the records of the classes that have more than a label."""
-    return [ClassRecord.parse(label, document) for label, document in store.documents("class").items()]
-
-
 def rename(store: Store, old: str, new: str) -> int:
     """Do what `Index.rename` describes, and return the number of images in the class."""
     members = store.find("label", [old])
@@ -193,7 +188,7 @@ def rename(store: Store, old: str, new: str) -> int:
     if old == new:
         raise RequestError(f"The class already has the label {new!r}. Give another.")
 
-    classes = {record.label: record for record in class_records(store)}
+    classes = {record.label: record for record in store.class_records()}
     source, target = (classes.pop(label, ClassRecord(label)) for label in (old, new))
     former = {old, *source.former_labels, *target.former_labels} - {new}
     changed = [ClassRecord(new, {**source.meta, **target.meta}, tuple(sorted(former)))]

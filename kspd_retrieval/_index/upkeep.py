@@ -13,7 +13,10 @@ from contextlib import suppress
 
 from .._console import warn
 from .._errors import KSPDError
-from .naming import Calibrated, Recogniser
+from .._recognition import Calibration
+from .given_queries import GivenQueries
+from .naming import Calibrated, keep_calibration, stored_calibration
+from .own_queries import on_own_images
 from .store import State, Store
 
 QUICK_UP_TO = 2048  # The upkeep of an index of this many images is over sooner than a process could start.
@@ -25,26 +28,33 @@ def _due(store: Store) -> tuple[bool, bool, int]:
     return store.needs_optimizing(), Calibrated.read(store).is_outdated(store), store.count()
 
 
-def _on_own_images(store: Store, like: Calibrated | None) -> tuple[State, Calibrated, Recogniser]:
-    previous = Calibrated.read(store)
-    return store.state, previous, Recogniser.on_own_images(store, (like or previous).precision)
+def fit_calibration(store: Store, precision: float, earlier: Calibration | None = None) -> Calibration:
+    """Calibrate on the images that the index was given for that, or else on its own."""
+    given = GivenQueries.read(store)
+    return (given and given.calibrate(store, precision, earlier)) or on_own_images(store, precision, earlier)
 
 
 def recalibrate(store: Store, cause: str = "has changed many of its images", like: Calibrated | None = None) -> None:
-    """Calibrate on the index's own images. `like` is the calibration to succeed, if that is not the store's own."""
-    state, previous, recogniser = store.read(_on_own_images, store, like)
+    """Calibrate again. `like` is the calibration to succeed, if that is of another model and not the store's own."""
+
+    def fit() -> tuple[State, Calibrated, Calibration | None, Calibration]:
+        previous, earlier = Calibrated.read(store), None if like else stored_calibration(store)
+        return store.state, previous, earlier, fit_calibration(store, (like or previous).precision, earlier)
+
+    state, previous, earlier, calibration = store.read(fit)
     with store.writing():
         if store.state.settings != state.settings or Calibrated.read(store) != previous:
             return  # Someone has stored a newer one meanwhile.
         previous = like or previous
-        recogniser.keep(store, previous.generation + 1)
-    if previous.calibration is None:
-        recogniser.warn_if_unfitted()
-    elif previous.is_held_out:
+        keep_calibration(store, calibration, previous.generation + 1)
+        has_labels = store.count_classes() > 0
+    if previous.is_held_out and calibration.source != "held-out images":
         warn(
-            f"The index {cause}, so your calibration was replaced by a rough one. "
-            "Run `kspd index calibrate` with your calibration images again."
+            f"The index {cause}, and too few of its calibration images can still be used. It has calibrated "
+            "itself on its own images. Run `kspd index calibrate` with new calibration images."
         )
+    if has_labels and calibration.shortfall and not (earlier and earlier.shortfall):
+        warn(calibration.shortfall)
 
 
 def catch_up(store: Store) -> bool:

@@ -15,6 +15,7 @@ from .recomputing import is_batch_norm
 from .stages import front_layers, trained_weights
 from .storage import (
     CATALOGUE,
+    HELD_OUT,
     ModelSource,
     classes_in,
     load_model,
@@ -26,6 +27,7 @@ from .token import is_transformer
 
 __all__ = [
     "CATALOGUE",
+    "HELD_OUT",
     "Classifier",
     "Encoder",
     "ModelSource",

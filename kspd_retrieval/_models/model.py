@@ -35,6 +35,7 @@ class PooledNet(nn.Module):
 
     pretrained_cfg: dict[str, Any]
     default_cfg: dict[str, Any]
+    held_out: bytes | None = None  # Its predictions for images that it did not learn from, which calibrate an index.
 
     def __init__(self, backbone: Backbone, head: Head, num_classes: int, drop_rate: float = 0.0) -> None:
         super().__init__()
@@ -107,6 +108,11 @@ class PooledNet(nn.Module):
         if self.horde is not None and self.joins_orders:
             return self.neck.out_features + self.horde.out_features
         return self.neck.out_features
+
+    @property
+    def is_unfitted(self) -> bool:
+        """Whether the neck has yet to see an image. All embeddings are then nearly alike."""
+        return any(int(statistics.get_buffer("batches")) == 0 for statistics in self.neck.statistics)
 
     @property
     def classes(self) -> list[str] | None:

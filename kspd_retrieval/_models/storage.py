@@ -26,6 +26,7 @@ from .sources import CONFIG, architecture_of, is_backbone
 ModelSource = StrPath | nn.Module
 DEFAULT_BACKBONE = "resnet18"
 CATALOGUE = "catalogue.sqlite"
+HELD_OUT = "held_out.npz"
 
 
 def _unwrapped(model: nn.Module) -> PooledNet:
@@ -93,6 +94,8 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
         }
         # Its `save_file` would make a file that only the owner can read.
         (partial / WEIGHTS).write_bytes(save(state))
+        if model.held_out:
+            (partial / HELD_OUT).write_bytes(model.held_out)
 
 
 def classes_in(folder: Path) -> list[str]:
@@ -155,7 +158,9 @@ def _saved_model(name: str) -> PooledNet:
     if absolute(name).is_dir():
         folder = _saved_in(absolute(name))
         _require_its_pool(folder)
-        return _from_timm(f"local-dir:{folder}").eval()
+        model = _from_timm(f"local-dir:{folder}").eval()
+        model.held_out = (folder / HELD_OUT).read_bytes() if (folder / HELD_OUT).is_file() else None
+        return model
     kinds = "MODEL is the folder of a run, a saved model or an index, or the name of a timm backbone."
     if Path(name).name != name or Path(name).exists():
         raise KSPDError(f"{name} is not a folder. {kinds}")

@@ -1,199 +1,272 @@
-"""Turns the classes' scores into probabilities, and decides whether a query counts as known.
+"""Fits a `Rule` and the threshold for "unknown" to held-out queries, and measures what they then deliver."""
 
-Held-out images, which are not in the index, give the best calibration. Without them, the index's own images are the
-queries, each left out while it is answered.
-"""
-
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from .scores import CROWDING, NONE, Shortlist
+from .._search import Estimate, effective_count, estimate
+from .evidence import Evidence
+from .rules import Rule, class_terms, probabilities_of
+from .scores import SHORTLIST
 
 PRECISION = 0.9  # The default share of the answers that should be right.
 FEWEST_IMAGES = 30
+UNKNOWN_SHARE = 0.05  # If no query is of an unknown class, this share of future ones is assumed to be.
+ONLY_COPIES = 0.99999  # The threshold when the precision cannot be reached.
+_FEWEST_ANSWERS = 20  # Fewer can all be right by luck.
 
-# If the images include no unknown class, this share of future queries is assumed to be unknown.
-_UNKNOWN_SHARE_FOR_OWN = 0.2
-_UNKNOWN_SHARE_FOR_HELD_OUT = 0.05
-
-# A model recognises its training images far better than new ones. So all the images of the classes
-# that it was trained on count together as only a few queries, and never as wholly right.
-_TRAINED_TOTAL_WEIGHT = 5
-_TRAINED_CREDIT = 0.9
-
-# A fit draws each of the five `Calibration.adjustments` towards 0, by a normal prior with these
-# standard deviations. An index's own images are unlike real queries, so they fit only the offset.
-_PRIOR_DEVIATIONS = {
-    "held-out images": np.array([0.3, 0.5, 1.5, 5.0, 2.0]),
-    "own images": np.array([0, 0, 1.5, 0, 0]),
-}
-# The two slopes among the adjustments have no effect at these typical values.
-_USUAL_CROWDING = 0.4
-_USUAL_SMALLNESS = 0.3
+# The normal prior of the sharpness and of the four biases. A few hundred queries outweigh it.
+_PRIOR_MEANS = np.array([16.0, 0.0, 0.0, 0.0, 0.0])
+_PRIOR_DEVIATIONS = np.array([16.0, 3.0, 3.0, 3.0, 3.0])
+_LEAST_SHARPNESS = 4.0
+_USUAL_UNKNOWN_COSINE = 0.3
+# A rule stays until a new fit gains this much log-likelihood: half the 95% point of χ² with five degrees of freedom.
+_CLEAR_GAIN = 5.5
 
 Source = Literal["held-out images", "own images", "too few images"]
 
 
-@dataclass(frozen=True)
-class _Outcomes:
-    """The answers to labelled queries, on which a calibration is fitted.
+class _Answers(NamedTuple):
+    """The measured queries, the surest first. Each array is (queries,)."""
 
-    Attributes:
-        right: Whether each query's best class was right, (queries,). It may lie between 0 and 1.
-        weights: How much each query counts in the fit, (queries,).
-    """
-
-    shortlist: Shortlist
+    probabilities: np.ndarray
     right: np.ndarray
     weights: np.ndarray
+    scenes: np.ndarray
+    is_known: np.ndarray
+    is_real: np.ndarray
 
     @classmethod
-    def of(
-        cls,
-        shortlist: Shortlist,
-        labels: np.ndarray,
-        unknown_share: float,
-        weights: np.ndarray,
-        credit: np.ndarray | float = 1,
-    ) -> Self:
-        """Compare the answers with the true `labels`, and add simulated queries of unknown classes.
+    def of(cls, evidence: Evidence, rule: Rule) -> Self:
+        evidence = evidence.at(evidence.weights > 0)
+        scores, columns = _shortlisted(evidence, rule)
+        best = probabilities_of(scores, np.zeros(len(scores)))[:, 0]
+        right = (evidence.labels[np.arange(len(best)), columns[:, 0]] == evidence.truths) & (best > 0)
+        weights = _with_unknown_share(evidence.weights, evidence.stands_in)
+        arrays = best, right & evidence.is_known, weights, evidence.scenes, evidence.is_known, ~evidence.stands_in
+        return cls(*(array[np.argsort(-best, kind="stable")] for array in arrays))
 
-        Each query appears twice. The second time, its own class is removed from its shortlist, so that
-        it stands for a class that the index lacks, and any answer is wrong.
+    def precisions(self) -> np.ndarray:
+        """Return the precision that can be promised if the first i + 1 queries are answered, or 0 if they are too few.
 
-        Args:
-            unknown_share: The share of each query's weight that goes to its second appearance.
-            credit: What a right answer is worth, from 0 to 1.
+        It is the share that was right or their mean probability, whichever is lower.
         """
-        right = (shortlist.labels[:, 0] == labels) * credit
+        observed, expected = (np.cumsum(self.weights * values) for values in (self.right, self.probabilities))
+        is_enough = np.cumsum(self.is_real) >= _FEWEST_ANSWERS
+        return np.where(is_enough, np.minimum(observed, expected) / np.cumsum(self.weights), 0)
+
+    def estimate(self, outcomes: np.ndarray, is_counted: np.ndarray) -> Estimate | None:
+        if not is_counted.any():
+            return None
+        return estimate(np.where(is_counted, outcomes, np.nan), self.scenes, self.weights)
+
+
+def _with_unknown_share(weights: np.ndarray, stands_in: np.ndarray) -> np.ndarray:
+    """Scale the weights of the queries that stand in for unknown ones, so that they make `UNKNOWN_SHARE` of all."""
+    wanted = weights[~stands_in].sum() * UNKNOWN_SHARE / (1 - UNKNOWN_SHARE)
+    return np.where(stands_in, weights * wanted / max(weights[stands_in].sum(), 1e-12), weights)
+
+
+def _shortlisted(evidence: Evidence, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scores of each query's best classes, best first, and their columns in the evidence."""
+    scores = rule.sharpness * evidence.cosines + class_terms(evidence.sizes, evidence.is_learned) @ rule.biases
+    columns = np.argsort(-scores, axis=1, kind="stable")[:, :SHORTLIST]
+    return np.take_along_axis(scores, columns, 1), columns
+
+
+class _Likelihood:
+    """The log-likelihood of the queries' true classes, among those that `rule` shortlists for them and "none"."""
+
+    def __init__(self, evidence: Evidence, rule: Rule) -> None:
+        scores, columns = _shortlisted(evidence, rule)
+        cells = np.arange(len(evidence))[:, None], columns
+        self._exists = np.isfinite(scores)
+        cosines = np.where(self._exists, evidence.cosines[cells], 0)
+        self._terms = np.dstack([cosines, class_terms(evidence.sizes[cells], evidence.is_learned[cells])])
+        self._is_true = (evidence.labels[cells] == evidence.truths[:, None]) & self._exists
+        weights = _with_unknown_share(np.ones(len(evidence)), evidence.stands_in)
+        self._weights = weights * effective_count(evidence.scenes, weights) / weights.sum()
+
+    def __call__(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return it and its gradient, for the sharpness and the biases."""
+        scores = np.where(self._exists, self._terms @ parameters, -np.inf)
+        normalisers = np.logaddexp.reduce(scores, axis=1, initial=0)
+        errors = self._weights[:, None] * (self._is_true - np.exp(scores - normalisers[:, None]))
+        value = self._weights @ (scores.sum(1, where=self._is_true) - normalisers)
+        return float(value), np.tensordot(errors, self._terms, 2)
+
+
+def _parameters(rule: Rule) -> np.ndarray:
+    return np.array([rule.sharpness, *rule.biases])
+
+
+def _fit_rule(evidence: Evidence, centre: np.ndarray | None) -> Rule:
+    """Return the most probable rule. Without queries of known classes, that is the prior."""
+    from scipy.optimize import minimize
+
+    # Under the prior, a class is as likely as "none" at the cosine that a typical unknown query reaches.
+    reached = evidence.cosines[evidence.stands_in].max(1)
+    reached = reached[np.isfinite(reached)]
+    to_parameters = np.eye(len(_PRIOR_MEANS))
+    to_parameters[1, 0] = -np.median(reached) if len(reached) else -_USUAL_UNKNOWN_COSINE
+
+    def rule_at(steps: np.ndarray) -> Rule:
+        """`steps` is the distance from the prior's mean, in standard deviations."""
+        sharpness, *biases = (to_parameters @ (_PRIOR_MEANS + steps * _PRIOR_DEVIATIONS)).tolist()
+        return Rule(sharpness, tuple(biases), centre)
+
+    def loss(steps: np.ndarray, likelihood: _Likelihood) -> tuple[float, np.ndarray]:
+        value, gradient = likelihood(_parameters(rule_at(steps)))
+        return steps @ steps / 2 - value, steps - gradient @ to_parameters * _PRIOR_DEVIATIONS
+
+    steps = np.zeros(len(_PRIOR_MEANS))
+    bounds: list[Any] = [((_LEAST_SHARPNESS - _PRIOR_MEANS[0]) / _PRIOR_DEVIATIONS[0], None), *[(None, None)] * 4]
+    if evidence.is_known.any():
+        contested = evidence.only(evidence.is_asked_for)
+        for _ in range(2):  # The first fit's biases change the shortlists.
+            steps = minimize(loss, steps, (_Likelihood(contested, rule_at(steps)),), jac=True, bounds=bounds).x
+    if evidence.is_asked.any():  # How sure to be is decided by the real queries alone, among all their rivals.
+        bounds[2:] = [(step, step) for step in steps[2:]]
+        real = _Likelihood(evidence.at(evidence.weights > 0), rule_at(steps))
+        steps = minimize(loss, steps, (real,), jac=True, bounds=bounds).x
+    return rule_at(steps)
+
+
+def _still_fits(earlier: Rule, rule: Rule, evidence: Evidence) -> bool:
+    if type(earlier) is not Rule or earlier.centre is not rule.centre:
+        return False
+    if not evidence.is_known.any():
+        return True
+    likelihood = _Likelihood(evidence.at(evidence.weights > 0) if evidence.is_asked.any() else evidence, rule)
+    return likelihood(_parameters(rule))[0] - likelihood(_parameters(earlier))[0] < _CLEAR_GAIN
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a calibration delivered on held-out queries. A figure is None if nothing could be measured.
+
+    Attributes:
+        images, scenes: How many queries those were, and from how many scenes.
+        reachable: If the precision could not be reached, the highest that could, and the share that it answers.
+    """
+
+    top1: Estimate | None = None
+    precision: Estimate | None = None
+    answered: Estimate | None = None
+    images: int = 0
+    scenes: int = 0
+    reachable: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, answers: _Answers, threshold: float) -> Self:
+        is_answered, reachable = answers.probabilities >= threshold, None
+        if threshold == ONLY_COPIES:
+            best = answers.precisions().argmax()
+            share = answers.weights[: best + 1].sum() / answers.weights.sum()
+            reachable = float(answers.precisions()[best]), float(share)
         return cls(
-            shortlist=Shortlist.joined([shortlist, shortlist.without(labels)]),
-            right=np.concatenate([right, np.zeros_like(right)]),
-            weights=np.concatenate([(1 - unknown_share) * weights, unknown_share * weights]),
+            top1=answers.estimate(answers.right, answers.is_known),
+            precision=answers.estimate(answers.right, is_answered),
+            answered=answers.estimate(is_answered, answers.weights > 0),
+            images=int(answers.is_real.sum()),
+            scenes=len(np.unique(answers.scenes[answers.is_real])),
+            reachable=reachable,
         )
+
+    def summary(self) -> dict[str, Any]:
+        figures = {"top1": self.top1, "precision": self.precision, "answered": self.answered}
+        return {
+            **{name: figure and figure.mean for name, figure in figures.items()},
+            "intervals": {name: [figure.low, figure.high] for name, figure in figures.items() if figure},
+            "images": self.images,
+            "scenes": self.scenes,
+            "reachable": self.reachable and dict(zip(("precision", "answered"), self.reachable, strict=True)),
+        }
+
+    @classmethod
+    def parse(cls, summary: dict[str, Any]) -> Self:
+        figures = {name: Estimate(summary[name], *ends) for name, ends in summary["intervals"].items()}
+        reachable = summary["reachable"] and tuple(summary["reachable"].values())
+        return cls(**figures, images=summary["images"], scenes=summary["scenes"], reachable=reachable)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """How an index turns scores into probabilities.
+    """How an index names its queries.
 
     Attributes:
         source: What it was fitted on.
         precision: The share of the answers that should be right.
         threshold: The lowest probability at which a result is `known`.
-        adjustments: Five numbers. The first two are the logarithms of the softmax's sharpness,
-            among the classes and against "none of the classes". The others change the score of
-            "none": an offset, a slope in the crowding, and a slope in 1/√n, where n is the size of
-            the best class. With all zeros, the scores are used as log odds unchanged.
         origin: The DATA and the split of the held-out images, if it was fitted on any.
     """
 
     source: Source
     precision: float
     threshold: float
-    adjustments: Sequence[float] = (0.0,) * 5
+    rule: Rule
+    expected: Expected = Expected()
     origin: str | None = None
 
     @classmethod
-    def unfitted(cls, precision: float) -> Self:
-        """Return the calibration with no adjustments, for an index with too few images to fit."""
-        # If the probabilities are spread evenly, those above 2p - 1 have the mean p.
-        threshold = max(2 * precision - 1, _lowest_threshold(precision))
-        return cls("too few images", precision, threshold)
+    def fit(
+        cls,
+        evidence: Evidence,
+        source: Source,
+        precision: float,
+        centre: np.ndarray | None = None,
+        earlier: "Calibration | None" = None,
+    ) -> Self:
+        """Fit it. The `earlier` rule and threshold stay unless the evidence clearly speaks against them."""
+        rule = _fit_rule(evidence, centre)
+        if earlier and _still_fits(earlier.rule, rule, evidence):
+            rule = earlier.rule
+        least = min(0.5, precision)  # An answer that is more likely wrong than right counts only if that was asked for.
+        if evidence.is_asked.sum() < FEWEST_IMAGES:
+            # If the probabilities are spread evenly, those above 2p - 1 have the mean p.
+            return cls("too few images", precision, max(2 * precision - 1, least), rule)
 
-    @classmethod
-    def on_own_images(cls, shortlist: Shortlist, labels: np.ndarray, is_trained: np.ndarray, precision: float) -> Self:
-        """Fit it on the index's own images. `is_trained` says for each whether the model learned its class."""
-        # A class that the model was not trained on counts as one query, since its photographs are
-        # often shots of one scene.
-        _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        trained_weight = _TRAINED_TOTAL_WEIGHT / max(1, is_trained.sum())
-        weights = np.where(is_trained, trained_weight, 1 / class_sizes[classes]).clip(max=1)
-        credit = np.where(is_trained, _TRAINED_CREDIT, 1)
-        outcomes = _Outcomes.of(shortlist, labels, _UNKNOWN_SHARE_FOR_OWN, weights, credit)
-        return cls._fit(outcomes, "own images", precision)
+        answers = _Answers.of(evidence, rule)
+        sufficient = answers.probabilities[answers.precisions() >= precision]
+        threshold = min(max(least, float(sufficient[-1])), ONLY_COPIES - 1e-6) if len(sufficient) else ONLY_COPIES
+        calibration = cls(source, precision, threshold, rule, Expected.of(answers, threshold))
+        if earlier and rule is earlier.rule and earlier.precision == precision and len(sufficient):
+            kept = replace(calibration, threshold=earlier.threshold, expected=Expected.of(answers, earlier.threshold))
+            if kept._is_about_as_good_as(calibration):
+                return kept
+        return calibration
 
-    @classmethod
-    def on_held_out(cls, shortlist: Shortlist, labels: np.ndarray, is_known: np.ndarray, precision: float) -> Self:
-        """Fit it on images that are not in the index. `is_known` says for each whether the index has its class."""
-        unknown_share = _UNKNOWN_SHARE_FOR_HELD_OUT if is_known.all() else 0
-        outcomes = _Outcomes.of(shortlist, labels, unknown_share, np.ones(len(labels)))
-        return cls._fit(outcomes, "held-out images", precision)
+    def _is_about_as_good_as(self, other: Self) -> bool:
+        """Return whether its precision is within a point of the aim, and it may answer as many as `other`."""
+        precision, answered, others = self.expected.precision, self.expected.answered, other.expected.answered
+        return bool(
+            precision
+            and answered
+            and others
+            and precision.mean >= self.precision - 0.01
+            and answered.high >= others.mean
+        )
 
-    @classmethod
-    def _fit(cls, outcomes: _Outcomes, source: Source, precision: float) -> Self:
-        """Fit the most probable adjustments, given their prior and which answers were right."""
-        from scipy.optimize import minimize
-
-        start = replace(cls.unfitted(precision), source=source)
-        deviations = _PRIOR_DEVIATIONS[source]
-
-        def loss(steps: np.ndarray) -> float:
-            """The negative log posterior. `steps` is the adjustments in standard deviations."""
-            tried = replace(start, adjustments=steps * deviations)
-            best = tried.probabilities(outcomes.shortlist)[:, 0].clip(1e-9, 1 - 1e-9)
-            right = outcomes.right
-            log_likelihoods = right * np.log(best) + (1 - right) * np.log(1 - best)
-            return steps @ steps / 2 - outcomes.weights @ log_likelihoods
-
-        optimum = minimize(loss, np.zeros(len(deviations)), bounds=[(-10, 10)] * len(deviations))
-        fitted = replace(start, adjustments=(optimum.x * deviations).tolist())
-        if source == "own images":  # They are too unlike real queries to choose the threshold.
-            return fitted
-        best = fitted.probabilities(outcomes.shortlist)[:, 0]
-        threshold = _threshold_for(precision, best, outcomes)
-        return replace(fitted, threshold=max(_lowest_threshold(precision), threshold))
+    @property
+    def shortfall(self) -> str | None:
+        """Say why it cannot promise its precision, if it cannot."""
+        if self.source == "too few images":
+            return (
+                f"The index has too few images to calibrate. That takes {FEWEST_IMAGES} that its model has not "
+                "learned from, of classes that also have an image from another scene. Its probabilities are a guess "
+                "until you add such images, or run `kspd index calibrate` with labelled photographs of another day."
+            )
+        if not self.expected.reachable:
+            return None
+        precision, answered = self.expected.reachable
+        return (
+            f"No threshold gives a precision of {100 * self.precision:g}% on held-out images, so the index calls every "
+            f"new photograph unknown. Its labels are still its best guesses. The most that it reaches is "
+            f"{int(100 * precision)}%, for {answered:.0%} of the queries. Ask for less with `kspd index calibrate "
+            "--precision`, add photographs of other scenes, or use a better model."
+        )
 
     def summary(self) -> dict[str, Any]:
-        return {"calibrated_on": self.source, "precision": self.precision, "threshold": self.threshold}
-
-    def probabilities(self, shortlist: Shortlist) -> np.ndarray:
-        """Return the probabilities of the shortlisted classes, (queries, SHORTLIST).
-
-        They are a softmax over those classes, their rival and "none of the classes". So a row sums to
-        less than 1, and the remainder is the probability that none of them is right.
-        """
-        log_sharpness, log_none_sharpness, offset, crowding_slope, smallness_slope = self.adjustments
-        best_score = np.nan_to_num(shortlist.scores[:, 0], neginf=0)
-        none_score = NONE + CROWDING * shortlist.crowding + offset
-        none_score += crowding_slope * (shortlist.crowding - _USUAL_CROWDING)
-        none_score += smallness_slope * (shortlist.sizes[:, 0] ** -0.5 - _USUAL_SMALLNESS)
-
-        # All odds are relative to the best class.
-        odds = np.exp(np.exp(log_sharpness) * (shortlist.scores - best_score[:, None]))
-        log_odds_of_none = np.exp(log_none_sharpness) * (none_score - best_score)
-        odds_of_none = np.exp(log_odds_of_none.clip(-100, 100))
-        odds_of_rival = np.exp((np.exp(log_sharpness) * (shortlist.rival - best_score)).clip(max=100))
-        return odds / (odds.sum(1) + odds_of_none + odds_of_rival)[:, None]
-
-
-def _lowest_threshold(precision: float) -> float:
-    """An answer that is more likely wrong than right counts only if `precision` is as low."""
-    return min(0.5, precision)
-
-
-def _threshold_for(precision: float, probabilities: np.ndarray, outcomes: _Outcomes) -> float:
-    """Return the lowest threshold at which the answers reach `precision`.
-
-    They must reach it in two ways: by the share that was right, and by their mean probability.
-    The result is at most halfway from `precision` to 1. A mistake with a higher probability than
-    that is most likely a wrong label, which no threshold can exclude.
-    """
-    counted = np.flatnonzero(outcomes.weights)
-    order = counted[np.argsort(-probabilities[counted])]
-    weights = outcomes.weights[order]
-    thresholds = probabilities[order]
-
-    # Element i of each array describes the answers that the threshold `thresholds[i]` would allow.
-    answered = np.cumsum(weights)
-    observed = np.cumsum(weights * outcomes.right[order]) / answered
-    expected = np.cumsum(weights * thresholds) / answered
-    sufficient = thresholds[np.minimum(observed, expected) >= precision]
-
-    highest = (1 + precision) / 2
-    if len(sufficient) == 0:
-        return highest
-    return min(float(sufficient[-1]), highest)
+        aim = {"calibrated_on": self.source, "precision": self.precision, "threshold": self.threshold}
+        return aim | {"expected": self.expected.summary()}

@@ -1,15 +1,7 @@
 """Turning finished results into HTML pages, plots and text tables. Nothing here runs a model."""
 
-from .pages import (
-    Card,
-    Row,
-    RunReport,
-    Section,
-    comparison_page,
-    gallery_page,
-    run_page,
-    sections_page,
-)
+from .figures import Figures, classes_section, counted, interval, meaning_of
+from .pages import Card, Row, Section, as_settings, gallery_page, sections_page
 from .pictures import as_jpeg, lit_uri
 from .tables import (
     LEAD_NOTE,
@@ -21,6 +13,7 @@ from .tables import (
     comparison_table,
     figure,
     image_count,
+    isolated,
     verdict,
 )
 
@@ -28,21 +21,25 @@ __all__ = [
     "LEAD_NOTE",
     "SHOWN_METRICS",
     "Card",
+    "Figures",
     "Lead",
     "PoolRow",
     "Row",
-    "RunReport",
     "Section",
     "aligned",
     "also_possible",
     "as_jpeg",
-    "comparison_page",
+    "as_settings",
+    "classes_section",
     "comparison_table",
+    "counted",
     "figure",
     "gallery_page",
     "image_count",
+    "interval",
+    "isolated",
     "lit_uri",
-    "run_page",
+    "meaning_of",
     "sections_page",
     "verdict",
 ]

@@ -12,7 +12,7 @@ from .._search import Explanation
 
 _THUMBNAIL_SIDE = 256
 # An explanation shows two square panels side by side.
-_PANEL_SIDE = 160
+_PANEL_SIDE = 288
 _PANEL_GAP = 4
 _MIN_BRIGHTNESS = 0.25
 _MARK_COLOUR = "#ffe14d"

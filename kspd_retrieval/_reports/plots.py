@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from .._search import Estimate
 from .pictures import data_uri
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
@@ -95,16 +96,19 @@ def scatter(title: str, points: np.ndarray, classes: np.ndarray) -> str:
     return _uri(axes)
 
 
-def means(
-    title: str,
-    names: Sequence[str],
-    values: Sequence[float],
-    spreads: Sequence[float],
-) -> str:
-    """Plot one value for each name, in percent, with its spread as an error bar."""
-    axes = _axes(f"{title}, %", 1.2 + 0.25 * len(names))
-    axes.errorbar(100 * np.array(values), names, xerr=100 * np.array(spreads), fmt="o", capsize=3)
-    axes.set_ylim(len(names) - 0.5, -0.5)
+def intervals(title: str, estimates: Mapping[str, Estimate], from_zero: bool = False) -> str:
+    """Plot each name's mean and interval, in percent. With `from_zero`, a line marks 0."""
+    axes = _axes(title, 1.1 + 0.3 * len(estimates))
+    means, lows, highs = 100 * np.array([(each.mean, each.low, each.high) for each in estimates.values()]).T
+    axes.hlines(range(len(means)), lows, highs, COLOURS[0])
+    axes.plot(means, list(estimates), "o", color=COLOURS[0])
+    axes.set_ylim(len(means) - 0.5, -0.5)
+    if from_zero:
+        axes.axvline(0, color="grey", linestyle="--", linewidth=1)
+    # The axis spans ten points or more, so that a small difference looks as small as it is.
+    low, high = axes.get_xlim()
+    spare = max(0, 10 - (high - low)) / 2
+    axes.set_xlim(low - spare, high + spare if from_zero else min(high + spare, 100.5))
     axes.grid(alpha=0.3)
     return _uri(axes)
 
@@ -124,29 +128,6 @@ def reliability(title: str, counts: np.ndarray, claimed: np.ndarray, found: np.n
     areas = 10 + 500 * counts / counts.sum()
     axes.scatter(claimed, found, areas, COLOURS[0], alpha=0.7, linewidths=0, clip_on=False)
     axes.set_ylim(0, 1)
-    return _uri(axes)
-
-
-def precision(
-    title: str,
-    probabilities: np.ndarray,
-    right: np.ndarray,
-    answered: np.ndarray,
-    target: float,
-) -> str:
-    """Plot the precision against the share of queries answered, as the threshold falls.
-
-    The arrays have one value for each query. A dot marks the current threshold, which `answered`
-    reflects, and a dashed line marks the `target` precision.
-    """
-    axes = _percent_axes(title, "share answered", "share of the answers right")
-    counts = np.arange(1, len(right) + 1)
-    precisions = np.cumsum(right[np.argsort(-probabilities)]) / counts
-    axes.plot(counts / len(right), precisions, color=COLOURS[0])
-    axes.axhline(target, color="grey", linestyle="--", linewidth=1)
-    if answered.any():
-        axes.plot(answered.mean(), right[answered].mean(), "o", color=COLOURS[4], clip_on=False)
-    axes.set_ylim(max(0, min(target, precisions.min()) - 0.05), 1.01)
     return _uri(axes)
 
 

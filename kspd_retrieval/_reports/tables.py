@@ -1,9 +1,11 @@
 """Formatting numbers, answers and tables as text, for both the terminal and the pages."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._index import Result
+from .._search import Estimate
 
 LEAD_NOTE = (
     'A "lead" row belongs to the pool just above it. '
@@ -15,13 +17,10 @@ SHOWN_METRICS = ("top1", "recall@1", "recall@8", "map@r")
 
 
 @dataclass(frozen=True)
-class Lead:
-    """A pool's lead in one metric over the baseline `over`, with its 95% confidence interval."""
+class Lead(Estimate):
+    """A pool's lead in one metric over the baseline `over`."""
 
     over: str
-    mean: float
-    low: float
-    high: float
 
     def __str__(self) -> str:
         interval = f"[{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
@@ -39,6 +38,7 @@ class PoolRow:
         spreads: Their standard deviations.
         settings: The overrides that the search chose.
         leads: For each metric, the lead over the best baseline. A baseline has none.
+        intervals: Each metric's 95% interval.
     """
 
     pool: str
@@ -48,11 +48,18 @@ class PoolRow:
     spreads: Mapping[str, float]
     settings: Mapping[str, object]
     leads: Mapping[str, Lead] = field(default_factory=dict)
+    intervals: Mapping[str, Estimate] = field(default_factory=dict)
 
 
 def figure(value: float) -> str:
     """Format an integer as a count, and a float as a percentage."""
     return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
+
+
+def isolated(name: str) -> str:
+    """Keep a name that is written from right to left from drawing the numbers beside it into itself."""
+    is_reversed = any(unicodedata.bidirectional(character) in ("R", "AL", "RLO", "RLE") for character in name)
+    return f"\u2068{name}\u2069" if is_reversed else name
 
 
 def image_count(count: int) -> str:
@@ -68,7 +75,7 @@ def verdict(result: Result) -> str:
     """A query's answer in plain words, or an empty string if the index has no labels."""
     if result.label is None:
         return ""
-    guess = f"{result.label}, with a probability of {_chance(result.probability)}"
+    guess = f"{isolated(result.label)}, with a probability of {_chance(result.probability)}"
     if result.known:
         return guess
     return f"unknown; the best guess is {guess}"
@@ -79,7 +86,7 @@ def also_possible(result: Result) -> str:
     others = [other for other in result.candidates[1:] if other.probability >= 0.01]
     if not others:
         return ""
-    listed = ", ".join(f"{other.label} {_chance(other.probability)}" for other in others)
+    listed = ", ".join(f"{isolated(other.label)} {_chance(other.probability)}" for other in others)
     return f"Also possible: {listed}"
 
 

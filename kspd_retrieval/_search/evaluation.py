@@ -13,7 +13,7 @@ from .._embedding import Cache, Runner
 from .._errors import KSPDError
 from .._models import Name
 from . import rerank
-from .metrics import KEPT_MATCHES, Ranking, Reorder, rank, require_positives
+from .metrics import KEPT_MATCHES, Ranking, Reorder, can_rank, rank, require_positives
 
 _QUERIES_AT_ONCE = 128
 
@@ -156,6 +156,29 @@ def _warn_of_uncounted(queries: Sequence[Sample], ranking: Ranking) -> None:
         )
 
 
+def _unranked(queries: Sequence[Sample]) -> Ranking:
+    return Ranking({}, np.full((len(queries), KEPT_MATCHES), -1), {})
+
+
+def evaluation_of(
+    queries: Sequence[Sample],
+    query_vectors: np.ndarray,
+    gallery: Sequence[Sample],
+    gallery_vectors: np.ndarray,
+    predicted: Sequence[str] | None,
+) -> Evaluation:
+    """Measure vectors that are already computed. Only the queries whose class the gallery has are counted."""
+    ranking = (
+        rank(queries, query_vectors, gallery, gallery_vectors) if can_rank(queries, gallery) else _unranked(queries)
+    )
+    outcomes, is_counted = dict(ranking.outcomes), ranking.matches[:, 0] >= 0
+    if predicted and is_counted.any():
+        is_right = [name == query.label for name, query in zip(predicted, queries, strict=True)]
+        outcomes = {"top1": np.where(is_counted, is_right, np.nan)} | outcomes
+    metrics = {name: float(np.nanmean(values)) for name, values in outcomes.items()} | ranking.metrics
+    return Evaluation(metrics, queries, query_vectors, gallery, gallery_vectors, ranking.matches, predicted, outcomes)
+
+
 def measure(
     runner: Runner,
     queries: Sequence[Sample],
@@ -182,7 +205,8 @@ def measure(
     samples = [*queries, *gallery]
     needs_maps = rerank.is_local(reranker)
     if stored and not needs_maps:
-        embedded = embed_once(runner, queries, with_maps=False).joined_by(stored)
+        unknown = [sample for sample in gallery if sample.path not in stored]
+        embedded = embed_once(runner, [*queries, *unknown], with_maps=False).joined_by(stored)
     else:
         embedded = embed_once(runner, samples, with_maps=needs_maps)
     queries, query_rows = embedded.among(queries)
@@ -206,7 +230,7 @@ def measure(
             if not top1:
                 raise
             warn(str(error))  # There is still top-1 to report.
-            return Ranking({}, np.full((len(queries), KEPT_MATCHES), -1), {})
+            return _unranked(queries)
         _warn_of_uncounted(queries, ranking)
         return ranking
 

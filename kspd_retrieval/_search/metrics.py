@@ -54,17 +54,20 @@ class Ranking:
     outcomes: dict[str, np.ndarray]
 
 
-def _scene(sample: Sample) -> object:
-    """Return what a query shares with the gallery images that it must not search."""
-    return sample.scene or sample.path
+def _scenes(queries: Sequence[Sample], gallery: Sequence[Sample]) -> tuple[list[object], list[object]]:
+    """Return a value for each query and each gallery image. A query does not search those that have its value."""
+    of_queries: dict[object, object] = {query.path: query.scene or query.path for query in queries}
+    of_gallery = [of_queries.get(image.path) or image.scene or image.path for image in gallery]
+    return [of_queries[query.path] for query in queries], of_gallery
 
 
 def count_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> np.ndarray:
     """Return the number of positives of each query."""
-    in_class = Counter(sample.label for sample in gallery)
-    in_scene = Counter((_scene(sample), sample.label) for sample in gallery)
-    counts = [in_class[query.label] - in_scene[_scene(query), query.label] for query in queries]
-    return np.array(counts, int)
+    query_scenes, gallery_scenes = _scenes(queries, gallery)
+    labels = [sample.label for sample in gallery]
+    in_class, in_scene = Counter(labels), Counter(zip(gallery_scenes, labels, strict=True))
+    asked = zip(query_scenes, queries, strict=True)
+    return np.array([in_class[query.label] - in_scene[scene, query.label] for scene, query in asked], int)
 
 
 def can_rank(queries: Sequence[Sample], gallery: Sequence[Sample]) -> bool:
@@ -77,7 +80,7 @@ def require_positives(queries: Sequence[Sample], gallery: Sequence[Sample]) -> n
     positives = count_positives(queries, gallery)
     if not positives.any():
         raise KSPDError(
-            "No query has another readable image of its class in the gallery, so there is "
+            "No query has another readable image of its class in the gallery, outside its own scene, so there is "
             "nothing to retrieve. Give classes with two images or more, under the same names in "
             "the queries and the gallery."
         )
@@ -161,13 +164,13 @@ def rank(
     For a query with R positives, MAP@R is a mean over the first R ranks. A rank with a positive
     contributes the precision up to there, and any other rank contributes 0.
 
-    If the queries have scenes, there is also `map`: the mean of the precision at each positive,
+    If the queries have roles and scenes, there is also `map`: the mean of the precision at each positive,
     over the whole ranking.
     """
     positives = require_positives(queries, gallery)
     label_of = attrgetter("label")
     query_labels, gallery_labels = _numbered(map(label_of, queries), map(label_of, gallery))
-    query_scenes, gallery_scenes = _numbered(map(_scene, queries), map(_scene, gallery))
+    query_scenes, gallery_scenes = _numbered(*_scenes(queries, gallery))
     scene_sizes = np.bincount(gallery_scenes, minlength=query_scenes.max() + 1)
     excluded = scene_sizes[query_scenes]
 
@@ -176,7 +179,7 @@ def rank(
         ranks.update(_OFFICIAL_RANKS)
     names = [*(f"recall@{k}" for k in sorted(ranks)), "map@r"]
     min_depth = max(ranks)
-    if any(query.scene for query in queries):
+    if any(query.scene and query.role for query in queries):
         names.append("map")
         min_depth = len(gallery)
     elif reorder is not None:

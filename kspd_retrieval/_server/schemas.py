@@ -114,10 +114,24 @@ class Classes(Schema):
     classes: list[Class]
 
 
+class Expected(Schema):
+    """What was measured on held-out scenes. A figure is null if nothing could be measured."""
+
+    top1: float | None
+    precision: float | None
+    answered: float | None
+    intervals: dict[str, list[float]]
+    """The two ends of each figure's 95% interval."""
+    images: int
+    scenes: int
+    reachable: dict[str, float] | None
+    """If the precision that was asked for cannot be reached: the highest `precision`, and the share `answered`."""
+
+
 class Info(Schema):
     """The same facts as `kspd index info --json` prints.
 
-    `calibrated_on`, `precision` and `threshold` are present only if the index has labels.
+    `calibrated_on`, `precision`, `threshold` and `expected` are present only if the index has labels.
     """
 
     count: int
@@ -131,7 +145,9 @@ class Info(Schema):
     format_version: int
     calibrated_on: str | None = None
     precision: float | None = None
+    """The precision that was asked for."""
     threshold: float | None = None
+    expected: Expected | None = None
 
 
 class NewLabel(Schema):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .._data import Splits, Transform
 from .._distributed import Processes
-from .._embedding import Cache
+from .._embedding import Cache, Runner, cached
 from .examples import Examples
 from .keeping import Keeper
 from .loop import Loop
@@ -67,6 +67,16 @@ class Job:
             fit_svm(self.runner, self.splits.train)
             return []
         return self.run_phases(self.phases(descriptors), folder)
+
+    def describing(self, descriptors: Cache) -> Runner:
+        """A runner that computes each view's descriptor once. The pools must not change meanwhile."""
+        views = len(self.splits.train) * len(self.recipe.data.flips) + len(self.splits.val)
+        if not self.recipe.train.cache or self.model.joins_orders:
+            return self.runner
+        return cached(self.runner, ["descriptor"], descriptors, views)
+
+    def validation_score(self) -> float:
+        return Validation(self.splits, self.model.classes)(self.runner).get("score", 0.0)
 
     def phases(self, descriptors: Cache | None = None) -> list[Phase]:
         """The phases that `run` would run."""

@@ -50,12 +50,12 @@ def plan(
     settings = recipe.train
     fine_tuned = _fine_tuned_weights(objective, recipe)
     head_weights = _after_pools(objective, fine_tuned)
-    head_epochs = settings.head_epochs if head_weights else 0
+    head_epochs = recipe.head_epochs if head_weights else 0
     epochs = settings.epochs if fine_tuned else 0
 
     # The pools are frozen until fine-tuning, so each view's descriptor can be computed just once.
     head_runner = runner
-    if settings.cache and head_epochs:
+    if settings.cache and (head_epochs or descriptors is not None):
         names: list[Name] = ["descriptor"]
         if objective.model.joins_orders:
             names.append("orders")

@@ -40,7 +40,7 @@ class Data(Section):
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
     workers: int | None = Field(default=None, ge=0, le=256)
-    columns: dict[Literal["path", "label", "split", "id"], ColumnName] = {}
+    columns: dict[Literal["path", "label", "split", "id", "scene"], ColumnName] = {}
     depth: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
     drop_copies: bool = False
     auto_augment: str | None = None
@@ -94,7 +94,7 @@ class Loss(Section):
 
 class Train(Section):
     method: Literal["gradient", "svm"] = "gradient"
-    head_epochs: Count = 3
+    head_epochs: Count | Literal["auto"] = 3
     epochs: Count = 10
     batch_size: int = Field(default=32, ge=2)
     micro_batch_size: int | None = Field(default=None, ge=1)
@@ -136,6 +136,14 @@ class Recipe(Section):
     model: Model = Model()
     loss: Loss = Loss()
     train: Train = Train()
+
+    @property
+    def head_epochs(self) -> int:
+        """With "auto", the head is trained only to prepare fine-tuning, or if the first fit leaves it random."""
+        if self.train.head_epochs != "auto":
+            return self.train.head_epochs
+        is_fitted = (self.model.embed_dim or self.model.head != "paper") and self.model.horde is None
+        return 0 if is_fitted and not self.train.epochs else 3
 
     @property
     def metric_losses(self) -> dict[str, MetricLoss]:

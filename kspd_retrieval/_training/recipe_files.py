@@ -140,7 +140,7 @@ def _explain(error: ValidationError) -> KSPDError:
 
 
 def _flat_settings(recipe: Recipe) -> dict[str, Any]:
-    return dict(flattened(recipe.model_dump()))
+    return dict(flattened(recipe.model_dump())) | {"train.head_epochs": recipe.head_epochs}
 
 
 def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:

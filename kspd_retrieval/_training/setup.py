@@ -13,14 +13,17 @@ import numpy as np
 import timm
 import torch
 
-from .._console import warn_once
+from .._console import say, warn, warn_once
 from .._data import (
     Augmentation,
     Data,
     Sample,
+    Scenes,
     Splits,
     Transform,
     classes_of,
+    describe_scenes,
+    find_scenes,
     fit_to_measure,
     read_data,
     split_by_protocol,
@@ -59,7 +62,7 @@ def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
         if cause:
             raise KSPDError(f"Training needs two classes or more. {cause}")
     if split is not None:
-        unsplit = [replace(sample, split=None, role=None, scene=None) for sample in dataset.samples]
+        unsplit = [replace(sample, split=None, role=None) for sample in dataset.samples]
         dataset = replace(dataset, samples=unsplit)
     splits = split_by_protocol(dataset, settings.protocol)
     _require_two_classes(splits, recipe)
@@ -88,6 +91,18 @@ def without_unreadable(splits: Splits, recipe: Recipe, processes: Processes) -> 
     kept = Splits(readable(splits.train), readable(splits.val), readable(splits.test))
     _require_two_classes(kept, recipe)
     return kept
+
+
+def scenes_of_training(splits: Splits, processes: Processes) -> Scenes:
+    """Find the scenes of the training images, and say what was found."""
+    scenes = find_scenes(splits.train, processes)
+    say(f"Scenes among the {len(splits.train):,} training images: {describe_scenes(scenes.count, scenes.joined_by)}.")
+    if 2 * scenes.one_place > len(classes_of(splits.train)):
+        warn(
+            f"{scenes.one_place:,} classes each seem to have been photographed in one place. The model may learn the "
+            "places, and no image that is held out can show that. Add photographs from other places."
+        )
+    return scenes
 
 
 def build_model(recipe: Recipe, splits: Splits) -> PooledNet:
@@ -189,7 +204,7 @@ def build_runner(
     # With a wholly frozen backbone, its final outputs are cached. Otherwise the backbone is cut
     # before its first trained stage, and the output of the frozen front is cached.
     cached_layers = model.backbone.layers_of_outputs
-    if settings.stage_count != 0:
+    if settings.stage_count is None or (settings.stage_count and settings.epochs):
         probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
         cut = cut_before(model.backbone, settings.stage_count, probe)
         if cut is None:

@@ -34,6 +34,7 @@ class Audit:
         mislabelled: The images whose label is probably wrong, the likeliest first.
         duplicates: Each set of copies of one picture.
         first_with_bytes: For each image, the first image whose file is identical to its own.
+        picture_ids: A number for each image, which the copies of one picture share.
         outliers: The images that are unlike all the others, the strangest first.
         groups: Each group of similar unlabelled images.
         skipped: A message for each image that could not be read.
@@ -45,6 +46,7 @@ class Audit:
     mislabelled: Sequence[Suspect]
     duplicates: Sequence[np.ndarray]
     first_with_bytes: np.ndarray
+    picture_ids: np.ndarray
     outliers: np.ndarray
     groups: Sequence[np.ndarray]
     skipped: Sequence[str]
@@ -70,7 +72,7 @@ def _label_free_runners(
     """Returns runners whose head has not seen the labels, each with the images that it is to embed.
 
     A head that has learned a wrong label would agree with it. So such a head is fitted again
-    without labels, on a sample of the images, as is the new head of a bare backbone. The sample's
+    without labels, on a sample of the images, as is a head that was never fitted. The sample's
     feature maps are then in a cache, so it gets its own runner.
     """
     model = load_model(source, image_size=image_size, copy=True)
@@ -86,7 +88,7 @@ def _label_free_runners(
             "The model was trained on these labels, and would agree with the wrong ones. "
             "For this audit its head is fitted again without them. The saved model is not changed."
         )
-    elif not names_backbone(source):
+    elif not (names_backbone(source) or model.is_unfitted):
         return [(runner, listed)]
     shuffled = some_of(listed, len(listed))
     sample, rest = shuffled[:MAX_SAMPLE], shuffled[MAX_SAMPLE:]
@@ -204,6 +206,7 @@ def audit(
         mislabelled=_mislabelled(samples, vectors, picture_ids),
         duplicates=members_of(picture_ids),
         first_with_bytes=first_with_bytes,
+        picture_ids=picture_ids,
         outliers=_outliers(gists, picture_ids),
         groups=_groups(samples, vectors, picture_ids),
         skipped=skipped,

@@ -1,12 +1,16 @@
 """Presenting an audit's findings as JSON, as text and as an HTML page."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._console import some
-from .._reports import Card, Row, Section, sections_page
+from .._data import read_image
+from .._errors import KSPDError
+from .._files import file_of
+from .._reports import Card, Row, Section, as_settings, isolated, sections_page
 from .._search.suspects import Suspect
 from .audit import Audit
 
@@ -83,26 +87,36 @@ def as_text(audit: Audit) -> str:
     return "\n".join(lines)
 
 
-def _card(audit: Audit, position: int, is_query: bool = False) -> Card:
+def _card(audit: Audit, position: int, *lines: str, is_query: bool = False) -> Card:
     sample = audit.samples[position]
     folder = audit.root if audit.root.is_dir() else audit.root.parent
     path = sample.path.relative_to(folder) if sample.path.is_relative_to(folder) else sample.path
-    return Card(sample.path, sample.label or "", [str(path)], is_query)
+    return Card(sample.path, sample.label or "", [*lines, str(path)], is_query)
 
 
 def _suspect_row(audit: Audit, suspect: Suspect, labels: np.ndarray) -> Row:
-    """The suspect, its nearest image in the suggested class, and its nearest in its own class."""
-
-    def nearest_in(label: str) -> int:
-        members = np.setdiff1d(np.flatnonzero(labels == label), [suspect.position])
-        return members[(audit.vectors[members] @ audit.vectors[suspect.position]).argmax()]
-
-    cards = [
-        _card(audit, suspect.position, is_query=True),
-        _card(audit, nearest_in(suspect.suggested)),
-        _card(audit, nearest_in(labels[suspect.position])),
-    ]
+    """The suspect, its nearest image in the suggested class, and its nearest in its own class that is not its copy."""
+    label, is_copy = labels[suspect.position], audit.picture_ids == audit.picture_ids[suspect.position]
+    cards = [_card(audit, suspect.position, f"looks like {isolated(suspect.suggested)}", is_query=True)]
+    for witnesses, caption in (
+        (labels == suspect.suggested, "the nearest of that class"),
+        ((labels == label) & ~is_copy, "the nearest of its own class"),
+    ):
+        members = np.flatnonzero(witnesses)
+        if len(members):
+            cards.append(
+                _card(audit, members[(audit.vectors[members] @ audit.vectors[suspect.position]).argmax()], caption)
+            )
     return Row("", cards)
+
+
+def _measured(path: Path) -> tuple[int, str]:
+    """Return an image's number of pixels, and a caption with its sizes."""
+    try:
+        (width, height), size = read_image(path).size, file_of(path).stat().st_size
+    except (KSPDError, OSError):
+        return 0, ""
+    return width * height, f"{width:,} x {height:,} px, {size / 1000:,.0f} kB"
 
 
 def _picture_row(audit: Audit, heading: str, positions: np.ndarray) -> Row:
@@ -120,7 +134,11 @@ def _copies_row(audit: Audit, positions: np.ndarray) -> Row:
         facts.append(f"in {' and '.join(splits)}")
     if len({audit.samples[position].label for position in positions}) > 1:
         facts.append("under different labels")
-    return _picture_row(audit, ", ".join(facts), positions)
+    if len(positions) > _PICTURES_IN_A_ROW:
+        facts.append(f"of which {_PICTURES_IN_A_ROW} are shown")
+    sizes = {position: _measured(audit.samples[position].path) for position in positions[:_PICTURES_IN_A_ROW]}
+    largest_first = sorted(sizes, key=lambda position: -sizes[position][0])
+    return Row(", ".join(facts), [_card(audit, position, sizes[position][1]) for position in largest_first])
 
 
 def _section(heading: str, note: str, count: int, rows: Sequence[Row]) -> Section:
@@ -131,10 +149,17 @@ def _section(heading: str, note: str, count: int, rows: Sequence[Row]) -> Sectio
     return Section(f"{heading}: {count:,}", note, rows)
 
 
-def as_page(audit: Audit) -> str:
+def _verdict(audit: Audit) -> str:
+    counts = {"likely wrong labels": len(audit.mislabelled), "sets of duplicates": len(audit.duplicates)}
+    counts |= {"outliers": len(audit.outliers), "unreadable images": len(audit.skipped)}
+    found = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
+    return f"There is something to look at: {found}." if found else "No wrong label, duplicate or outlier was found."
+
+
+def as_page(audit: Audit, settings: Mapping[str, object]) -> str:
     labels = np.array([sample.label for sample in audit.samples], object)
     duplicates = sorted(audit.duplicates, key=lambda copies: not _spans_splits(audit, copies))
-    about_duplicates = "Each set holds the same picture, perhaps resized or compressed again."
+    about_duplicates = "Each set holds the same picture, perhaps resized or compressed again. The largest comes first."
     if any(_spans_splits(audit, copies) for copies in duplicates):
         about_duplicates += " Sets that span splits come first, because they inflate a model's test scores."
     group_rows = [
@@ -178,4 +203,4 @@ def as_page(audit: Audit) -> str:
         f"The audit looked at {len(audit.samples):,} images. "
         "Its findings are a model's suggestions, and no file was changed."
     )
-    return sections_page(f"Audit of {audit.root.name}", note, sections)
+    return sections_page(f"Audit of {audit.root.name}", _verdict(audit), note, sections, as_settings(settings))

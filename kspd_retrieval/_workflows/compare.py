@@ -9,31 +9,35 @@ import json
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from .._console import say
-from .._data import Splits, View, as_data, hold_out
+from .._console import recording_warnings, say
+from .._data import Splits, View, as_data, hold_out, in_scenes, scene_numbers, scenes_of_queries
 from .._distributed import Processes
 from .._embedding import Cache
 from .._errors import KSPDError, require_choice, require_count
 from .._files import StrPath, absolute, write_text
 from .._models import resolve_head
 from .._pooling import list_pools, pool_options
-from .._reports import LEAD_NOTE, SHOWN_METRICS, PoolRow, comparison_page
+from .._reports import SHOWN_METRICS, PoolRow, counted
 from .._training import (
     Caches,
     Job,
     Recipe,
+    as_toml,
     build_model,
     load_recipe,
     read_splits,
+    scenes_of_training,
     with_data,
     with_overrides,
     without_unreadable,
 )
+from .compare_report import as_page
 from .folders import claimed
-from .leads import outcomes_of, with_leads
+from .leads import measured_in, outcomes_of, with_leads
+from .measuring import warn_of_shared_scenes
 from .run_folder import data_fingerprint
 from .train import final_evaluation, queries_and_gallery
 from .trials import Trial, Trials
@@ -54,7 +58,7 @@ def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dic
     train = recipe.train
     if train.method == "svm":
         return
-    if not fixed.keys() & _RATES:
+    if not fixed.keys() & _RATES and (train.epochs or recipe.head_epochs):
         yield [_scaled_rates(recipe, 3), _scaled_rates(recipe, 1 / 3)]
     if "train.whitening" not in fixed and recipe.model.embed_dim:
         whitening = train.whitening or 1
@@ -134,8 +138,9 @@ class _Comparison:
         def score(settings: dict[str, Any]) -> float:
             def validate(recipe: Recipe) -> Trial:
                 cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
-                history = Job(recipe, splits, self.processes, self.caches).run(descriptors=cache)
-                last_score = history[-1].get("val score", 0.0) if history else 0.0
+                job = Job(recipe, splits, self.processes, self.caches)
+                history = job.run(descriptors=cache)
+                last_score = history[-1].get("val score", 0.0) if history else job.validation_score()
                 tried = " ".join(f"{key}={value}" for key, value in settings.items())
                 tried = tried or "the starting settings"
                 say(f"Tuning {pool}: it validates at {last_score:.1%} with {tried}.")
@@ -183,8 +188,8 @@ class _Comparison:
         queries, gallery = queries_and_gallery(self.whole, job.splits)
         job.runner.source.prepare([View(sample.path) for sample in (*queries, *gallery)])
 
-    def rows(self, pools: Sequence[str], seeds: int) -> list[PoolRow]:
-        """Search, train and measure each pool, and return one row of results for each."""
+    def rows(self, pools: Sequence[str], seeds: int) -> tuple[list[PoolRow], str]:
+        """Search, train and measure each pool. Return a row of results for each, and what they were measured on."""
         first_seed = self.recipe.train.seed
         rows = []
         trials: dict[str, list[Trial]] = {}
@@ -195,7 +200,14 @@ class _Comparison:
                 recipe = self.recipe_of(pool, settings | {"train.seed": seed})
                 trials[pool].append(self.trials.result("seed", recipe, self.train_and_measure))
             rows.append(_summarise(pool, settings, trials[pool]))
-        return with_leads(rows, trials)
+
+        train, test = self.whole.train, self.whole.test
+        scenes = self.processes.from_main(scenes_of_queries, test).numbers if test else scene_numbers(train)
+        measured = scenes[measured_in(trials[pools[0]], len(scenes))]
+        kind = "test images" if test else "held-out images"
+        classes = "the training classes" if self.recipe.data.protocol == "seen" else "classes that training never saw"
+        basis = f"Measured on {counted(len(measured), len(set(measured)), f'{kind} of {classes}')}."
+        return with_leads(rows, trials, scenes), basis
 
 
 def _summarise(pool: str, settings: Mapping[str, Any], trials: Sequence[Trial]) -> PoolRow:
@@ -221,12 +233,15 @@ def as_json(rows: Sequence[PoolRow]) -> list[dict[str, Any]]:
             "spread": row.spreads,
             "settings": row.settings,
         }
+        if row.intervals:
+            entry["intervals"] = {name: [each.low, each.high] for name, each in row.intervals.items()}
         if row.leads:
             entry["lead"] = {name: asdict(lead) for name, lead in row.leads.items()}
         entries.append(entry)
     return entries
 
 
+@recording_warnings()
 def compare(
     data: StrPath,
     split: str | None,
@@ -235,8 +250,8 @@ def compare(
     seeds: int,
     out: StrPath,
     device: str | None,
-) -> list[PoolRow]:
-    """Compare pools, and write `compare.html` and `results.json` in the folder `out`.
+) -> tuple[list[PoolRow], str]:
+    """Compare pools, write `compare.html` and `results.json` in `out`, and return what `_Comparison.rows` does.
 
     If it is interrupted, the same call continues where it stopped.
 
@@ -264,24 +279,18 @@ def compare(
     comparison = _Comparison(recipe, read_splits(recipe, split), overrides, trials, processes)
     pools = pools or comparison.default_pools()
     comparison.prepare(pools)
-    comparison.whole = without_unreadable(comparison.whole, recipe, processes)
+    whole = without_unreadable(comparison.whole, recipe, processes)
+    found = scenes_of_training(whole, processes).numbers.tolist()
+    processes.from_main(warn_of_shared_scenes, whole.test, whole.train, "test images")
 
-    tested_on = "classes that training never saw"
-    if recipe.data.protocol == "seen":
-        tested_on = "new images of the training classes"
-    note = (
-        f"Backbone: {recipe.model.backbone}. Data: {absolute(data).name}, tested on {tested_on}. "
-        f"Runs of each pool: {seeds}. The seconds do not count tuning, "
-        "or running the images through the backbone's frozen layers. "
-    )
-
-    def write(rows: Sequence[PoolRow]) -> None:
+    def write(rows: Sequence[PoolRow], basis: str) -> None:
         write_text(folder / "results.json", json.dumps(as_json(rows), indent=2) + "\n")
-        page = comparison_page("Pools compared", note + LEAD_NOTE, rows)
-        write_text(folder / "compare.html", page)
+        about = f"Backbone: {recipe.model.backbone}. Data: {absolute(data).name}. Runs of each pool: {seeds}. {basis}"
+        write_text(folder / "compare.html", as_page(rows, about, as_toml(recipe)))
 
     with claimed(folder, processes):
-        trials.begin(recipe, data_fingerprint(comparison.whole))
-        rows = comparison.rows(pools, seeds)
-        processes.from_main(lambda: write(rows))
-    return rows
+        scenes = trials.begin(recipe, data_fingerprint(whole), found)
+        comparison.whole = replace(whole, train=in_scenes(whole.train, scenes))
+        rows, basis = comparison.rows(pools, seeds)
+        processes.from_main(write, rows, basis)
+    return rows, basis

@@ -11,6 +11,7 @@ from .._console import say
 from .._files import atomically, require_unused, write_text
 from .._index import BrowsableIndex
 from .._models import load_model
+from .._reports import Figures
 from .results import results_page
 from .train import train
 
@@ -72,7 +73,7 @@ def unused_folder(name: str) -> Path:
     return folder
 
 
-def demo(out: Path, device: str | None) -> dict[str, float]:
+def demo(out: Path, device: str | None) -> Figures:
     """Create `photos`, `run`, `index` and `results.html` in `out`. Returns the run's metrics."""
     require_unused(out)
     load_model()  # Download the weights first, so that a failure leaves nothing behind.

@@ -1,8 +1,9 @@
 """`kspd embed`: writing the embeddings of a set of images to a NumPy archive."""
 
+from .._console import warn
 from .._data import read_data
 from .._distributed import Processes
-from .._embedding import Runner, embed_samples, write_vectors
+from .._embedding import UNFITTED, Runner, embed_samples, write_vectors
 from .._errors import KSPDError
 from .._files import StrPath, absolute, require_new_file, stamp_of
 from .._models import fingerprint, load_model
@@ -23,6 +24,8 @@ def embed(
     processes.from_main(lambda: require_new_file(target))
     samples = read_data(data, split).samples
     model = load_model(source, copy=True)
+    if model.is_unfitted:
+        warn(UNFITTED)
     stamps = {}
     if processes.is_main:
         stamps = {sample.path: stamp_of(sample.path) for sample in samples}

@@ -23,17 +23,20 @@ from .._data import (
     read_data,
     require_real_classes,
     require_several_classes,
+    scenes_of_queries,
     split_by_protocol,
     warn_if_disjoint,
     without_copies,
 )
 from .._distributed import Processes
-from .._embedding import Runner
+from .._embedding import UNFITTED, Runner, fit_to_collection
 from .._errors import KSPDError, require_choice
 from .._files import absolute
 from .._index import BrowsableIndex
-from .._models import CATALOGUE, ModelSource, load_model
+from .._models import CATALOGUE, ModelSource, load_model, names_backbone
+from .._reports import Figures
 from .._search import measure, require_reranker
+from .measuring import figures_of, warn_of_shared_scenes
 from .run_folder import RECIPE
 
 
@@ -123,11 +126,11 @@ def evaluate(
     rerank: str | None = None,
     split: str | None = None,
     device: str | None = None,
-) -> dict[str, float]:
+) -> Figures:
     """Measure how well a model retrieves and classifies labelled images.
 
     Args:
-        model: MODEL.
+        model: MODEL. A plain backbone's head is first fitted to the gallery, without labels.
         data: DATA, with labels. If it has splits, the test images are the queries.
         gallery: The DATA that the queries search. The default is the train split of `data`. If
             there is none, they search the images of `model` if that is an index, or else each other.
@@ -140,7 +143,8 @@ def evaluate(
     Returns:
         A dictionary of `recall@1`, `recall@2`, `recall@4`, `recall@8` and `map@r`, as fractions. It
         has `top1` too if the model's classifier knows these classes. `queries` counts the measured
-        images, and `skipped` counts those that could not be read.
+        images, and `skipped` counts those that could not be read. Its attribute `intervals` has
+        each fraction's 95% interval, with the ends `low` and `high`.
 
     Raises:
         KSPDError: If `model` or `data` cannot be read, or `data` has no labels.
@@ -176,4 +180,25 @@ def evaluate(
     if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
         require_several_classes(gallery_dataset, searched)
     runner = Runner.of(net, Processes.launched(device))
-    return measure(runner, queries, searched, rerank, stored_vectors).metrics
+    if names_backbone(model):
+        say("Fitting the backbone's head to the gallery without labels, as `kspd index build` would.")
+        collection = fit_to_collection(runner, searched)
+        stored_vectors = collection.embeddings if collection else None
+    elif net.is_unfitted:
+        warn(UNFITTED)
+    evaluation = measure(runner, queries, searched, rerank, stored_vectors)
+
+    def describe() -> Figures:
+        warn_of_shared_scenes(queries, searched, "queries")
+        scenes = scenes_of_queries(evaluation.queries)
+        is_unnamed = not any(query.scene for query in queries)
+        if searched is queries and is_unnamed and scenes.joined_by and 2 * scenes.count < len(queries):
+            warn(
+                "The queries search each other, so they find the other shots of their own scenes, and the figures "
+                "are too good. Give a gallery of other scenes, or a table with a `scene` column."
+            )
+        return figures_of(
+            [evaluation], "queries", scenes.numbers, f", against {len(evaluation.gallery):,} gallery images"
+        )
+
+    return runner.processes.from_main(describe)

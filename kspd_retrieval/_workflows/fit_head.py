@@ -7,12 +7,22 @@ import torch
 from torch import nn
 
 from .._console import say, some
-from .._data import DataSource, Sample, View, classes_of, labelled, read_data, require_real_classes
+from .._data import (
+    DataSource,
+    Sample,
+    View,
+    classes_of,
+    find_scenes,
+    in_scenes,
+    labelled,
+    read_data,
+    require_real_classes,
+)
 from .._distributed import Processes
 from .._embedding import Cache, Runner, cached, fit_to_classes, fit_to_collection, initialize_pools, unreadable
 from .._errors import KSPDError
 from .._models import PooledNet, load_model
-from .._training import Recipe
+from .._training import MOST_CROSS_VALIDATED, Recipe, cross_validate
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -49,11 +59,14 @@ def _fit_to_labels(runner: Runner, samples: list[Sample]) -> None:
     defaults = Recipe()
     classes = _name_classes(runner.model, classes_of(samples))
     numbers = {name: number for number, name in enumerate(classes)}
-    views = [View(sample.path, flip) for flip in defaults.data.flips for sample in samples]
-    targets = np.tile([numbers[sample.label or ""] for sample in samples], len(defaults.data.flips))
+    flips, scenes = defaults.data.flips, find_scenes(samples).numbers
+    views = [View(sample.path, flip) for flip in flips for sample in samples]
+    targets = np.tile([numbers[sample.label or ""] for sample in samples], len(flips))
     initialize_pools(runner, views)
     described = cached(runner, ["descriptor"], Cache(runner.processes), len(views))
-    fit_to_classes(described, views, targets, defaults.train.whitening)
+    fit_to_classes(described, views, targets, np.tile(scenes, len(flips)), defaults.train.whitening)
+    if runner.model.neck.projection is not None and runner.model.horde is None and len(samples) <= MOST_CROSS_VALIDATED:
+        cross_validate(described, in_scenes(samples, scenes.tolist()), defaults)
 
 
 def fit_head(model: M, data: DataSource) -> M:
@@ -95,6 +108,7 @@ def fit_head(model: M, data: DataSource) -> M:
             target.reset_classifier(fitted.num_classes)
     head = {name: value for name, value in fitted.state_dict().items() if not name.startswith("backbone.")}
     target.load_state_dict(head, strict=False)
+    target.held_out = fitted.held_out
     if fitted.classes:
         target.pretrained_cfg["label_names"] = fitted.classes
     return model

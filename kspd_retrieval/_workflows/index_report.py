@@ -1,19 +1,32 @@
-"""Presenting the result of `kspd index evaluate`, in the terminal and as an HTML page."""
+"""Presenting an index's figures: those that it expects, and those of `kspd index evaluate`, as text and as a page."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._files import with_box
 from .._index import Assessment
-from .._recognition import reliability
-from .._reports import Card, Row, Section, figure, image_count, sections_page
+from .._recognition import Calibration, Expected, reliability
+from .._reports import (
+    Card,
+    Figures,
+    Row,
+    Section,
+    as_settings,
+    classes_section,
+    counted,
+    figure,
+    isolated,
+    sections_page,
+)
+from .._search import estimate
 
+_PRECISIONS_SHOWN = (0.8, 0.9, 0.95, 0.99)
 _PAIRS_SHOWN = 10
 _PICTURES_SHOWN = 3
-_CLASSES_SHOWN = 500
 
 
 class _Wording(NamedTuple):
@@ -72,9 +85,39 @@ def _shown_metrics(assessment: Assessment) -> dict[str, float]:
     return {key: metrics[key] for key in _METRICS if metrics[key] is not None}
 
 
-def figures_of(assessment: Assessment) -> dict[str, float]:
+def figures_of(assessment: Assessment) -> Figures:
     """The metrics to print, each under a label in plain words."""
-    return {_METRICS[key].label: value for key, value in _shown_metrics(assessment).items()}
+    values, right, scenes = _shown_metrics(assessment), assessment.right, assessment.scenes
+    outcomes = {
+        "top1": np.where(assessment.in_index, right, np.nan),
+        "answered": assessment.answered.astype(float),
+        "precision": np.where(assessment.answered, right, np.nan),
+    }
+    intervals = {_METRICS[key].label: estimate(each, scenes) for key, each in outcomes.items() if key in values}
+    basis = f"Measured on {counted(len(scenes), len(set(scenes)), 'queries')}."
+    return Figures({_METRICS[key].label: value for key, value in values.items()}, intervals, basis)
+
+
+def expectation_of(summary: Mapping[str, Any]) -> str:
+    """Say in words what `Index.calibrate` returned."""
+    expected = Expected.parse(summary["expected"])
+    rule = (
+        f'For a precision of {100 * summary["precision"]:g}%, the answer is "unknown" when the best label\'s '
+        f"probability is below {summary['threshold']:.0%}."
+    )
+    if expected.reachable:
+        precision, answered = expected.reachable
+        rule = (
+            f"No threshold gives a precision of {100 * summary['precision']:g}%, so every new photograph is called "
+            f"unknown. The most is {int(100 * precision)}%, for {answered:.0%} of the queries."
+        )
+    measured = {"top1": expected.top1, "precision": expected.precision, "answered": expected.answered}
+    intervals = {f"expected {name}": each for name, each in measured.items() if each}
+    if not intervals:
+        return f"{rule} That precision is not measured. Run `kspd index calibrate` with labelled photographs."
+    kind = "calibration images" if summary["calibrated_on"] == "held-out images" else "own images that were held out"
+    basis = f"Measured on {counted(expected.images, expected.scenes, kind)}."
+    return f"{rule}\n{Figures({name: each.mean for name, each in intervals.items()}, intervals, basis).as_text()}"
 
 
 def _mistakes(assessment: Assessment, counted: np.ndarray) -> Mistakes:
@@ -93,17 +136,19 @@ def _mistake_row(assessment: Assessment, label: str, given: str, positions: list
         path = assessment.queries[position].path
         result = assessment.results[position]
         outcome = "taken for" if result.known else "called unknown, with the best guess"
-        lines = [f"{outcome} {given} ({result.probability:.0%})", path.name]
+        lines = [f"{outcome} {isolated(given)} ({result.probability:.0%})", path.name]
         cards.append(Card(path, label, lines, is_query=True))
         matched += [with_box(Path(match.path), match.box) for match in result.matches if match.label == given]
     distinct = list(dict.fromkeys(matched))
     cards += [Card(picture, given, [Path(picture).name]) for picture in distinct[:_PICTURES_SHOWN]]
-    return Row(f"{label} taken for {given}: {image_count(len(positions))}", cards)
+    total = Counter(assessment.labels)[label]
+    return Row(f"{isolated(label)} taken for {isolated(given)}: {len(positions):,} of {total:,}", cards)
 
 
 def _mistakes_section(heading: str, assessment: Assessment, mistakes: Mistakes) -> Section:
     note = (
-        "The queries have blue frames. They are followed by their nearest images in the class that they were taken for."
+        f"These are {min(_PAIRS_SHOWN, len(mistakes))} of {len(mistakes):,} pairs. The queries have blue frames. "
+        "They are followed by their nearest images in the class that they were taken for."
     )
     rows = []
     for (label, given), positions in list(mistakes.items())[:_PAIRS_SHOWN]:
@@ -111,55 +156,59 @@ def _mistakes_section(heading: str, assessment: Assessment, mistakes: Mistakes) 
     return Section(heading, note, rows)
 
 
-def _classes_section(assessment: Assessment, mistakes: Mistakes) -> Section:
-    taken_for: dict[str, Counter[str]] = defaultdict(Counter)
-    for (label, given), positions in mistakes.items():
-        taken_for[label][given] = len(positions)
-    classes = list(assessment.by_class().items())
-    table = [["class", "top-1", "queries", "taken for"]]
-    for label, outcomes in classes[:_CLASSES_SHOWN]:
-        others = ", ".join(f"{given} ({count})" for given, count in taken_for[label].most_common(3))
-        table.append([label, figure(float(np.mean(outcomes))), figure(len(outcomes)), others])
-    note = ""
-    if len(classes) > _CLASSES_SHOWN:
-        note = f"These are the worst {_CLASSES_SHOWN} of {len(classes):,}. --json lists them all."
-    return Section("The classes, from worst to best", note, table=table)
-
-
-def _probabilities_section(assessment: Assessment) -> Section:
+def _reliability_section(assessment: Assessment) -> Section:
     from .._reports import plots
 
-    probabilities = assessment.probabilities
-    right = assessment.right
-    calibration = assessment.calibration
-    note = (
-        "In the first plot, the points of a well calibrated index lie on the dashed line. A larger "
-        "point stands for more queries. In the second plot, the dot marks the current threshold, a "
-        f"probability of {calibration.threshold:.0%}, and the dashed line marks the target "
-        f"precision. The index is calibrated on {calibration.source}."
+    note = "The points of a well calibrated index lie on the dashed line. A larger point stands for more queries."
+    plot = plots.reliability("Reliability", *reliability(assessment.probabilities, assessment.right))
+    return Section("Can the probabilities be trusted?", note, plots={"Reliability": plot})
+
+
+def _precisions_section(assessment: Assessment) -> Section:
+    """What `calibrate` would make of these queries, by its own rule."""
+    table = [["--precision", "threshold", "answered", "right answers"]]
+    for precision in sorted({*_PRECISIONS_SHOWN, assessment.calibration.precision}):
+        fitted = Calibration.fit(assessment.evidence, "held-out images", precision, assessment.calibration.rule.centre)
+        answered, right = fitted.expected.answered, fitted.expected.precision
+        if answered and right and not fitted.expected.reachable:
+            table.append([f"{precision:g}", *map(figure, (fitted.threshold, answered.mean, right.mean))])
+        elif answered:
+            table.append([f"{precision:g}", "out of reach", figure(0.0), ""])
+    heading = "What another precision would answer"
+    if len(table) == 1:
+        return Section(heading, "Too few of these queries are new to the index to tell.")
+    note = "This is what `kspd index calibrate` would report for these queries."
+    if assessment.in_index.all():
+        note += " None is of an unknown class, so it assumes that one in twenty will be."
+    return Section(heading, note, table=table)
+
+
+def _verdict(assessment: Assessment) -> str:
+    metrics, aim = assessment.metrics(), assessment.calibration.precision
+    verdict = f"The best label is right for {metrics['top1']:.0%} of the queries whose class is in the index."
+    if metrics["precision"] is None:
+        return f"{verdict} The index calls every query unknown."
+    found = estimate(np.where(assessment.answered, assessment.right, np.nan), assessment.scenes)
+    outcome = "reaches" if found.mean >= aim else "is within chance of" if found.high >= aim else "falls short of"
+    return (
+        f"{verdict} The index answers {metrics['answered']:.0%} of all queries, and {found.mean:.0%} of those answers "
+        f"are right. That {outcome} the {100 * aim:g}% that was asked for."
     )
-    shown = {}
-    title = "Reliability"
-    shown[title] = plots.reliability(title, *reliability(probabilities, right))
-    title = "Precision against the share answered"
-    answered = assessment.answered
-    shown[title] = plots.precision(title, probabilities, right, answered, calibration.precision)
-    return Section("Can the probabilities be trusted?", note, plots=shown)
 
 
-def as_page(name: str, assessment: Assessment) -> str:
-    table = [["name", "value", "meaning"]]
-    for key, value in _shown_metrics(assessment).items():
-        table.append([_METRICS[key].label.strip(), figure(value), _METRICS[key].meaning])
+def as_page(assessment: Assessment, settings: Mapping[str, object]) -> str:
     confused = _mistakes(assessment, assessment.in_index)
     accepted = _mistakes(assessment, ~assessment.in_index & assessment.answered)
 
-    sections = [Section("Metrics", table=table), _probabilities_section(assessment)]
+    sections = [figures_of(assessment).as_section(dict(_METRICS.values()))]
+    sections += [_precisions_section(assessment), _reliability_section(assessment)]
     if confused:
         sections.append(_mistakes_section("The most confused classes", assessment, confused))
     if accepted:
         heading = "Unknown classes that were taken for known ones"
         sections.append(_mistakes_section(heading, assessment, accepted))
-    sections.append(_classes_section(assessment, confused))
+    guesses = np.array([result.label for result in assessment.results], object)
+    sections.append(classes_section(*(labels[assessment.in_index].tolist() for labels in (assessment.labels, guesses))))
     note = "The index chose a label for each query. This page compares those labels with the true ones."
-    return sections_page(f"Evaluation of the index {name}", note, sections)
+    title = f"Evaluation of the index {settings['index']}"
+    return sections_page(title, _verdict(assessment), note, sections, as_settings(settings))

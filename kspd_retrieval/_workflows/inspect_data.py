@@ -3,16 +3,21 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from .._console import some
 from .._data import (
     Data,
     Dataset,
+    Scenes,
     classes_of,
     copies_among,
     copies_note,
+    describe_scenes,
     has_roles,
     list_data,
     part_of,
+    stated_scenes,
     why_no_classes,
 )
 from .._files import box_of, file_of
@@ -21,7 +26,7 @@ from .._reports import aligned, image_count
 _CLASSES_SHOWN = 10
 
 
-def _problems(dataset: Dataset) -> list[str]:
+def _problems(dataset: Dataset, scenes: Scenes) -> list[str]:
     problems = list(dataset.notes)
     if cause := why_no_classes(dataset):
         problems.append(cause)
@@ -32,6 +37,16 @@ def _problems(dataset: Dataset) -> list[str]:
     measured = [*dataset.split("val"), *dataset.split("test")]
     if copies := copies_among(measured, train):
         problems.append(copies_note(copies))
+    in_split = {
+        name: scenes.numbers[[sample.split == name and not sample.role for sample in dataset.samples]]
+        for name in ("train", "val", "test")
+    }
+    for name in ("val", "test"):
+        if (shared := int(np.isin(in_split[name], in_split["train"]).sum())) > len(copies):
+            problems.append(
+                f"{shared:,} {name} images are from scenes that train has too, so their "
+                "figures will be too good. Split by scene."
+            )
     untrained = sorted(set(classes_of(measured)) - set(classes_of(train)))
     # Data that marks its queries and its gallery is expected to measure other classes.
     if train and untrained and not has_roles(dataset.samples):
@@ -46,6 +61,7 @@ def inspect_data(data: Data) -> dict[str, Any]:
     dataset = list_data(data)
     samples = dataset.samples
     sizes = Counter(sample.label for sample in samples)
+    scenes = stated_scenes(samples)
     return {
         "root": str(dataset.root),
         "kind": dataset.kind,
@@ -56,7 +72,8 @@ def inspect_data(data: Data) -> dict[str, Any]:
         "classes": {label: sizes[label] for label in dataset.classes},
         "columns": dict(dataset.roles),
         "other_columns": list(dict.fromkeys(name for sample in samples for name in sample.meta)),
-        "problems": _problems(dataset),
+        "scenes": {"count": scenes.count, "joined_by": scenes.joined_by},
+        "problems": _problems(dataset, scenes),
     }
 
 
@@ -89,6 +106,12 @@ def as_text(facts: dict[str, Any]) -> str:
     if len(classes) > _CLASSES_SHOWN:
         rows.append(["  ...", f"{len(classes) - _CLASSES_SHOWN:,} more, which --json lists"])
 
+    found = (
+        describe_scenes(**facts["scenes"])
+        if facts["scenes"]["joined_by"]
+        else "none stated; training looks for bursts in the pixels"
+    )
+    rows.append(["scenes", found])
     for role, names in facts["columns"].items():
         rows.append([f"{role} column", some(names)])
     if facts["other_columns"]:

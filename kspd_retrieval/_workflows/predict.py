@@ -11,7 +11,7 @@ from .._embedding import Runner
 from .._errors import KSPDError
 from .._files import StrPath
 from .._models import load_model
-from .._reports import Card, Row, gallery_page
+from .._reports import Card, Row, gallery_page, isolated
 
 _CLASSES_KEPT = 5
 
@@ -60,7 +60,7 @@ def predict(
 def predictions_page(predictions: Sequence[Prediction]) -> str:
     cards = []
     for prediction in predictions:
-        first, *others = (f"{name} {probability:.0%}" for name, probability in prediction.classes[:3])
+        first, *others = (f"{isolated(name)} {probability:.0%}" for name, probability in prediction.classes[:3])
         cards.append(Card(prediction.path, first, [*others, prediction.path.name]))
     note = "Each image is shown with its three likeliest classes."
     return gallery_page("Predictions", note, [Row("", cards)])

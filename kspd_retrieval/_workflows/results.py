@@ -5,14 +5,14 @@ from pathlib import Path
 
 from .._data import ImageSource
 from .._index import BrowsableIndex, Match, Result
-from .._reports import Card, Row, also_possible, gallery_page, verdict
+from .._reports import Card, Row, also_possible, as_settings, gallery_page, isolated, verdict
 from .._search import Explanation, explain
 
 _MATCHES_EXPLAINED = 10
 _NOTE = (
     "The number under a match is its cosine similarity to the query. The two small pictures show "
     "the query and the match as the model saw them. Their bright regions contribute most to the "
-    "similarity."
+    "similarity. Click them to enlarge them."
 )
 
 
@@ -50,7 +50,7 @@ def results_page(
         cards = [Card(query, "Query", [folder_and_name], is_query=True)]
         for match, picture in zip(result.matches, pictures, strict=True):
             cards.append(_match_card(match, picture, next(explanations, None)))
-        heading = file.name
+        heading = isolated(file.name)
         if answer := verdict(result):
             heading += f": {answer}"
         rows.append(Row(heading, cards, also_possible(result)))
@@ -60,4 +60,4 @@ def results_page(
         note += " Lines join the keypoints that match."
     if rerank:
         note += f" The matches are in the order of the re-ranker {rerank}."
-    return gallery_page("Search results", note, rows)
+    return gallery_page("Search results", note, rows, as_settings({"index": Path(index.name).name, **index.facts()}))

@@ -1,7 +1,7 @@
 """What a run's folder records at the start, and how a resumed run is checked against that.
 
 `recipe.toml` contains the whole recipe. `run.json` contains a fingerprint of the images, a list of
-those that were left out as unreadable, and whether the run has a transform of the user's.
+those that were left out as unreadable, each training image's scene, and whether the run has a transform of the user's.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from .._training import Recipe, as_toml, require_same
 from .._training.checkpoints import LAST, load_checkpoint
 from .folders import require_unclaimed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECIPE = "recipe.toml"
 MODEL = "model"
 _IDENTITY = "run.json"
@@ -38,6 +38,7 @@ class _Identity:
     fingerprint: str
     left_out: set[_ImageKey]
     has_transform: bool
+    scenes: list[int] | None
 
 
 def data_fingerprint(splits: Splits) -> str:
@@ -97,7 +98,7 @@ def _read_identity(folder: Path) -> _Identity | None:
         stored = json.loads(file.read_bytes())
         require_format(f"The run in {folder}", stored["format_version"], FORMAT_VERSION)
         left_out = {tuple(image) for image in stored.get("left_out", [])}
-        return _Identity(stored["data"], left_out, stored.get("transform", False))
+        return _Identity(stored["data"], left_out, stored.get("transform", False), stored.get("scenes"))
     except (ValueError, LookupError, TypeError) as error:
         raise KSPDError(
             f"{file} is damaged. Restore it, or delete it to continue without checking that the images are the same."
@@ -109,16 +110,19 @@ def begin(
     recipe: Recipe,
     listed: Splits,
     readable: Splits,
+    scenes: list[int] | None,
     has_transform: bool,
-) -> Splits:
-    """Record the run in its folder, and return the images to use.
+) -> tuple[Splits, list[int] | None]:
+    """Record the run in its folder, and return the images to use and their scenes.
 
     These are the images that were readable when the run first began. So an image that has since
-    been damaged or repaired does not move any other image to another batch or split.
+    been damaged or repaired does not move any other image to another batch or split. A run
+    of format version 1 held out single images, and has no scenes.
 
     Args:
         listed: All the images of the data.
         readable: Those of them that can be read now.
+        scenes: The scene of each of their training images.
 
     Raises:
         KSPDError: If the folder's run began with other images, or differs in `has_transform`.
@@ -138,16 +142,18 @@ def begin(
                 f"The images or labels in {recipe.data.root} are not those that the run in "
                 f"{folder} began with. Put them back, or train into another --out."
             )
+    scenes = earlier.scenes if earlier else scenes
     identity = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1 if scenes is None else FORMAT_VERSION,
         "data": data_fingerprint(images),
         "left_out": _left_out(listed, images),
+        "scenes": scenes,
     }
     if has_transform:
         identity["transform"] = True
     write_text(folder / RECIPE, as_toml(recipe))
     write_text(folder / _IDENTITY, json.dumps(identity))
-    return images
+    return images, scenes
 
 
 def finished_model(folder: Path) -> dict[str, Any] | None:

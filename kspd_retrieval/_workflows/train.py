@@ -2,24 +2,54 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._console import say
-from .._data import DataSource, Sample, Splits, Transform, as_data, classes_of, hold_out, queries_and_gallery_of
+from .._console import recording_warnings, say
+from .._data import (
+    DataSource,
+    Sample,
+    Splits,
+    Transform,
+    as_data,
+    classes_of,
+    hold_out,
+    in_scenes,
+    queries_and_gallery_of,
+    scene_numbers,
+    scenes_of_queries,
+)
 from .._distributed import Processes
-from .._embedding import Runner
+from .._embedding import Cache, Runner
 from .._files import StrPath, absolute, write_text
 from .._models import save_model
-from .._reports import run_page
+from .._reports import Figures, counted
 from .._search import Evaluation, can_rank, measure
-from .._training import Job, Recipe, as_toml, load_recipe, read_splits, with_data, without_unreadable
+from .._training import (
+    Job,
+    Recipe,
+    as_toml,
+    cross_validate,
+    cross_validates,
+    load_recipe,
+    read_splits,
+    scenes_of_training,
+    validate,
+    with_data,
+    without_unreadable,
+)
 from . import run_folder
 from .folders import claimed
-from .run_report import describe_run
+from .measuring import figures_of, warn_of_shared_scenes
+from .run_report import History, Run, as_page
 
+_NOT_MEASURED = (
+    "Nothing was measured. DATA has no test split, and no scene could be held out of a class that has another. "
+    "Add photographs of other scenes, or a test split. With gradient steps, data.val_fraction must be above 0."
+)
 _METRICS, _REPORT = "metrics.json", "report.html"
 
 
@@ -40,16 +70,19 @@ def final_evaluation(runner: Runner, whole: Splits, held_out: Splits) -> Evaluat
     return measure(runner, queries, gallery) if can_rank(queries, gallery) else None
 
 
-def _job_on(images: Splits, recipe: Recipe, processes: Processes, transform: Transform | None) -> Job:
-    splits = hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed)
-    return Job(recipe, splits, processes, transform=transform)
+def _splits_for(recipe: Recipe, images: Splits, scenes: Sequence[int] | None) -> Splits:
+    images = replace(images, train=in_scenes(images.train, scenes))
+    if scenes is not None and cross_validates(recipe, len(images.train)):
+        return images
+    return hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed)
 
 
 def _summary(job: Job) -> str:
     model = job.recipe.model
     splits = job.splits
-    counts = {"training": len(splits.train), "validation": len(splits.val), "the test": len(splits.test)}
-    images = ", ".join(f"{count:,} for {purpose}" for purpose, count in counts.items() if count)
+    parts = {"training": splits.train, "validation": splits.val, "the test": splits.test}
+    sizes = {purpose: (len(part), len(set(scene_numbers(part)))) for purpose, part in parts.items() if part}
+    images = "; ".join(counted(*size, f"for {purpose}") for purpose, size in sizes.items())
     classes = len(classes_of(splits.train))
     return f"a model of {classes:,} classes, from {model.backbone} with {model.pool} pooling. Images: {images}."
 
@@ -63,45 +96,69 @@ def _hardware(job: Job) -> str:
     return line
 
 
-def _finish(job: Job, folder: Path) -> list[dict[str, float]]:
-    """Train and store the model, unless that is done. Returns the run's history."""
-    processes = job.runner.processes
+def _finish(job: Job, folder: Path) -> tuple[History, list[Evaluation]]:
+    """Train and store the model, unless that is done. Returns the history, and the folds of any cross-validation."""
+    processes, splits = job.runner.processes, job.splits
+    has_folds, descriptors = cross_validates(job.recipe, len(splits.train)), Cache(processes)
     weights = processes.from_main(lambda: run_folder.finished_model(folder))
-    if weights is not None:
+    if weights is None:
+        say(f"Training {_summary(job)}")
+        say(_hardware(job))
+        history = job.run(folder, descriptors if has_folds else None)
+    else:
         say(f"The run in {folder} has finished. Measuring its model again.")
         job.model.load_state_dict(weights)
-        return processes.from_main(lambda: run_folder.finished_history(folder))
-    say(f"Training {_summary(job)}")
-    say(_hardware(job))
-    history = job.run(folder)
-    processes.from_main(lambda: save_model(job.model, folder / run_folder.MODEL))
-    return history
+        history = processes.from_main(lambda: run_folder.finished_history(folder))
+
+    job.runner.encoder.eval()
+    folds = []
+    if has_folds and (weights is None or not (splits.val or splits.test)):
+        folds = cross_validate(job.describing(descriptors), splits.train, job.recipe)
+    elif weights is None:
+        validate(job.describing(descriptors), splits, job.recipe)
+    if weights is None:
+        processes.from_main(lambda: save_model(job.model, folder / run_folder.MODEL))
+    return history, [fold for fold in folds if fold.outcomes]
 
 
-def _measure(job: Job, history: list[dict[str, float]], images: Splits, skipped: int, folder: Path) -> dict[str, float]:
-    """Measure the model, and write the metrics and the report."""
+def _figures(job: Job, images: Splits, final: Evaluation | None, folds: Sequence[Evaluation]) -> Figures:
+    if final is None and not folds:
+        return Figures({}, {}, _NOT_MEASURED)
+    if final is None:
+        scenes = scene_numbers(query for fold in folds for query in fold.queries)
+        return figures_of(folds, "training images", scenes, ", each by a head that was fitted without its scene")
+    scenes = scenes_of_queries(final.queries).numbers if images.test or images.val else scene_numbers(final.queries)
+    if images.test:
+        warn_of_shared_scenes(final.queries, images.train, "test images")
+        return figures_of([final], "test images", scenes)
+    has_epochs = job.recipe.train.epochs or job.recipe.head_epochs
+    return figures_of([final], "validation images", scenes, ". They also chose the epoch to keep" if has_epochs else "")
+
+
+def _measure(job: Job, images: Splits, skipped: int, folder: Path) -> Figures:
+    """Finish the run, measure its model, and write the metrics and the report."""
+    history, folds = _finish(job, folder)
     runner = job.runner
     processes = runner.processes
-    summary = f"This is {_summary(job)}"
     if runner.encoder.precision != "fp32":
         # Measure what a user of the saved model will get, and not training's lower precision.
         runner = Runner.of(job.model, processes, workers=job.recipe.data.workers)
-    evaluation = final_evaluation(runner, images, job.splits)
-    metrics = evaluation.metrics if evaluation else {}
-    if evaluation:
-        metrics["skipped"] += skipped
-        summary += f" The figures are of the {'test' if images.test else 'validation'} images."
+    final = final_evaluation(runner, images, job.splits)
 
-    def write() -> None:
-        write_text(folder / _METRICS, json.dumps(metrics, indent=2) + "\n")
+    def write() -> Figures:
+        figures, summary = _figures(job, images, final, folds), f"This is {_summary(job)}"
+        if figures:
+            figures["skipped"] += skipped
+        write_text(folder / _METRICS, json.dumps(figures, indent=2) + "\n")
         alone = Runner.of(job.model, Processes(processes.device))
-        report = describe_run(summary, as_toml(job.recipe), history, evaluation, alone)
-        write_text(folder / _REPORT, run_page(f"Training report: {folder.name}", report))
+        run = Run(folder.name, summary, as_toml(job.recipe), history, classes_of(job.splits.train), alone)
+        write_text(folder / _REPORT, as_page(run, figures, [final] if final else folds))
+        return figures
 
-    processes.from_main(write)
-    return metrics
+    return processes.from_main(write)
 
 
+@recording_warnings()
 def train(
     recipe: StrPath,
     overrides: Mapping[str, Any] | None = None,
@@ -111,7 +168,7 @@ def train(
     device: str | None = None,
     data: DataSource = None,
     transform: Transform | None = None,
-) -> dict[str, float]:
+) -> Figures:
     """Train a model from a recipe, and measure it. This is `kspd train`.
 
     Args:
@@ -125,8 +182,8 @@ def train(
             during fine-tuning, so it needs `data.augment="crop"`.
 
     Returns:
-        The metrics that `evaluate` returns, on the test split. Without a test split, they are measured
-        on the validation images.
+        The dictionary that `evaluate` returns, on the test split. Without one, they are measured on
+        scenes that were held out of training.
 
     Raises:
         KSPDError: If the recipe or the data has a mistake, or `out` is not empty and `resume` is False.
@@ -153,18 +210,17 @@ def train(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         listed = read_splits(settings)
         # This refuses a mistake before the slow check of the images.
-        job = _job_on(listed, settings, processes, transform)
+        job = Job(settings, _splits_for(settings, listed, range(len(listed.train))), processes, transform=transform)
         readable = without_unreadable(listed, settings, processes)
-        if readable != listed:
-            job = _job_on(readable, settings, processes, transform)
+        found = scenes_of_training(readable, processes).numbers.tolist()
+        processes.from_main(warn_of_shared_scenes, readable.val, readable.train, "validation images")
         with claimed(folder, processes):
             # Another run may have used the folder between the first check and the claim.
             processes.from_main(require_usable)
-            images = processes.from_main(
-                lambda: run_folder.begin(folder, settings, listed, readable, has_transform=transform is not None)
+            images, scenes = processes.from_main(
+                run_folder.begin, folder, settings, listed, readable, found, transform is not None
             )
-            if images != readable:
-                job = _job_on(images, settings, processes, transform)
-            history = _finish(job, folder)
+            if (splits := _splits_for(settings, images, scenes)) != job.splits:
+                job = Job(settings, splits, processes, transform=transform)
             skipped = len(listed.train) + len(listed.test) - len(images.train) - len(images.test)
-            return _measure(job, history, images, skipped, folder)
+            return _measure(job, images, skipped, folder)

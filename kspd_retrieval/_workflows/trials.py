@@ -18,7 +18,7 @@ from .._files import write_text
 from .._training import Recipe, differences, experiment_of, require_same, with_overrides
 from .folders import require_unclaimed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SETTINGS = "comparison.json"
 _REMEDY = "Put them back, or use another --out."
 
@@ -39,11 +39,13 @@ class _Start:
     Attributes:
         images: The fingerprint of its images.
         given: The recipe keys that the user set. It is empty if the file does not list them.
+        scenes: Each training image's scene. Format version 1 held out single images, and has none.
     """
 
     recipe: Recipe
     images: str
     given: set[str]
+    scenes: list[int] | None
 
 
 class Trials:
@@ -85,13 +87,15 @@ class Trials:
             warn(f"{what} keeps the settings that it began with. A new one would differ: {'; '.join(changes)}.")
         return resumed
 
-    def begin(self, recipe: Recipe, images: str) -> None:
-        """Record the comparison's settings, and load any trials that have finished.
+    def begin(self, recipe: Recipe, images: str, scenes: list[int]) -> list[int] | None:
+        """Record the comparison's settings, and load any trials that have finished. Return the scenes to go on with.
 
         Raises if the folder's comparison began with another recipe, or with data whose fingerprint
         is not `images`.
         """
-        self._finished = self._processes.from_main(lambda: self._open(recipe, images))
+        kept = self._processes.from_main(self._record, recipe, images, scenes)
+        self._finished = self._processes.from_main(self._read_trials)
+        return kept
 
     def result(self, kind: str, recipe: Recipe, work: Callable[[Recipe], Trial]) -> Trial:
         """Returns the stored trial for this recipe, or runs `work` and stores its result.
@@ -110,14 +114,21 @@ class Trials:
             self._finished[key] = self._processes.from_main(write)
         return self._finished[key]
 
-    def _open(self, recipe: Recipe, images: str) -> dict[str, Trial]:
+    def _record(self, recipe: Recipe, images: str, scenes: list[int] | None) -> list[int] | None:
         file = self._folder / _SETTINGS
         if file.is_file():
             self._require_same(recipe, images)
-        settings = recipe.model_dump() | {"images": images}
-        content = {"format_version": FORMAT_VERSION, "settings": settings, "given": sorted(self._overrides)}
+            scenes = self._stored().scenes
+        content = {
+            "format_version": 1 if scenes is None else FORMAT_VERSION,
+            "settings": recipe.model_dump() | {"images": images},
+            "given": sorted(self._overrides),
+            "scenes": scenes,
+        }
         write_text(file, json.dumps(content, indent=2))
+        return scenes
 
+    def _read_trials(self) -> dict[str, Trial]:
         finished = {}
         for stored in sorted(self._folder.glob("trials/*.json")):
             try:
@@ -134,7 +145,8 @@ class Trials:
             stored = json.loads(file.read_bytes())
             require_format(str(file), stored["format_version"], FORMAT_VERSION)
             images = stored["settings"].pop("images")
-            return _Start(Recipe.model_validate(stored["settings"]), images, set(stored.get("given", [])))
+            recipe = Recipe.model_validate(stored["settings"])
+            return _Start(recipe, images, set(stored.get("given", [])), stored.get("scenes"))
         except (ValueError, LookupError, TypeError) as error:
             raise KSPDError(
                 f"{file} is damaged, or a later release wrote it. Restore it, upgrade, or use another --out."

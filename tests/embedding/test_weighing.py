@@ -10,9 +10,10 @@ from kspd_retrieval._embedding.weighing import best_shares, left_out_margins, ne
 from kspd_retrieval._pooling import unit
 
 TARGETS = torch.arange(240) % 12
+ALONE = torch.arange(240)
 SCORES = {
-    "seen": lambda gram: left_out_margins(gram, TARGETS),
-    "unseen": lambda gram: new_class_precisions(gram, TARGETS, 4),
+    "seen": lambda gram: left_out_margins(gram, TARGETS, ALONE),
+    "unseen": lambda gram: new_class_precisions(gram, TARGETS, ALONE, 4),
 }
 
 
@@ -34,15 +35,15 @@ def test_equally_good_parts_keep_even_shares(protocol):
     assert best_shares([part(0.3), part(0.3)], 2, SCORES[protocol]) == [0.5, 0.5]
 
 
-def test_the_margins_are_those_of_regressions_that_left_the_image_out():
-    x, targets = part(0.3)[:36], TARGETS[:36]
+def test_the_margins_are_those_of_regressions_that_left_the_scene_out():
+    x, targets, scenes = part(0.3)[:36], TARGETS[:36], torch.arange(36) // 5
     margins = []
     for i, target in enumerate(targets):
-        others = torch.arange(36) != i
+        others = scenes != scenes[i]
         scores = Ridge(0.3, fit_intercept=False).fit(x[others], np.eye(12)[targets[others]]).predict(x[[i]])[0]
         margins.append(scores[target] - np.delete(scores, target).max())
     expected = np.tanh(4 * np.array(margins) / np.std(margins, ddof=1))
-    np.testing.assert_allclose(left_out_margins(x @ x.T, targets), expected, atol=1e-5)
+    np.testing.assert_allclose(left_out_margins(x @ x.T, targets, scenes), expected, atol=1e-5)
 
 
 def test_new_classes_are_searched_by_cosine_when_nothing_is_whitened():
@@ -51,7 +52,7 @@ def test_new_classes_are_searched_by_cosine_when_nothing_is_whitened():
         others = (target % 2 == TARGETS % 2) & (torch.arange(240) != i)
         hits = (TARGETS[others][(x[others] @ x[i]).argsort(descending=True)] == target)[:19].tolist()
         expected.append(sum(sum(hits[: rank + 1]) / (rank + 1) for rank in range(19) if hits[rank]) / 19)
-    np.testing.assert_allclose(new_class_precisions(x @ x.T, TARGETS, 0), expected, atol=5e-3)
+    np.testing.assert_allclose(new_class_precisions(x @ x.T, TARGETS, ALONE, 0), expected, atol=5e-3)
 
 
 def test_among_thousands_of_classes_the_sample_has_whole_ones_and_no_mirror_images():

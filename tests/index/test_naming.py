@@ -6,8 +6,7 @@ import pytest
 import kspd_retrieval as kr
 from kspd_retrieval._index import naming
 from kspd_retrieval._recognition import calibration_error
-from kspd_retrieval._recognition import scores as rule
-from tests.index.vectors import DIM, around, vectors_of
+from tests.index.vectors import around, vectors_of
 
 
 @pytest.fixture
@@ -24,21 +23,16 @@ def answers(results):
 
 
 def test_the_scores_are_those_of_the_formula(build, tmp_path):
-    classes = np.repeat([0, 1, 2], [12, 3, 1])
-    index, stored, query = build(classes), around(classes).astype(float), vectors_of([77])[0]
-    variances, directions = np.linalg.eigh(stored.T @ stored / len(stored))
-    damped = directions * np.maximum(1 / (1 + 3 * DIM * variances), 1 / 64) @ directions.T
+    classes = np.repeat([0, 1, 2], [30, 3, 1])
+    index, stored, query = build(classes), around(classes).astype(float), around([1], seed=5, noise=2)[0]
+    rule = index._store.read(naming.stored_calibration, index._store).rule
+    offset, if_added, _, for_smallness = rule.biases
     scores = []
     for number in range(3):
         mean, size = stored[classes == number].mean(0), (classes == number).sum()
-        length = np.linalg.norm(mean)
-        scores.append(
-            query @ (rule.COSINE * mean / length + rule.DOT * mean)
-            + rule.DAMPED * (query @ damped @ mean) / np.sqrt(mean @ damped @ mean)
-            + rule.SMALLNESS / np.sqrt(size)
-            + rule.TIGHTNESS * length
-        )
-    odds = np.exp([*scores, rule.NONE + rule.CROWDING * np.sort(stored @ query)[-10]])
+        cosine = query @ mean / np.linalg.norm(mean)
+        scores.append(rule.sharpness * cosine + offset + if_added + for_smallness / np.sqrt(size))
+    odds = np.exp([*scores, 0])
     result = index.query(query)
     expected = {f"class{number}": odds[number] / odds.sum() for number in range(3)}
     assert {c.label: c.probability for c in result.candidates} == pytest.approx(expected, rel=1e-3)
@@ -80,18 +74,6 @@ def test_leaving_itself_out_is_like_not_being_there(build, write_classes, tmp_pa
         assert answers([left_out]) == answers([absent])
 
 
-def test_held_out_images_make_the_probability_true(build, write_classes, tmp_path):
-    index, asked = build(np.repeat(range(20), 5)), np.tile(np.arange(26), 80)
-    measured = write_classes(tmp_path / "measured.npz", asked, seed=2, noise=1)
-    before = index.evaluate(measured)
-    for precision in (0.6, 0.8):
-        found = index.calibrate(write_classes(tmp_path / "held.npz", asked, seed=1, noise=1), precision)
-        after = kr.Index.open(tmp_path / "index").evaluate(measured)
-        assert (found["calibrated_on"], found["precision"]) == ("held-out images", precision)
-        assert after["calibration_error"] < min(0.04, before["calibration_error"])
-        assert after["precision"] > precision - 0.04 and after["answered"] > 0.05
-
-
 def test_the_figures_are_those_of_the_answers(build, write_classes, tmp_path):
     index, asked = build(np.repeat(range(8), 5)), np.tile(np.arange(10), 12)
     found = index.evaluate(write_classes(tmp_path / "queries.npz", asked, seed=1))
@@ -111,47 +93,3 @@ def test_the_figures_are_those_of_the_answers(build, write_classes, tmp_path):
 def test_the_calibration_error_by_hand():
     chances, right = np.array([0.92, 0.98, 0.25, 1.0]), np.array([True, False, False, True])
     assert calibration_error(chances, right) == pytest.approx((abs(2.9 - 2) + 0.25) / 4)
-
-
-def test_an_index_says_when_it_cannot_calibrate_and_does_so_as_it_grows(build, write_classes, tmp_path, caplog):
-    index = build(np.repeat(range(3), 3))
-    assert "too few images" in caplog.text
-    assert index.calibrate(precision=0.7) == {"calibrated_on": "too few images", "precision": 0.7, "threshold": 0.5}
-    index.add(write_classes(tmp_path / "more.npz", np.repeat(range(6), 8), seed=1))
-    assert (index.info()["calibrated_on"], index.info()["precision"]) == ("own images", 0.7)
-    assert index.calibrate(tmp_path / "more.npz")["calibrated_on"] == "own images"
-    assert "not held out" in caplog.text
-
-    index.calibrate(write_classes(tmp_path / "held.npz", np.repeat(range(6), 6), seed=2))
-    index.evaluate(tmp_path / "held.npz")
-    assert "calibrated on these images" in caplog.text
-    with pytest.raises(kr.KSPDError, match="earlier calibration stays"):
-        index.calibrate(write_classes(tmp_path / "few.npz", [0, 1], seed=3))
-    index.add(write_classes(tmp_path / "few.npz", [0, 1, 2, 3], seed=3))
-    assert index.info()["calibrated_on"] == "held-out images"
-    index.remove(label=["class0", "class1"])
-    assert index.info()["calibrated_on"] == "own images"
-    assert "many of its images, so your calibration was replaced" in caplog.text
-    assert "Run `kspd index calibrate` with your calibration images again" in caplog.text
-    for precision in (0, 1, 90, float("nan")):
-        with pytest.raises(kr.KSPDError, match="precision must be"):
-            index.calibrate(precision=precision)
-
-
-def test_an_index_without_a_stored_calibration_answers_as_it_will_with_one(build):
-    queries, index = around(np.arange(12), seed=1), build(np.repeat(range(10), 6))
-    expected = answers(index.search(queries))
-    index._store.write(index._store.put_documents, "index", {"calibration": None, "damping": None})
-    assert answers(index.search(queries)) == expected
-
-
-def test_a_slow_recalibration_does_not_replace_a_newer_one(build, write_classes, tmp_path, monkeypatch):
-    index, on_own_images = build(np.repeat(range(6), 8)), naming.Recogniser.on_own_images
-
-    def overtaken(*arguments):
-        kr.Index.open(tmp_path / "index").calibrate(write_classes(tmp_path / "held.npz", [*range(6)] * 6, seed=2))
-        return on_own_images(*arguments)
-
-    monkeypatch.setattr(naming.Recogniser, "on_own_images", overtaken)
-    index.remove(label="class0")
-    assert index.info()["calibrated_on"] == "held-out images"

@@ -22,6 +22,7 @@ LABEL = (
 # These are labels only in a table that has no other label, and no column named `path`.
 LABEL_IF_NO_OTHER = ("category category_name", "category_id")
 SPLIT = ("split", "evaluation_status subset partition data_set set")
+SCENE = ("scene scene_id", "sequence sequence_id seq_id", "encounter encounter_id", "sighting sighting_id")
 CAMERA = ("camera camera_id cam cam_id",)
 
 # In the groups for a box, the order matters: left, top, right and bottom.

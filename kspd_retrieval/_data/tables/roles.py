@@ -15,7 +15,7 @@ from ..sample import ROLES_IN_SEARCH, SPLITS
 from . import names as usual_names
 from .cells import Cells, names_an_image
 
-ROLES = ("path", "label", "split", "id")
+ROLES = ("path", "label", "split", "id", "scene")
 """The roles that a user may assign to a column, with --column."""
 _ONE_HOT = {"0": False, "0.0": False, "": False, "1": True, "1.0": True}
 
@@ -28,7 +28,7 @@ class Roles:
         one_hot: One column of 0 and 1 for each class, in place of `label`.
         box: The columns for left, top, right and bottom. With `box_has_size`, the last two are
             the width and the height.
-        camera, sequence: The columns that determine `Sample.scene`.
+        scene, camera: The columns that determine `Sample.scene`.
         note: A warning for the user about these choices.
     """
 
@@ -40,7 +40,7 @@ class Roles:
     is_query: str | None = None
     is_gallery: str | None = None
     camera: str | None = None
-    sequence: str | None = None
+    scene: str | None = None
     box: Sequence[str] = ()
     box_has_size: bool = False
     note: str | None = field(default=None, compare=False)
@@ -48,7 +48,7 @@ class Roles:
     def in_use(self) -> dict[str, list[str]]:
         """Map each role that has any columns to their names."""
         columns = {}
-        for role in (*ROLES, "is_query", "is_gallery", "camera", "sequence"):
+        for role in (*ROLES, "is_query", "is_gallery", "camera"):
             if name := getattr(self, role):
                 columns[role] = [name]
         if self.one_hot:
@@ -209,7 +209,7 @@ def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
     given = {role: _column_named(cells, name) if name else None for role, name in chosen.items()}
     not_given = [name for name in cells.names if name not in given.values()]
     path = given.get("path") or _path_column(cells, not_given)
-    roles = Roles(path, label=given.get("label"), id=given.get("id"))
+    roles = Roles(path, label=given.get("label"), id=given.get("id"), scene=given.get("scene"))
 
     def free() -> list[str]:
         used = set(chain.from_iterable(roles.in_use().values()))
@@ -227,8 +227,10 @@ def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
         roles.is_gallery = is_gallery[0]
     if cameras := usual_names.in_first_group(free(), usual_names.CAMERA):
         roles.camera = cameras[0]
-    if sequences := usual_names.among(free(), "sequence"):
-        roles.sequence = sequences[0]
+    scenes = usual_names.in_first_group(free(), usual_names.SCENE)
+    is_only_label = scenes == free() and "label" not in given and "path" not in cells.names
+    if scenes and "scene" not in given and not is_only_label:
+        roles.scene = scenes[0]
     if "label" not in given:
         _find_label(cells, roles, free())
     if "id" not in given and "id" in free() and _id_column_is_usable(cells):

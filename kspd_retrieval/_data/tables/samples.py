@@ -7,9 +7,10 @@ from pathlib import Path
 
 from ..._errors import KSPDError
 from ..._files import PixelBox, with_box
-from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, classes_of, require_printable
+from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, as_scene, classes_of, require_printable
 from .cells import OWN_NAMES, Cells, read_cells
 from .locating import Locator
+from .names import SCENE, in_any_group
 from .roles import Roles, find_roles, one_hot_label
 
 _YES = {"true", "1", "1.0", "yes"}
@@ -93,10 +94,10 @@ def _split_and_role(place: str, values: Row, roles: Roles) -> tuple[str | None, 
     return SPLITS.get(split), role
 
 
-def _scene(values: Row, roles: Roles, label: str | None) -> str | None:
-    if sequence := values[roles.sequence]:
-        return sequence
-    if camera := values[roles.camera]:
+def _scene(values: Row, roles: Roles, label: str | None, role: Role | None) -> str | None:
+    if scene := as_scene(values[roles.scene]):
+        return scene
+    if role and (camera := values[roles.camera]):
         return f"{label} on camera {camera}"
     return None
 
@@ -132,6 +133,8 @@ def _sample(place: str, values: Row, roles: Roles, locate: Locator) -> Sample:
     split, role = _split_and_role(place, values, roles)
     file = locate(name, hints=[values[roles.split], label or ""])
     hidden = _hidden_columns(roles)
+    if roles.scene and not in_any_group([roles.scene], SCENE):  # An index knows the column only by a usual name.
+        texts["scene"] = values[roles.scene]
     return Sample(
         path=with_box(file, _box(values, roles)),
         label=label,
@@ -139,7 +142,7 @@ def _sample(place: str, values: Row, roles: Roles, locate: Locator) -> Sample:
         id=values[roles.id] or None,
         meta={column: cell for column, cell in texts.items() if column not in hidden},
         role=role,
-        scene=_scene(values, roles, label) if role else None,
+        scene=_scene(values, roles, label, role),
     )
 
 
@@ -192,9 +195,8 @@ def read_table(table: Path, columns: Mapping[str, str]) -> Dataset:
     samples = _samples(cells, roles, left_out)
 
     used = roles.in_use()
-    if not any(sample.role for sample in samples):  # Scenes matter only to queries and a gallery.
+    if not any(sample.role for sample in samples):  # Cameras matter only to queries and a gallery.
         used.pop("camera", None)
-        used.pop("sequence", None)
     names = list(cells.names)
     if "label" in used and "label" not in names:
         names.append("label")
