@@ -115,7 +115,7 @@ def judge_classes(looks: Sequence[Look], classes: np.ndarray) -> Iterator[ClassL
             own = _centred(borders[members], centre)
             to_class, to_others = own @ own.T, (own @ sample.T)[:, is_other]
             # Without bursts, clusters would be poses and colours, and holding those out is far too hard.
-            if not (is_other.any() and _beats_chance(to_class, to_others, are_copies)):
+            if not (len(members) > 1 and is_other.any() and _beats_chance(to_class, to_others, are_copies)):
                 yield ClassLooks(near_copies, np.empty((0, 2), int), False)
                 continue
             clusters = _clusters(borders[members])

@@ -33,7 +33,7 @@ from .._embedding import UNFITTED, Runner, fit_to_collection
 from .._errors import KSPDError, require_choice
 from .._files import absolute
 from .._index import BrowsableIndex
-from .._models import CATALOGUE, ModelSource, load_model, names_backbone
+from .._models import CATALOGUE, ModelSource, load_model
 from .._reports import Figures
 from .._search import measure, require_reranker
 from .measuring import figures_of, warn_of_shared_scenes
@@ -103,13 +103,17 @@ def _from_one(data: Dataset, split: str | None, protocol: str) -> tuple[Sequence
     return queries_and_gallery_of(measured, train)
 
 
+def _is_index(model: ModelSource) -> bool:
+    return not isinstance(model, nn.Module) and (absolute(model) / CATALOGUE).is_file()
+
+
 def _images_of_index(
     model: ModelSource, queries: Sequence[Sample]
 ) -> tuple[list[Sample], dict[Path, np.ndarray]] | None:
     """If MODEL is an index with some of the queries' classes, return its images and vectors."""
-    if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
+    if not _is_index(model):
         return None
-    samples, vectors = BrowsableIndex(model, "cpu").labelled_images()
+    samples, vectors = BrowsableIndex(str(model), "cpu").labelled_images()
     if set(classes_of(samples)).isdisjoint(classes_of(queries)):
         warn(f"The index {model} has none of these classes, so only its model is used: the images search each other.")
         return None
@@ -130,7 +134,8 @@ def evaluate(
     """Measure how well a model retrieves and classifies labelled images.
 
     Args:
-        model: MODEL. A plain backbone's head is first fitted to the gallery, without labels.
+        model: MODEL. A head that has seen no images, such as a plain backbone's, is first fitted to
+            the gallery without labels. Your model is not changed.
         data: DATA, with labels. If it has splits, the test images are the queries.
         gallery: The DATA that the queries search. The default is the train split of `data`. If
             there is none, they search the images of `model` if that is an index, or else each other.
@@ -180,12 +185,12 @@ def evaluate(
     if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
         require_several_classes(gallery_dataset, searched)
     runner = Runner.of(net, Processes.launched(device))
-    if names_backbone(model):
-        say("Fitting the backbone's head to the gallery without labels, as `kspd index build` would.")
+    if net.is_unfitted and _is_index(model):  # It must stay as it is, to match the index's vectors.
+        warn(UNFITTED)
+    elif net.is_unfitted:
+        say("The head has seen no images, so a copy of it is fitted to the gallery, without labels.")
         collection = fit_to_collection(runner, searched)
         stored_vectors = collection.embeddings if collection else None
-    elif net.is_unfitted:
-        warn(UNFITTED)
     evaluation = measure(runner, queries, searched, rerank, stored_vectors)
 
     def describe() -> Figures:

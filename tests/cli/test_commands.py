@@ -50,7 +50,8 @@ def test_compare_searches_on_validation_and_goes_on_where_it_stopped(kspd, photo
     _, out, err = kspd(*command, "avg")
     assert (err.count("validates"), err.count("avg, seed")) == (4, 2)
     _, both, err = kspd(*command, "avg,kspd")
-    assert "avg" not in err
+    assert "Tuning avg" not in err
+    assert "avg, seed" not in err
     assert json.loads(both)[0] == json.loads(out)[0]
     assert {"pool", "dim", "seconds", "top1", "recall@1", "map@r", "spread"} <= json.loads(both)[1].keys()
     assert "train.seed was 0" in kspd(*command, "avg", "train.seed=5")[2]

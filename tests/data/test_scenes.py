@@ -168,3 +168,13 @@ def test_each_class_is_spread_over_the_folds_unless_it_is_one_scene():
     classes, scenes = np.repeat(range(4), 10), np.concatenate([np.arange(30) // 2, [99] * 10])
     folds = deal_folds(classes, scenes, 5).reshape(4, 10)
     assert [sorted(row) for row in folds.tolist()] == [[0, 0, 1, 1, 2, 2, 3, 3, 4, 4]] * 3 + [[-1] * 10]
+
+
+def test_a_class_of_one_image_beside_classes_with_bursts_is_a_scene_of_its_own(tmp_path):
+    write_bursts(tmp_path, classes=3)
+    (tmp_path / "lone").mkdir()
+    Image.new("RGB", (64, 64), "magenta").save(tmp_path / "lone/0.png")
+    samples = read_data(tmp_path).samples
+    numbers = find_scenes(samples).numbers
+    (lone,) = (number for sample, number in zip(samples, numbers, strict=True) if sample.label == "lone")
+    assert (numbers == lone).sum() == 1

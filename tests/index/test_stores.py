@@ -176,6 +176,7 @@ def test_what_is_taught_during_a_rebuild_is_kept(place, run, photos, monkeypatch
     other, recalibrate = kr.Index.open(place, model=run), building.recalibrate
 
     def teach_first(*arguments, **options):
+        monkeypatch.setattr(building, "recalibrate", recalibrate)
         other.add_image(picture(5, 0), "late")
         other.remove(label="class0")
         recalibrate(*arguments, **options)

@@ -37,6 +37,11 @@ def answer(index):
     return [[m.id, Path(m.path).name, m.label, dict(m.meta), m.score] for m in index.query(picture(1, 9), 99).matches]
 
 
+def names(index):
+    results = index.search(np.random.default_rng(0).normal(size=(12, 8)).astype("float32"))
+    return [[result.label, round(result.probability, 5), result.known] for result in results]
+
+
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
@@ -49,6 +54,12 @@ def test_an_index_answers_as_it_did_and_can_be_changed(stored):
     assert index.add(write_picture(stored / "new.png", 2)).added == 1
     index.rebuild(preset="exact")
     assert len(index) == len(expected) + 1
+
+
+@pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+def test_an_index_names_queries_as_it_did(stored):
+    expected = json.loads((stored / "names.json").read_text())
+    assert names(kr.Index.open(stored / "index")) == [pytest.approx(name, abs=2e-3) for name in expected]
 
 
 def test_a_model_gives_the_embeddings_that_it_gave(stored):
@@ -91,8 +102,7 @@ def test_a_milvus_collection_answers_as_it_did_and_can_be_changed(stored, milvus
     index = BrowsableIndex.open(collection_of(stored, milvus), model=stored / "run")
     expected = json.loads((stored / "answer.json").read_text())
     assert answer(index) == [[*match[:-1], pytest.approx(match[-1], abs=2e-3)] for match in expected]
-    in_folder = kr.Index.open(stored / "index").query(picture(1, 9))
-    assert index.query(picture(1, 9)).probability == pytest.approx(in_folder.probability, abs=1e-3)
+    assert names(index) == [pytest.approx(name, abs=2e-3) for name in json.loads((stored / "names.json").read_text())]
     assert [match.id for match in index.query(picture(1, 9), where={"price": "1.50"}).matches] == ["sku-1"]
     assert Image.open(io.BytesIO(index.image("copy"))).size == (80, 72)
     assert index.remove(id="sku-0", label="late") == 2
@@ -159,6 +169,7 @@ def store(folder):
     index.add(photos / "class1/3.jpg", label="late")
     index.add_image(picture(3, 0), "taught", id="copy")
     (folder / "answer.json").write_text(json.dumps(answer(index)) + "\n")
+    (folder / "names.json").write_text(json.dumps(names(index)) + "\n")
     store_collection(index, folder / "milvus.json")
     boxes = [f"photos/class0/0.jpg,{left},0,{left + 40},72" for left in (0, 40)]
     (folder / "boxes.csv").write_text("\n".join(["path,xmin,ymin,xmax,ymax", *boxes]))
