@@ -13,7 +13,7 @@ from kspd_retrieval._search.metrics import Ranking
 from kspd_retrieval._training import Caches, Job, load_recipe, parse_overrides, read_splits
 from kspd_retrieval._workflows.train import final_evaluation
 
-FROZEN = {"data.augment": "none", "train.epochs": 0, "train.trained_stages": 0}
+FROZEN = {"data.augment": "none", "train.head_epochs": 3, "train.epochs": 0, "train.trained_stages": 0}
 
 _caches: Caches = {}
 

@@ -48,19 +48,22 @@ def hold_out_from(collection: Fitted, model: PooledNet) -> None:
     positions = [i for i, sample in enumerate(collection.samples) if sample.label is not None]
     samples = [collection.samples[i] for i in positions]
     classes = numbered(sample.label for sample in samples)
-    if not 1 < len(set(classes)) < len(samples):
+    if len(set(classes)) < 2:
         return
     images = Images(np.array([sample.label for sample in samples], object), find_scenes(samples).numbers)
     folds, heads = deal_folds(classes, images.scenes, FOLDS), UnlabelledFolds(collection.sketches, model.embedding_size)
     parts = []
+    if has_no_second_scene := (folds < 0).all():  # Whole classes can still be held out, as unknown ones.
+        folds = classes % FOLDS
     for fold in np.unique(folds[folds >= 0]):
         is_asked, is_held = folds == fold, np.zeros(len(collection.samples), bool)
         is_held[positions] = is_asked
         vectors = heads.without(is_held)[positions]
         asked = images.asked(vectors, is_asked, ~is_asked, learned=())
-        parts += [asked, asked.as_unknown(), images.with_few_images(vectors, is_asked, classes % FOLDS == fold, ())]
-    if parts:
-        model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()
+        parts.append(asked.as_unknown())
+        if not has_no_second_scene:
+            parts += [asked, images.with_few_images(vectors, is_asked, classes % FOLDS == fold, ())]
+    model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()
 
 
 def images_of_classes(store: Store, sizes: Mapping[str, int], most: int = _MOST_IMAGES) -> list[Record]:

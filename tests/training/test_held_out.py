@@ -13,7 +13,7 @@ from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import LabelledFolds, Runner
 from kspd_retrieval._embedding.compression import by_classes
 from kspd_retrieval._embedding.moments import moments_of
-from tests.photographs import TINY, shot, words, write_bursts
+from tests.photographs import TINY, shot, words, write_bursts, write_classes
 
 FROZEN = {key: value for key, value in TINY.items() if key != "train.head_epochs"} | {"train.epochs": 0}
 
@@ -43,6 +43,12 @@ def test_a_model_that_learned_only_the_places_is_not_called_good(settings, place
     assert json.loads((tmp_path / "metrics.json").read_text())["top1"] < 0.55
     assert "Scenes among the 96 training images" in err
     assert "scenes" in out and "95% intervals" in out
+
+
+def test_a_frozen_run_takes_one_picture_a_class_and_says_that_it_measured_nothing(tmp_path):
+    figures = kr.train("cpu", FROZEN, data=write_classes(tmp_path / "catalogue", 6, 1), out=tmp_path / "run")
+    assert not figures and figures.basis.startswith("Nothing was measured")
+    assert len(kr.load_model(tmp_path / "run").classes) == 6
 
 
 def test_a_frozen_run_is_measured_on_all_its_images_and_learns_from_them_all(frozen_run, lookalikes, tmp_path):
