@@ -181,5 +181,6 @@ def share_scenes(new: Sequence[Sample], old: Sequence[Sample]) -> np.ndarray:
     if len(news) and len(olds):
         new_looks, old_looks = (list(filter(None, part)) for part in (looks[: len(new)], looks[len(new) :]))
         repeats = repeats_a_burst(new_looks, classes[news], old_looks, classes[olds])
-        shares[news] |= repeats & (repeats.mean() > _MANY_REPEATS)
+        standard_error = (_MANY_REPEATS * (1 - _MANY_REPEATS) / len(repeats)) ** 0.5
+        shares[news] |= repeats & (repeats.mean() > _MANY_REPEATS + standard_error)
     return shares

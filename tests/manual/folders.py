@@ -24,7 +24,7 @@ _STAND_IN = {
     "Packages/Yoghurt": ["Arla-Natural-Yoghurt", "Yoggi-Vanilla-Yoghurt"],
     "Vegetables/Pepper": ["Green-Bell-Pepper", "Red-Bell-Pepper"],
 }
-_STAND_IN_IMAGES = 14
+_STAND_IN_IMAGES = 15
 
 
 def write_stand_in(grocery):
