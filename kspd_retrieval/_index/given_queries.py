@@ -13,7 +13,6 @@ from .._embedding import Runner
 from .._errors import KSPDError
 from .._files import box_of, digest_of
 from .._recognition import FEWEST_IMAGES, KEPT_CLASSES, NEIGHBOURS, Calibration, Evidence, Rule
-from .model import brought_evidence
 from .naming import Namer
 from .own_queries import centre_of
 from .records import Filter
@@ -47,10 +46,7 @@ def evidence_of(store: Store, vectors: np.ndarray, labels: np.ndarray, scenes: n
     )
     truths = np.array([label if label in sizes else None for label in labels], object)
     asked = Evidence.of(shortlist, truths, scenes, namer.learned)
-    parts = [asked, asked.as_unknown()] if asked.is_known.all() else [asked]
-    if rule.centre is None and (brought := brought_evidence(store)):  # It shows how to treat classes that are added.
-        parts.append(brought.evidence.at(brought.evidence.weights == 0))
-    return Evidence.joined(parts)
+    return Evidence.joined([asked, asked.as_unknown()]) if asked.is_known.all() else asked
 
 
 @dataclass(frozen=True)

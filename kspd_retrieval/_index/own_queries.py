@@ -53,16 +53,14 @@ def hold_out_from(collection: Fitted, model: PooledNet) -> None:
     images = Images(np.array([sample.label for sample in samples], object), find_scenes(samples).numbers)
     folds, heads = deal_folds(classes, images.scenes, FOLDS), UnlabelledFolds(collection.sketches, model.embedding_size)
     parts = []
-    if has_no_second_scene := (folds < 0).all():  # Whole classes can still be held out, as unknown ones.
+    if (folds < 0).all():  # Whole classes can still be held out, as unknown ones.
         folds = classes % FOLDS
     for fold in np.unique(folds[folds >= 0]):
         is_asked, is_held = folds == fold, np.zeros(len(collection.samples), bool)
         is_held[positions] = is_asked
         vectors = heads.without(is_held)[positions]
         asked = images.asked(vectors, is_asked, ~is_asked, learned=())
-        parts.append(asked.as_unknown())
-        if not has_no_second_scene:
-            parts += [asked, images.with_few_images(vectors, is_asked, classes % FOLDS == fold, ())]
+        parts += [asked.at(asked.is_known), asked.as_unknown()]
     model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()
 
 
@@ -125,7 +123,7 @@ def _of_the_model(brought: HeldOut, covered: Mapping[str, int]) -> list[Evidence
     evidence = brought.evidence
     asked = evidence.at(evidence.is_asked & [truth in covered for truth in evidence.truths]).among(covered)
     asked = replace(asked, weights=np.full(len(asked), sum(covered.values()) / max(1, len(asked))))
-    return [asked, evidence.at(evidence.stands_in).among(covered), evidence.at(evidence.weights == 0)]
+    return [asked, evidence.at(evidence.stands_in).among(covered)]
 
 
 def centre_of(store: Store, earlier: Calibration | None) -> np.ndarray | None:

@@ -18,7 +18,9 @@ _FEWEST_ANSWERS = 20  # Fewer can all be right by luck.
 
 # The normal prior of the sharpness and of the four biases. A few hundred queries outweigh it.
 _PRIOR_MEANS = np.array([16.0, 0.0, 0.0, 0.0, 0.0])
-_PRIOR_DEVIATIONS = np.array([16.0, 3.0, 3.0, 3.0, 3.0])
+# Those of added classes are held tighter, since a handful of such classes says little of the next one.
+_PRIOR_DEVIATIONS = np.array([16.0, 3.0, 0.5, 3.0, 0.5])
+_LOSS_OF_ONE_IMAGE = 0.12  # What an added class's cosine lacks, times √n. It gave the best top-1 on birds50.
 _LEAST_SHARPNESS = 4.0
 _USUAL_UNKNOWN_COSINE = 0.3
 # A rule stays until a new fit gains this much log-likelihood: half the 95% point of χ² with five degrees of freedom.
@@ -110,6 +112,10 @@ def _fit_rule(evidence: Evidence, centre: np.ndarray | None) -> Rule:
     reached = reached[np.isfinite(reached)]
     to_parameters = np.eye(len(_PRIOR_MEANS))
     to_parameters[1, 0] = -np.median(reached) if len(reached) else -_USUAL_UNKNOWN_COSINE
+    # An added class starts level with a typical learned one, and then makes up for its few images.
+    learned_sizes = evidence.sizes[evidence.is_learned]
+    to_parameters[2, 3] = np.mean(learned_sizes**-0.5) if len(learned_sizes) else 0
+    to_parameters[4, 0] = _LOSS_OF_ONE_IMAGE
 
     def rule_at(steps: np.ndarray) -> Rule:
         """`steps` is the distance from the prior's mean, in standard deviations."""

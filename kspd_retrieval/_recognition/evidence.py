@@ -15,7 +15,6 @@ from .scores import Classifier, ClassSums, Shortlist
 FORMAT_VERSION = 1
 KEPT_CLASSES = 24  # More than a shortlist, since some may not be in the index.
 MOST_QUERIES = 4096
-_FEW_IMAGES = (1, 5)  # The sizes at which new classes are tried.
 _SCORES_AT_ONCE = 2**22
 _TEXT_FIELDS = ("labels", "truths")
 
@@ -121,34 +120,10 @@ class Images(NamedTuple):
         self, vectors: np.ndarray, is_asked: np.ndarray, is_stored: np.ndarray, learned: Collection[str | None]
     ) -> Evidence:
         """Ask for some of the images, among the classes of those that are stored."""
-        return self._evidence(vectors, is_asked, is_stored, Counter(self.labels.tolist()), learned)
-
-    def with_few_images(
-        self, vectors: np.ndarray, is_asked: np.ndarray, is_added: np.ndarray, learned: Collection[str | None]
-    ) -> Evidence:
-        """Ask for some of the images, as if the classes where `is_added` had been added from a few of their others."""
-        parts = []
-        for count in _FEW_IMAGES:
-            is_stored, taken = ~is_added & ~is_asked, Counter[str]()
-            for i in sorted(np.flatnonzero(is_added & ~is_asked).tolist(), key=lambda i: self.scenes[i]):
-                is_stored[i] = taken[self.labels[i]] < count
-                taken[self.labels[i]] += int(is_stored[i])
-            tried = self._evidence(vectors, is_asked, is_stored, {**Counter(self.labels.tolist()), **taken}, learned)
-            parts.append(tried.at(tried.is_known).unmeasured())
-        return Evidence.joined(parts)
-
-    def _evidence(
-        self,
-        vectors: np.ndarray,
-        is_asked: np.ndarray,
-        is_stored: np.ndarray,
-        sizes: Mapping[str, int],
-        learned: Collection[str | None],
-    ) -> Evidence:
-        """`sizes` includes the asked images, or a class that has lost a scene would give itself away by its size."""
-        sums = ClassSums.of(
-            [label if stored else None for label, stored in zip(self.labels, is_stored, strict=True)], vectors
-        )
+        stored = [label if stored else None for label, stored in zip(self.labels, is_stored, strict=True)]
+        sums = ClassSums.of(stored, vectors)
+        # The asked images count too, or a class that has lost a scene would give itself away by its size.
+        sizes = Counter(self.labels.tolist())
         classifier = Classifier(replace(sums, counts=np.array([sizes[label] for label in sums.labels], int)), Rule())
         queries, labels = vectors[is_asked], self.labels[is_asked]
         batches = np.array_split(queries, 1 + len(queries) * len(sums.labels) // _SCORES_AT_ONCE)

@@ -1,7 +1,7 @@
 """Predicts images that the head has not learned from, for a run's figures and for the calibration of its indexes.
 
 A run that takes no gradient steps is cross-validated, and learns from all its images. Any other has validation images.
-In both, a few heads are also fitted without whole classes, which then stand in for unknown and for added ones.
+In both, a few heads are also fitted without whole classes, which then stand in for unknown ones.
 """
 
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ class _Labelled(NamedTuple):
         heads = LabelledFolds.read(runner, views, targets, recipe.train.whitening, recipe.data.protocol == "unseen")
         return cls(images, classes.tolist(), targets, heads)
 
-    def with_new_classes(self, asked: Sequence[np.ndarray]) -> Iterator[Evidence]:
+    def stand_ins(self, asked: Sequence[np.ndarray]) -> Iterator[Evidence]:
         """Fit a head for each mask of `asked`, without those images and without a group of the classes."""
         groups = np.random.default_rng(0).permutation(len(self.classes))[self.targets] % _CLASS_GROUPS
         for group, is_asked in enumerate(asked):
@@ -55,7 +55,6 @@ class _Labelled(NamedTuple):
             if is_new.any() and len(learned) > 1:
                 vectors = self.heads.without(is_new | is_asked).vectors
                 yield self.images.asked(vectors, is_new, ~is_new & ~is_asked, learned).as_unknown()
-                yield self.images.with_few_images(vectors, is_asked, is_new, learned)
 
 
 def _evaluation(samples: Sequence[Sample], fold: Fold, is_asked: np.ndarray, classes: list[str] | None) -> Evaluation:
@@ -79,7 +78,7 @@ def cross_validate(runner: Runner, samples: Sequence[Sample], recipe: Recipe) ->
             fold = labelled.heads.without(is_asked)
             parts.append(images.asked(fold.vectors, is_asked, ~is_asked, labelled.classes))
             evaluations.append(_evaluation(samples, fold, is_asked, labelled.classes if model.num_classes else None))
-        parts += labelled.with_new_classes(asked[:_GROUPS_TRIED])
+        parts += labelled.stand_ins(asked[:_GROUPS_TRIED])
         return HeldOut.of(fingerprint(model), images, parts).as_bytes() if parts else None, evaluations
 
     model.held_out, evaluations = runner.processes.from_main(predict)
@@ -113,5 +112,5 @@ def validate(runner: Runner, splits: Splits, recipe: Recipe) -> None:
     if model.neck.projection is not None and not model.joins_orders:
         chosen = _some_classes(samples, is_asked)
         labelled = _Labelled.read(runner, [samples[i] for i in chosen], [False], recipe)
-        parts += labelled.with_new_classes([is_asked[chosen]] * _CLASS_GROUPS)
+        parts += labelled.stand_ins([is_asked[chosen]] * _CLASS_GROUPS)
     model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()

@@ -117,6 +117,8 @@ def expectation_of(summary: Mapping[str, Any]) -> str:
         return f"{rule} That precision is not measured. Run `kspd index calibrate` with labelled photographs."
     kind = "calibration images" if summary["calibrated_on"] == "held-out images" else "own images that were held out"
     basis = f"Measured on {counted(expected.images, expected.scenes, kind)}."
+    if summary["calibrated_on"] == "own images":
+        basis += " It assumes that one query in twenty is of a class that the index lacks."
     return f"{rule}\n{Figures({name: each.mean for name, each in intervals.items()}, intervals, basis).as_text()}"
 
 

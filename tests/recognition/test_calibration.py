@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from kspd_retrieval._recognition import Calibration, Classifier, ClassSums, Evidence, HeldOut, Images, calibration_error
+from kspd_retrieval._recognition import (
+    Calibration,
+    Classifier,
+    ClassSums,
+    Evidence,
+    HeldOut,
+    Images,
+    Rule,
+    calibration_error,
+)
 from tests.index.vectors import around
 
 CLASSES = 20
@@ -13,13 +22,13 @@ def labels_of(numbers):
     return np.array([f"class{number}" for number in numbers], object)
 
 
-def evidence_of(noise, seed=0, each=40):
+def evidence_of(noise, seed=0, each=40, learned=()):
     """Ten images of each class are stored, and the others are asked for."""
     numbers = np.tile(np.arange(CLASSES), 10 + each)
     is_asked = np.arange(len(numbers)) >= 10 * CLASSES
     images = Images(labels_of(numbers), np.arange(len(numbers)))
     vectors = np.vstack([around(numbers[~is_asked], 0, noise), around(numbers[is_asked], seed + 1, noise)])
-    asked = images.asked(vectors, is_asked, ~is_asked, learned=())
+    asked = images.asked(vectors, is_asked, ~is_asked, learned)
     return Evidence.joined([asked, asked.as_unknown()])
 
 
@@ -43,6 +52,21 @@ def test_what_is_expected_comes_true_on_new_queries(noise, precision):
     assert expected.answered.mean == pytest.approx(is_answered.mean(), abs=0.05)
     assert expected.top1.mean == pytest.approx(right[:-200].mean(), abs=0.05)
     assert calibration.shortfall is None
+
+
+def test_a_class_that_is_added_from_one_image_holds_its_own_against_the_learned_ones():
+    learned = set(labels_of(range(CLASSES)))
+    rule = Calibration.fit(evidence_of(1.0, learned=learned), "own images", 0.9).rule
+    stored, asked = np.r_[np.tile(np.arange(CLASSES), 50), 20:25], np.tile(np.arange(25), 40)
+    sums, queries = ClassSums.of(labels_of(stored), around(stored, 0, 1.0)), around(asked, 9, 1.0)
+
+    def accuracies(rule):
+        classifier = Classifier(sums, rule, learned)
+        right = classifier.shortlist(classifier.scores(queries), 1).labels[:, 0] == labels_of(asked)
+        return np.array([right[asked < CLASSES].mean(), right[asked >= CLASSES].mean()])
+
+    on_learned, on_added = accuracies(rule) - accuracies(Rule())
+    assert on_added > 0.1 and on_learned > -0.05
 
 
 def test_a_precision_that_is_out_of_reach_answers_nothing_and_says_what_can_be_had():
