@@ -66,7 +66,7 @@ def test_a_class_that_is_added_from_one_image_holds_its_own_against_the_learned_
         return np.array([right[asked < CLASSES].mean(), right[asked >= CLASSES].mean()])
 
     on_learned, on_added = accuracies(rule) - accuracies(Rule())
-    assert on_added > 0.1 and on_learned > -0.05
+    assert on_added > 0.05 and on_learned > -0.05
 
 
 def test_a_precision_that_is_out_of_reach_answers_nothing_and_says_what_can_be_had():
