@@ -25,10 +25,9 @@ def as_page(rows: Sequence[PoolRow], basis: str, recipe: str) -> str:
     from .._reports import plots
 
     names = [name for name in SHOWN_METRICS if name in rows[0].means]
-    about_table = (
-        "After ± stands the standard deviation over the seeds. "
-        "The seconds count neither tuning, nor the backbone's frozen layers."
-    )
+    about_table = "The seconds count neither tuning, nor the backbone's frozen layers."
+    if any(row.spreads[name] for row in rows for name in names):
+        about_table = f"After ± stands the standard deviation over the seeds. {about_table}"
     scores, leads = {}, {}
     for name in names:
         if measured := {row.pool: row.intervals[name] for row in rows if name in row.intervals}:

@@ -179,7 +179,7 @@ def _precisions_section(assessment: Assessment) -> Section:
     heading = "What another precision would answer"
     if len(table) == 1:
         return Section(heading, "Too few of these queries are new to the index to tell.")
-    note = "This is what `kspd index calibrate` would report for these queries."
+    note = "This is what the index would expect, if it were calibrated on these queries."
     if assessment.in_index.all():
         note += " None is of an unknown class, so it assumes that one in twenty will be."
     return Section(heading, note, table=table)

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from kspd_retrieval._reports import plots
+from kspd_retrieval._search import Estimate
 from tests.browsers import CHROMIUM, chromium
 from tests.photographs import TINY, words, write_picture
 
@@ -41,3 +43,9 @@ def test_names_stay_text_and_pages_fit_a_phone_and_ask_for_nothing(kspd, drawn_p
             widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
             assert min(widths) > 0
     assert events == [file.as_uri() for file in pages]
+
+
+def test_a_plot_of_intervals_shows_each_whole(drawn_plots, monkeypatch):
+    monkeypatch.setattr(plots, "_uri", lambda axes: axes.get_xlim())
+    low, high = plots.intervals("top1", {"avg": Estimate(0.74, 0.61, 0.84), "kspd": Estimate(0.85, 0.76, 0.92)})
+    assert low < 61 and high > 92
