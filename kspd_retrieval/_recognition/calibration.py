@@ -20,7 +20,9 @@ _FEWEST_ANSWERS = 20  # Fewer can all be right by luck.
 _PRIOR_MEANS = np.array([16.0, 0.0, 0.0, 0.0, 0.0])
 # Those of added classes are held tighter, since a handful of such classes says little of the next one.
 _PRIOR_DEVIATIONS = np.array([16.0, 3.0, 0.5, 3.0, 0.5])
-_LOSS_OF_ONE_IMAGE = 0.12  # What an added class's cosine lacks, times √n. It gave the best top-1 on birds50.
+# What a class that was added from one image gains in cosine: at most a constant, and at most a quantile of the
+# held-out queries' leads. Each gave the best top-1 by itself: the first on birds50, the second on that and nyala.
+_MOST_GAIN, _LEAD_QUANTILE = 0.12, 0.2
 _LEAST_SHARPNESS = 4.0
 _USUAL_UNKNOWN_COSINE = 0.3
 # A rule stays until a new fit gains this much log-likelihood: half the 95% point of χ² with five degrees of freedom.
@@ -103,6 +105,13 @@ def _parameters(rule: Rule) -> np.ndarray:
     return np.array([rule.sharpness, *rule.biases])
 
 
+def _small_lead(evidence: Evidence) -> float:
+    """Return a lead of the nearest class over the next, in cosine, that most real queries exceed."""
+    second, first = np.sort(evidence.cosines[~evidence.stands_in], axis=1)[:, -2:].T
+    has_two = np.isfinite(second)
+    return float(np.quantile(first[has_two] - second[has_two], _LEAD_QUANTILE)) if has_two.any() else 0.0
+
+
 def _fit_rule(evidence: Evidence, centre: np.ndarray | None) -> Rule:
     """Return the most probable rule. Without queries of known classes, that is the prior."""
     from scipy.optimize import minimize
@@ -115,7 +124,7 @@ def _fit_rule(evidence: Evidence, centre: np.ndarray | None) -> Rule:
     # An added class starts level with a typical learned one, and then makes up for its few images.
     learned_sizes = evidence.sizes[evidence.is_learned]
     to_parameters[2, 3] = np.mean(learned_sizes**-0.5) if len(learned_sizes) else 0
-    to_parameters[4, 0] = _LOSS_OF_ONE_IMAGE
+    to_parameters[4, 0] = min(_MOST_GAIN, _small_lead(evidence))
 
     def rule_at(steps: np.ndarray) -> Rule:
         """`steps` is the distance from the prior's mean, in standard deviations."""

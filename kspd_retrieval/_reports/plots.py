@@ -101,7 +101,7 @@ def intervals(title: str, estimates: Mapping[str, Estimate], from_zero: bool = F
     axes = _axes(title, 1.1 + 0.3 * len(estimates))
     means, lows, highs = 100 * np.array([(each.mean, each.low, each.high) for each in estimates.values()]).T
     axes.plot(means, list(estimates), "o", color=COLOURS[0])
-    axes.plot([lows, highs], [list(estimates)] * 2, "|-", color=COLOURS[0])
+    axes.plot([lows, highs], [range(len(means))] * 2, "|-", color=COLOURS[0])
     axes.set_ylim(len(means) - 0.5, -0.5)
     if from_zero:
         axes.axvline(0, color="grey", linestyle="--", linewidth=1)
