@@ -15,7 +15,7 @@ test: $(VENV)/.installed $(MILVUS)/.installed
 	$(PYTEST)
 
 test-slow: $(VENV)/.installed $(MILVUS)/.installed $(STANDALONE)/.installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-training: $(VENV)/.installed
 	$(PYTEST) tests/training tests/release/test_growth.py
