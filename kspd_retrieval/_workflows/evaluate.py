@@ -33,7 +33,7 @@ from .._embedding import UNFITTED, Runner, fit_to_collection
 from .._errors import KSPDError, require_choice
 from .._files import absolute
 from .._index import BrowsableIndex
-from .._models import CATALOGUE, ModelSource, load_model
+from .._models import CATALOGUE, ModelSource, load_model, names_backbone
 from .._reports import Figures
 from .._search import measure, require_reranker
 from .measuring import figures_of, warn_of_shared_scenes
@@ -103,17 +103,13 @@ def _from_one(data: Dataset, split: str | None, protocol: str) -> tuple[Sequence
     return queries_and_gallery_of(measured, train)
 
 
-def _is_index(model: ModelSource) -> bool:
-    return not isinstance(model, nn.Module) and (absolute(model) / CATALOGUE).is_file()
-
-
 def _images_of_index(
     model: ModelSource, queries: Sequence[Sample]
 ) -> tuple[list[Sample], dict[Path, np.ndarray]] | None:
     """If MODEL is an index with some of the queries' classes, return its images and vectors."""
-    if not _is_index(model):
+    if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
         return None
-    samples, vectors = BrowsableIndex(str(model), "cpu").labelled_images()
+    samples, vectors = BrowsableIndex(model, "cpu").labelled_images()
     if set(classes_of(samples)).isdisjoint(classes_of(queries)):
         warn(f"The index {model} has none of these classes, so only its model is used: the images search each other.")
         return None
@@ -134,8 +130,8 @@ def evaluate(
     """Measure how well a model retrieves and classifies labelled images.
 
     Args:
-        model: MODEL. A head that has seen no images, such as a plain backbone's, is first fitted to
-            the gallery without labels. Your model is not changed.
+        model: MODEL. The head of a plain backbone, or of an object that has seen no images, is first
+            fitted to the gallery without labels. Your object is not changed.
         data: DATA, with labels. If it has splits, the test images are the queries.
         gallery: The DATA that the queries search. The default is the train split of `data`. If
             there is none, they search the images of `model` if that is an index, or else each other.
@@ -185,7 +181,8 @@ def evaluate(
     if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
         require_several_classes(gallery_dataset, searched)
     runner = Runner.of(net, Processes.launched(device))
-    if net.is_unfitted and _is_index(model):  # It must stay as it is, to match the index's vectors.
+    is_stored = not (isinstance(model, nn.Module) or names_backbone(model))
+    if net.is_unfitted and is_stored:  # A stored model is measured by the embeddings that it gives.
         warn(UNFITTED)
     elif net.is_unfitted:
         say("The head has seen no images, so a copy of it is fitted to the gallery, without labels.")
