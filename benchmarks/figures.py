@@ -13,10 +13,8 @@ import numpy as np
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
 from kspd_retrieval._index import BrowsableIndex
-from kspd_retrieval._recognition import UNKNOWN_SHARE
+from kspd_retrieval._recognition import PRECISION, UNKNOWN_SHARE
 from kspd_retrieval._recognition.metrics import BINS
-
-PRECISION = 0.9
 
 
 def write_table(file, samples):

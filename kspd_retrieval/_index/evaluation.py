@@ -197,6 +197,8 @@ def assess(store: Store, model: IndexModel, recogniser: Recogniser, listing: Lis
         results=results,
         calibration=calibration,
         scenes=scenes,
-        evidence=evidence_of(store, queries.vectors[is_new], queries.labels[is_new], scenes[is_new], calibration.rule),
+        evidence=evidence_of(
+            store, queries.vectors[is_new], queries.labels[is_new], scenes[is_new], calibration.rule.centre
+        ),
         skipped=queries.skipped,
     )

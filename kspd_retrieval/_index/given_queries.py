@@ -38,9 +38,11 @@ def _copy_of(path: Path) -> bytes | None:
     return file.getvalue()
 
 
-def evidence_of(store: Store, vectors: np.ndarray, labels: np.ndarray, scenes: np.ndarray, rule: Rule) -> Evidence:
+def evidence_of(
+    store: Store, vectors: np.ndarray, labels: np.ndarray, scenes: np.ndarray, centre: np.ndarray | None
+) -> Evidence:
     """Ask for labelled images. If the index has all their classes, they also stand in for unknown ones."""
-    namer, sizes = Namer(store, Rule(centre=rule.centre)), store.class_sizes()
+    namer, sizes = Namer(store, Rule(centre=centre)), store.class_sizes()
     shortlist = namer.shortlist(
         store, vectors, store.search(vectors, NEIGHBOURS, Filter()).nearest, length=KEPT_CLASSES
     )
@@ -109,7 +111,7 @@ class GivenQueries:
             return None
         labels = np.array([present.get(label, label) for label in held_out.labels.tolist()], object)
         centre = centre_of(store, earlier)
-        evidence = evidence_of(store, held_out.vectors, labels, held_out.scenes, Rule(centre=centre))
+        evidence = evidence_of(store, held_out.vectors, labels, held_out.scenes, centre)
         if not (evidence.is_known & evidence.is_asked).any():
             return None
         return replace(Calibration.fit(evidence, "held-out images", precision, centre, earlier), origin=self.origin)

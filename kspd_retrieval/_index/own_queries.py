@@ -60,7 +60,7 @@ def hold_out_from(collection: Fitted, model: PooledNet) -> None:
         is_held[positions] = is_asked
         vectors = heads.without(is_held)[positions]
         asked = images.asked(vectors, is_asked, ~is_asked, learned=())
-        parts += [asked.at(asked.is_known), asked.as_unknown()]
+        parts += [asked, asked.as_unknown()]
     model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()
 
 

@@ -24,7 +24,7 @@ _IMAGES_FOR_NEW_CLASSES = 2048
 
 
 def cross_validates(recipe: Recipe, images: int) -> bool:
-    has_steps = recipe.train.epochs or recipe.head_epochs or recipe.train.method == "svm"
+    has_steps = recipe.has_epochs or recipe.train.method == "svm"
     return (
         not has_steps and recipe.model.embed_dim > 0 and recipe.model.horde is None and images <= MOST_CROSS_VALIDATED
     )

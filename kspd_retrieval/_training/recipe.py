@@ -146,6 +146,11 @@ class Recipe(Section):
         return 0 if is_fitted and not self.train.epochs else 3
 
     @property
+    def has_epochs(self) -> bool:
+        """Whether any phase takes gradient steps."""
+        return bool(self.train.epochs or self.head_epochs)
+
+    @property
     def metric_losses(self) -> dict[str, MetricLoss]:
         """The metric losses in use. A weight of 0 turns off a loss inherited through `extends`."""
         return {name: loss for name, loss in self.loss.metric.items() if loss.weight}

@@ -252,7 +252,7 @@ def build_objective(model: PooledNet, recipe: Recipe, splits: Splits) -> Objecti
 def images_per_class(objective: Objective, recipe: Recipe, splits: Splits) -> int:
     """How many images of one class to place together in a batch: 1, unless a loss needs pairs."""
     pair_losses = [name for name, metric in objective.metrics.items() if metric.needs_pairs]
-    if not (pair_losses and (recipe.train.epochs or recipe.head_epochs)):
+    if not (pair_losses and recipe.has_epochs):
         return 1
     name = pair_losses[0]
     class_sizes = Counter(sample.label for sample in splits.train)

@@ -58,7 +58,7 @@ def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dic
     train = recipe.train
     if train.method == "svm":
         return
-    if not fixed.keys() & _RATES and (train.epochs or recipe.head_epochs):
+    if not fixed.keys() & _RATES and recipe.has_epochs:
         yield [_scaled_rates(recipe, 3), _scaled_rates(recipe, 1 / 3)]
     if "train.whitening" not in fixed and recipe.model.embed_dim:
         whitening = train.whitening or 1

@@ -131,8 +131,8 @@ def _figures(job: Job, images: Splits, final: Evaluation | None, folds: Sequence
     if images.test:
         warn_of_shared_scenes(final.queries, images.train, "test images")
         return figures_of([final], "test images", scenes)
-    has_epochs = job.recipe.train.epochs or job.recipe.head_epochs
-    return figures_of([final], "validation images", scenes, ". They also chose the epoch to keep" if has_epochs else "")
+    remark = ". They also chose the epoch to keep" if job.recipe.has_epochs else ""
+    return figures_of([final], "validation images", scenes, remark)
 
 
 def _measure(job: Job, images: Splits, skipped: int, folder: Path) -> Figures:
