@@ -15,7 +15,7 @@ from kspd_retrieval._workflows.train import final_evaluation
 
 FROZEN = {"data.augment": "none", "train.head_epochs": 3, "train.epochs": 0, "train.trained_stages": 0}
 
-_caches: Caches = {}
+_caches = Caches()
 
 
 def given_settings(description: str | None) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def given_settings(description: str | None) -> dict[str, Any]:
 def job_of(recipe: str, settings: Mapping[str, Any]) -> Job:
     """Create a job that trains on the whole train split."""
     resolved = load_recipe(recipe, settings)
-    return Job(resolved, read_splits(resolved), Processes.single(None), _caches)
+    return Job.chosen(resolved, read_splits(resolved), Processes.single(None), _caches)
 
 
 def metrics_of(job: Job) -> dict[str, float]:

@@ -76,3 +76,19 @@ def write_bursts(root, classes=4, places=3, shots=4, first_place=0, seed=0):
             for i in range(shots):
                 shot(number, place, 100 * seed + i).save(root / f"class{number}" / f"{place}-{i}.png")
     return root
+
+
+SHELF = {"data.image_size": 96, "train.epochs": 0, "train.precision": "fp32"}
+
+
+def write_shelves(root, classes=6, shelves=10, seed=0):
+    """A small product in the middle of eight others, which are drawn at random for each photograph."""
+    for number in range(classes):
+        (root / f"class{number}").mkdir(parents=True)
+        for i in range(shelves):
+            rng = np.random.default_rng([number, i, seed, 4])
+            products = np.insert(rng.integers(classes, size=8), 4, number)
+            tiles = [np.asarray(picture(product, int(rng.integers(2**31))))[:32, :32] for product in products]
+            shelf = np.concatenate([np.concatenate(tiles[row : row + 3], 1) for row in (0, 3, 6)])
+            Image.fromarray(shelf).save(root / f"class{number}" / f"{i}.png")
+    return root

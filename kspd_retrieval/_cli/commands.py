@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
-from .._console import say
+from .._console import say, warn
 from .shared import (
     AS_USUAL,
     Data,
@@ -25,6 +25,7 @@ from .shared import (
     page_writer,
     show,
     show_json,
+    size_in,
 )
 
 if TYPE_CHECKING:
@@ -285,7 +286,7 @@ def audit(
     from .._workflows.audit_report import as_json, as_page, as_text
 
     write_page = page_writer(html)
-    found = audit(reading.of(data), model, split, image_size, device)
+    found = audit(reading.of(data), model, split, size_in(image_size), device)
     settings = {"data": found.root.name, "split": split, "model": model or "resnet18", "image size": image_size}
     write_page(lambda: as_page(found, settings))
     if json:
@@ -322,7 +323,11 @@ def export(model: Model, /, *, onnx: str) -> None:
     Args:
         onnx: A new file. Its metadata says how to resize and normalise the images.
     """
+    from .._embedding import UNFITTED
     from .._models import export_onnx, load_model
 
-    export_onnx(load_model(model), onnx)
+    loaded = load_model(model)
+    if loaded.is_unfitted:
+        warn(UNFITTED)
+    export_onnx(loaded, onnx)
     say(f"Wrote {onnx}.")

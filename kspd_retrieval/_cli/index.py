@@ -19,6 +19,7 @@ from .shared import (
     page_writer,
     show,
     show_json,
+    size_in,
 )
 
 index = App(
@@ -53,12 +54,13 @@ def build(
     Example: `kspd index build indexes/photos photos --model runs/photos`
 
     Args:
-        model: A run, a saved model or a timm backbone's name. The default is a pretrained resnet18.
+        model: A run, a saved model or a timm backbone's name. The default is a pretrained resnet18. A backbone
+            gets a head that is chosen and fitted to the images and their labels.
     """
     from .._index import Index
 
     built = Index.build(
-        folder, reading.of(data), model, preset=preset, split=split, device=device, image_size=image_size
+        folder, reading.of(data), model, preset=preset, split=split, device=device, image_size=size_in(image_size)
     )
     say(f"{folder} holds {len(built):,} images.")
 
@@ -159,7 +161,7 @@ def rebuild(
     """
     from .._index import Index
 
-    Index(folder, device).rebuild(model, preset=preset, image_size=image_size)
+    Index(folder, device).rebuild(model, preset=preset, image_size=size_in(image_size))
     say(f"Rebuilt {folder}.")
 
 

@@ -1,6 +1,7 @@
 """The arguments and the output that the commands have in common."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,10 @@ _MODEL = "The folder of a run, a saved model or an index. It may also be hf-hub:
 _DATA = "A folder of images (any sub-folders are the labels), a CSV table, a benchmark's layout, or one image."
 _RERANK = "Reorder the first matches with a re-ranker: reciprocal, qe, patches, keypoints, sum, mmd or emd."
 _DROP_COPIES = "Do not measure images that are exact copies of training or gallery images."
-_IMAGE_SIZE = "When --model is a timm backbone: the side of its input in pixels. The default is the backbone's own."
+_IMAGE_SIZE = (
+    "When --model is a timm backbone: the side of its input in pixels, or HEIGHTxWIDTH. "
+    "The default suits the backbone and the shapes of the images."
+)
 
 Model = Annotated[str, Parameter(help=_MODEL)]
 Data = Annotated[str, Parameter(help=_DATA)]
@@ -27,7 +31,7 @@ Folder = Annotated[str, Parameter(name="INDEX", help="The index's folder, or mil
 IndexModel = Annotated[str | None, Parameter(help="Only for an index in Milvus: the model that it was built with.")]
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val, test, query or gallery.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
-ImageSize = Annotated[int | None, Parameter(help=_IMAGE_SIZE)]
+ImageSize = Annotated[str | None, Parameter(help=_IMAGE_SIZE)]
 DropCopies = Annotated[bool, Parameter(help=_DROP_COPIES)]
 Json = Annotated[bool, Parameter(help="Print the results as JSON.")]
 Html = Annotated[str | None, Parameter(help="Also write the results, with pictures, to this HTML file.")]
@@ -94,3 +98,13 @@ def page_writer(html: str | None) -> Callable[[Callable[[], str]], None]:
             say(f"Wrote {html}.")
 
     return write
+
+
+def size_in(text: str | None) -> int | tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]+)(?:[xX]([0-9]+))?", text)):
+        raise KSPDError(
+            f"--image-size takes pixels, such as 224, or a height and a width, such as 256x128, not {text!r}."
+        )
+    return (int(found[1]), int(found[2])) if found[2] else int(found[1])

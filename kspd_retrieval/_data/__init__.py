@@ -7,6 +7,7 @@ official layout, or a dataset in Python. Every kind is read into a `Dataset` of 
 from .augmentation import Augmentation, Transform
 from .batches import Batch, BatchSource, PixelSource, View
 from .doubts import (
+    are_real_classes,
     copies_among,
     copies_note,
     fit_to_measure,
@@ -26,6 +27,7 @@ from .images import (
     thumbnail,
     why_unreadable,
 )
+from .input_size import size_for
 from .preprocessing import Preprocessing
 from .protocols import (
     PROTOCOLS,
@@ -73,6 +75,7 @@ __all__ = [
     "TooManyPixelsError",
     "Transform",
     "View",
+    "are_real_classes",
     "as_data",
     "as_label",
     "as_text",
@@ -103,6 +106,7 @@ __all__ = [
     "scene_numbers",
     "scenes_of_queries",
     "share_scenes",
+    "size_for",
     "split_by_protocol",
     "stated_scenes",
     "suffix_of",

@@ -34,7 +34,7 @@ class View:
 
     Attributes:
         flip: Whether it is mirrored left to right.
-        seed: The seed of a random crop and its augmentation. With None, it is the central crop.
+        seed: The seed of a random crop and its augmentation. With None, it is what the model usually sees.
     """
 
     source: ImageSource

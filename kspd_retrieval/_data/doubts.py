@@ -27,11 +27,9 @@ _NUMBERED_CONTAINER = rf"(.*[_ -])?({_CONTAINER}|shard|batch|fold)[_ -]?(part)?[
 _NOT_A_CLASS = re.compile(rf"{_CONTAINER}|{_NUMBERED_CONTAINER}|part[_ -]?\d+", re.IGNORECASE)
 
 
-def _has_false_classes(dataset: Dataset) -> bool:
-    """Return whether most of a folder's labels are plainly the names of containers or splits."""
-    if dataset.kind != FOLDER:
-        return False
-    parts = {name: part_in(name) for name in dataset.classes}
+def _are_false(classes: Sequence[str]) -> bool:
+    """Return whether most of these labels are plainly the names of containers or splits."""
+    parts = {name: part_in(name) for name in classes}
     # One name like a split proves nothing: `freight_train` is a class until a `test` joins it.
     has_several_splits = len(set(parts.values()) - {None}) > 1
 
@@ -39,7 +37,15 @@ def _has_false_classes(dataset: Dataset) -> bool:
         is_split = has_several_splits and parts[name] is not None
         return is_split or bool(_NOT_A_CLASS.fullmatch(name))
 
-    return 2 * sum(map(is_false, dataset.classes)) > len(dataset.classes)
+    return 2 * sum(map(is_false, classes)) > len(classes)
+
+
+def _has_false_classes(dataset: Dataset) -> bool:
+    return dataset.kind == FOLDER and _are_false(dataset.classes)
+
+
+def are_real_classes(classes: Sequence[str]) -> bool:
+    return len(classes) > 1 and not _are_false(classes)
 
 
 def has_real_classes(dataset: Dataset) -> bool:

@@ -207,6 +207,20 @@ def suffix_of(content: bytes) -> str:
     return ".jpg" if kind in ("jpeg", "mpo") else f".{kind}"  # Some cameras write MPO: a JPEG with extra frames.
 
 
+def shape_of(path: Path) -> tuple[int, int] | None:
+    """Return the width and height of an upright image or of its box, without decoding it. None means unreadable."""
+    with suppress(Exception), file_of(path).open("rb") as stream, _opened(stream, MAX_PIXELS) as image:
+        width, height = image.size
+        with suppress(Exception):
+            # Pillow has already turned the size of a TIFF.
+            if image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+                width, height = height, width
+        left, top, right, bottom = box_of(path) or (0, 0, width, height)
+        if left < width and top < height:
+            return min(right, width) - left, min(bottom, height) - top
+    return None
+
+
 class Taken(NamedTuple):
     """Which camera took a photograph, and when by its own clock."""
 

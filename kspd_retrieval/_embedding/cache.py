@@ -4,7 +4,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from .._console import warn
 from .._data import Batch, View
 from .._distributed import Processes, local_processes, to_device
-from .._models import Name, Tensors
+from .._models import Name, Origin, Tensors
 from .runner import Runner
 
 _BYTES_IN_MEMORY = 2**27
@@ -47,6 +48,9 @@ class Cache:
 
     def __contains__(self, view: View) -> bool:
         return view in self._offsets
+
+    def __iter__(self) -> Iterator[View]:
+        return iter(self._offsets)
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -98,23 +102,24 @@ class CachedSource:
     It is not meant for random crops, since those views never repeat.
 
     Attributes:
+        cache: Where they are stored.
         planned_bytes: The space that this process will need, to fill the cache and any before it.
     """
 
     def __init__(self, runner: Runner, names: Sequence[Name], cache: Cache, planned_bytes: int) -> None:
         self._runner = runner
         self._names = names
-        self._cache = cache
+        self.cache = cache
         self.planned_bytes = planned_bytes
 
     def prepare(self, views: Sequence[View]) -> None:
-        missing = [view for view in dict.fromkeys(views) if view not in self._cache]
+        missing = [view for view in dict.fromkeys(views) if view not in self.cache]
         if missing:
             for batch, share in self._runner.shares(missing, self._names, "Caching"):
-                self._cache.put(batch, share)
+                self.cache.put(batch, share)
 
     def load(self, batches: Sequence[Sequence[View]]) -> Iterator[Batch]:
-        return map(self._cache.get, batches)
+        return map(self.cache.get, batches)
 
 
 def cached(runner: Runner, names: Sequence[Name], cache: Cache, views: int) -> Runner:
@@ -148,3 +153,46 @@ def cached(runner: Runner, names: Sequence[Name], cache: Cache, views: int) -> R
     if "front" not in names:
         batch_size = max(batch_size, _BATCH_SIZE_WITHOUT_BACKBONE)
     return runner.reading(CachedSource(runner, names, cache, needed), batch_size)
+
+
+class _Maps(NamedTuple):
+    origins: Mapping[Name, Origin]
+    source: CachedSource
+    batch_size: int
+
+
+class MapCaches:
+    """The cached outputs of frozen backbones, which the models on one backbone share."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Hashable, list[_Maps]] = {}
+
+    def reading(self, runner: Runner, views: int, weights: Hashable = None) -> Runner:
+        """Return a runner that starts from the backbone's outputs, or from the front of the encoder's cut.
+
+        Its cache gets whatever a survey has stored. `views` is as for `cached`. `weights` tells backbones apart.
+        """
+        backbone, cut = runner.model.backbone, runner.encoder.cut
+        origins: Mapping[Name, Origin] = backbone.origins if cut is None else {"front": cut.stage}
+        key = weights, runner.preprocessing, runner.encoder.precision, cut is None
+        alike = self._sources.setdefault(key, [])
+        known = next((each for each in alike if each.origins.items() >= origins.items()), None)
+        if known is None:
+            from_cache = cached(runner, list(origins), Cache(runner.processes), views)
+            if not isinstance(from_cache.source, CachedSource):
+                return runner
+            alike.append(known := _Maps(origins, from_cache.source, from_cache.batch_size))
+        for other in alike if known.origins == origins else ():
+            # A model's own earlier map may have been trimmed to suit its last one.
+            if "earlier_map" not in other.origins and set(other.origins.values()) >= set(origins.values()):
+                name_of = {origin: name for name, origin in other.origins.items()}
+                missing = [view for view in other.source.cache if view not in known.source.cache]
+                for start in range(0, len(missing), runner.batch_size):
+                    tensors, problems = other.source.cache.get(batch := missing[start : start + runner.batch_size])
+                    renamed = {name: tensors[name_of[origin]] for name, origin in origins.items()}
+                    known.source.cache.put(batch, Batch(backbone.aligned(renamed), problems))
+        return runner.reading(known.source, known.batch_size)
+
+    @staticmethod
+    def views_in(runner: Runner) -> list[View]:
+        return list(runner.source.cache) if isinstance(runner.source, CachedSource) else []

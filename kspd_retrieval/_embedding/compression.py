@@ -11,6 +11,7 @@ from .._pooling import unit
 from .classifier import ridge
 from .moments import Moments, principal_directions
 
+WHITENING = 4.0  # The default; see `damping_of`.
 # The fraction of the rows after the ridge regression's that is taken from windows.
 _WINDOWS_SHARE = 0.6
 # These two kinds of row reach outside the span of the images, where nothing is damped. At full

@@ -27,6 +27,7 @@ UNFITTED = (
 _LOCAL_DESCRIPTORS_FOR_POOLS = 25_088
 _FEWEST_IMAGES_FOR_POOLS = 32
 _MOST_IMAGES_FOR_POOLS = 2048
+_VALUES_FOR_POOLS = 2**28
 _VALUES_FOR_STATISTICS = 2**26
 _IMAGES_FOR_WINDOWS = 512
 # A window is a part of a feature map. These spans, as fractions of each side, make four overlapping
@@ -47,6 +48,15 @@ def fitting_device(model: PooledNet) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
+def sample_for_pools(runner: Runner, views: Sequence[View]) -> list[View]:
+    """Return the views whose maps `initialize_pools` holds in memory."""
+    # This assumes the usual last feature map, with one position for each 32 x 32 pixels.
+    positions = runner.preprocessing.height * runner.preprocessing.width // 32**2
+    values = sum(x.numel() for x in runner.encode(runner.blank(1), runner.encoder.maps).values())
+    count = min(_LOCAL_DESCRIPTORS_FOR_POOLS // positions, _VALUES_FOR_POOLS // values, _MOST_IMAGES_FOR_POOLS)
+    return some_of(views, max(count, _FEWEST_IMAGES_FOR_POOLS))
+
+
 def initialize_pools(runner: Runner, views: Sequence[View]) -> None:
     """Fit the pools' channel reductions, codebooks and mixtures, identically in every process."""
     model = runner.model
@@ -57,11 +67,7 @@ def initialize_pools(runner: Runner, views: Sequence[View]) -> None:
     if not pools:
         return
 
-    # This assumes the usual last feature map, with one position for each 32 x 32 pixels.
-    positions = runner.preprocessing.height * runner.preprocessing.width // 32**2
-    image_count = _LOCAL_DESCRIPTORS_FOR_POOLS // positions
-    image_count = min(max(image_count, _FEWEST_IMAGES_FOR_POOLS), _MOST_IMAGES_FOR_POOLS)
-    found = runner.collect(some_of(views, image_count), runner.encoder.maps, "Sampling")
+    found = runner.collect(sample_for_pools(runner, views), runner.encoder.maps, "Sampling")
 
     def fit() -> None:
         maps = model.focused({name: tensor.float() for name, tensor in found.tensors.items()})

@@ -20,7 +20,6 @@ from .fitting import (
 )
 from .moments import Labelled, moments_of
 from .runner import Runner
-from .weighing import weigh_parts
 
 _VALUES_IN_A_SAMPLE = 2**28
 _LENGTHS_MEASURED = 1024
@@ -63,7 +62,6 @@ def fit_to_classes(
     runner: Runner,
     views: Sequence[View],
     targets: np.ndarray,
-    scenes: np.ndarray,
     whitening: float,
     *,
     unseen: bool = False,
@@ -75,7 +73,7 @@ def fit_to_classes(
     A sample of the views is kept in memory, and the others are streamed once; see `moments.py`.
 
     Args:
-        targets, scenes: The number of each view's class, and of its scene.
+        targets: The number of each view's class.
         whitening: How strongly the variation within classes is damped; see `by_classes`.
         unseen: Whether the embeddings will be used to search among other classes than these.
         maps: A runner that can return the backbone's feature maps. It is needed if `runner`
@@ -86,7 +84,6 @@ def fit_to_classes(
     neck = model.neck
     device = fitting_device(model)
     runner.source.prepare(views)
-    weigh_parts(runner, views, targets, scenes, whitening, unseen)
 
     chosen = sample_of_classes(targets, min(MAX_SAMPLE, _VALUES_IN_A_SAMPLE // neck.sketch_size))
     sampled_views = [views[i] for i in chosen]

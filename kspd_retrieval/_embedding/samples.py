@@ -59,7 +59,7 @@ def _problems_of(paths: Sequence[Path]) -> list[tuple[Path, str]]:
     return problems
 
 
-def unreadable(samples: Sequence[Sample], processes: Processes) -> set[Path]:
+def unreadable(samples: Sequence[Sample], processes: Processes, warns: bool = True) -> set[Path]:
     """Return the paths of the damaged images, and warn about each, before a long run meets them.
 
     Every image is decoded at a small size. The processes divide the work between them.
@@ -73,6 +73,6 @@ def unreadable(samples: Sequence[Sample], processes: Processes) -> set[Path]:
         own_problems += batch_problems
 
     problems = processes.gather_lists(own_problems)
-    for _, problem in sorted(problems):
+    for _, problem in sorted(problems) if warns else ():
         warn(f"Left out an image. {problem}")
     return {path for path, _ in problems}

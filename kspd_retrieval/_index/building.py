@@ -13,18 +13,27 @@ from pathlib import Path
 
 import numpy as np
 
-from .._console import progress, say, some
-from .._data import Sample, scene_in
+from .._console import progress, say, some, warn
+from .._data import Sample, scene_in, size_for
 from .._distributed import Processes
-from .._embedding import MAX_SAMPLE, Chunk, Runner, embed_samples, fit_to_collection
+from .._embedding import UNFITTED, Chunk, Runner, embed_samples
 from .._errors import KSPDError
 from .._files import delete, file_of
-from .._models import ModelSource, PooledNet, load_model, model_of_embeddings, names_backbone, save_model
+from .._models import (
+    DEFAULT_BACKBONE,
+    ImageSize,
+    ModelSource,
+    PooledNet,
+    load_model,
+    model_of_embeddings,
+    names_backbone,
+    save_model,
+)
 from .given_queries import GivenQueries, keep_queries
+from .head import Fit, Fitted, due_refit
 from .listing import Listing
 from .model import IndexModel, documents_of, fingerprint_in, kept_model, name_of, trained_labels
 from .naming import Calibrated
-from .own_queries import hold_out_from
 from .records import Record
 from .store import DisturbedError, Settings, State, Store, batches
 from .sync import Sync, in_chunks
@@ -74,9 +83,9 @@ class _Draft:
                 return folder.absolute()
         return None
 
-    def create(self, model: PooledNet, preset: str, was_fitted: bool) -> None:
+    def create(self, model: PooledNet, preset: str, samples: Sequence[Sample] = (), fit: Fit | None = None) -> None:
         name = name_of(model)
-        if self.store.folder or was_fitted:
+        if self.store.folder or fit:
             if not (folder := self.folder_with(name)):
                 folder = next(
                     (path for path in self._model_folders(name) if not path.exists()), self._model_folders(name)[-1]
@@ -89,7 +98,22 @@ class _Draft:
                     "Give it to the other commands as --model."
                 )
         self.store.create(Settings(name, model.embedding_size, preset))
-        self.store.write(self.store.put_documents, "index", documents_of(model))
+        documents = documents_of(model)
+        if fitted := Fitted.of(model, samples, fit):
+            documents["fitted"] = fitted.as_document()
+        self.store.write(self.store.put_documents, "index", documents)
+
+
+def _model_for(
+    source: ModelSource | None, image_size: ImageSize | None, samples: Sequence[Sample]
+) -> tuple[PooledNet, Fit | None]:
+    """Load a copy of MODEL. For a plain backbone, also return the fit that its head needs."""
+    if not names_backbone(source):
+        return load_model(source, image_size=image_size, copy=True), None
+    name = str(source or DEFAULT_BACKBONE)
+    if name.startswith("local-dir:"):  # A later refit may run in another folder.
+        name = f"local-dir:{Path(name.removeprefix('local-dir:')).absolute()}"
+    return load_model(name, image_size=size_for(name, samples, image_size)), Fit(name, image_size, samples)
 
 
 def _runner_for(
@@ -97,19 +121,23 @@ def _runner_for(
     request: object,
     model: PooledNet,
     preset: str,
-    fit_to: Sequence[Sample],
+    samples: Sequence[Sample],
+    fit: Fit | None,
     processes: Processes,
-) -> tuple[Runner, dict[Path, np.ndarray]]:
+) -> tuple[Runner, Mapping[Path, np.ndarray]]:
     """Begin a draft. Return the runner of its model, and the embeddings that fitting its head has already given."""
     interrupted = processes.from_main(draft.claim, request, name_of(model))
-    fitted = processes.from_main(draft.folder_with, interrupted) if interrupted and fit_to else None
-    runner = Runner.of(load_model(fitted) if fitted else model, processes)
-    collection = fit_to_collection(runner, fit_to) if fit_to and not fitted else None
-    if collection and len(fit_to) <= MAX_SAMPLE:  # Of more, most images are new to the head.
-        processes.from_main(hold_out_from, collection, runner.model)
-    processes.from_main(draft.create, runner.model, preset, bool(fit_to))
+    known: Mapping[Path, np.ndarray] = {}
+    if fit and interrupted and (folder := processes.from_main(draft.folder_with, interrupted)):
+        model = load_model(folder)
+    elif fit:
+        model, known = fit.run(model, processes)
+    elif model.is_unfitted:
+        warn(UNFITTED)
+    runner = Runner.of(model, processes)
+    processes.from_main(draft.create, model, preset, samples, fit)
     draft.holds_embeddings = interrupted is not None
-    return runner, collection.embeddings if collection else {}
+    return runner, known
 
 
 def _require_absent(store: Store) -> None:
@@ -134,13 +162,14 @@ def build(
     listing: Listing,
     source: ModelSource | None,
     preset: str,
-    image_size: int | None,
+    image_size: ImageSize | None,
     processes: Processes,
 ) -> PooledNet:
     """Do what `Index.build` describes, and return the index's model."""
     processes.from_main(_require_absent, store)
+    fit = None
     if listing.vectors is None:
-        model = load_model(source, image_size=image_size, copy=True)
+        model, fit = _model_for(source, image_size, listing.samples)
     elif image_size is not None:
         raise KSPDError(
             f"{listing.root} contains embeddings, so an image size has no effect. Leave the image size out."
@@ -149,12 +178,11 @@ def build(
         model = model_of_embeddings(source, listing.vectors.fingerprint)
         listing.require_model(name_of(model))
     store.require_preset(preset, len(listing.samples), model.embedding_size)
-    fit_to = listing.samples if listing.vectors is None and names_backbone(source) else []
 
     say(f"Indexing {len(listing.samples):,} images.")
     with ExitStack() as stack:
         draft = _Draft(store, stack)
-        runner, known = _runner_for(draft, listing.name, model, preset, fit_to, processes)
+        runner, known = _runner_for(draft, listing.name, model, preset, listing.samples, fit, processes)
         sync = Sync(draft.store if processes.is_main else store, listing, overwrite=True)
 
         def plan() -> list[Sample]:
@@ -230,7 +258,7 @@ def copy(store: Store, model: IndexModel, target: Store, preset: str) -> None:
         draft = _Draft(target, stack)
         draft.claim(store.name, settings.model)
         if target.folder:
-            draft.create(store.read(model.load, settings.model), preset, was_fitted=False)
+            draft.create(store.read(model.load, settings.model), preset)
         else:
             draft.store.create(replace(settings, preset=preset))
         if store.read(_mirror, store, draft.store, True).settings.model != settings.model:
@@ -282,34 +310,47 @@ def _embed_into(
 
 
 def rebuild(
-    store: Store, source: ModelSource | None, preset: str | None, image_size: int | None, processes: Processes
+    store: Store, source: ModelSource | None, preset: str | None, image_size: ImageSize | None, processes: Processes
 ) -> PooledNet | None:
     """Do what `Index.rebuild` describes, and return the new model, if any."""
     if source is None and image_size is not None:
         raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
-    model = None if source is None else load_model(source, image_size=image_size, copy=True)
     settings, count = processes.from_main(store.read, _facts, store)
     settings = replace(settings, preset=preset or settings.preset)
-    store.require_preset(settings.preset, count, settings.dim if model is None else model.embedding_size)
 
     with ExitStack() as stack:
         draft, scratch = _Draft(store, stack), Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        alone = None
-        if model is not None:
+        model = alone = None
+        if source is not None:
             images = processes.from_main(store.read, _unembedded, store, None, scratch)
             samples = [Sample(path, first.label, scene=scene_in(first.meta)) for path, (first, *_) in images.items()]
-            fit_to = samples if names_backbone(source) else []
-            runner, known = _runner_for(draft, "rebuild", model, settings.preset, fit_to, processes)
+            model, fit = _model_for(source, image_size, samples)
+            store.require_preset(settings.preset, count, model.embedding_size)
+            runner, known = _runner_for(draft, "rebuild", model, settings.preset, samples, fit, processes)
             if draft.holds_embeddings:
                 images = processes.from_main(lambda: store.read(_unembedded, store, draft.store, scratch))
             _embed_into(draft, runner, images, known)
             model = runner.model
             alone = Runner.of(model, Processes(processes.device))
-        elif processes.is_main:
-            draft.claim("rebuild", settings.model)
-            draft.store.create(settings)
+        else:
+            store.require_preset(settings.preset, count, settings.dim)
+            if processes.is_main:
+                draft.claim("rebuild", settings.model)
+                draft.store.create(settings)
         processes.from_main(_replace, store, draft, alone, scratch)
     return model
+
+
+def refit_if_outgrown(store: Store, processes: Processes) -> bool:
+    """Fit the head again if that is due, and return whether all went well. The images are stored either way."""
+    try:
+        if due := processes.from_main(store.read, due_refit, store):
+            say(f"The index has outgrown the {due.images:,} images that its head was fitted to, and fits it again.")
+            rebuild(store, due.backbone, None, due.image_size, processes)
+    except KSPDError as error:
+        warn(f"The change is stored, but the index keeps its old head for now. {error}")
+        return False
+    return True
 
 
 def _replace(store: Store, draft: _Draft, runner: Runner | None, scratch: Path) -> None:

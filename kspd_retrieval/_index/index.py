@@ -16,11 +16,12 @@ from .._distributed import Processes
 from .._embedding import Runner, embed_samples
 from .._errors import KSPDError, require_between
 from .._files import StrPath, absolute
-from .._models import ModelSource, Tensors
+from .._models import ImageSize, ModelSource, Tensors
 from .._recognition import PRECISION
 from . import building, evaluation, teaching, upkeep
 from .folder import FolderStore
 from .given_queries import keep_queries
+from .head import advice_on
 from .listing import Listing
 from .model import IndexModel, fingerprint_in
 from .naming import Calibrated, Namer, Recogniser, keep_calibration, leaving_out, stored_calibration
@@ -111,21 +112,21 @@ class Index:
         preset: str = "auto",
         split: str | None = None,
         device: str | None = None,
-        image_size: int | None = None,
+        image_size: ImageSize | None = None,
     ) -> Self:
         """Embed images into a new index. Repeat the call to continue an interrupted build.
 
         Args:
             path: A new folder, or a Milvus address.
             data: The images: DATA, or a `.npz` file that `kspd embed` wrote with `model`.
-            model: MODEL, by default ResNet-18. For a plain backbone, the head is fitted to these
-                images, without using their labels.
+            model: MODEL, by default ResNet-18. For a plain backbone, a head is chosen and fitted
+                to these images and their labels, as `train` does on a frozen backbone.
             preset: The search method: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a
                 FAISS factory string.
             split: Index only this split of `data`, such as "train".
             device: As for `open`.
-            image_size: For a plain backbone, the side of its input in pixels. The default is the
-                backbone's own.
+            image_size: For a plain backbone, the side of its input in pixels, or its height and
+                width. The default suits the backbone and the shapes of the images.
 
         Returns:
             The open index.
@@ -263,6 +264,7 @@ class Index:
 
         The index refers to these files by their paths, and does not copy them. An image that a
         person has relabelled keeps that label, and one that a person has removed stays out.
+        A small index that fitted its own head fits it again once it has grown by a quarter.
 
         Args:
             data: The images, as for `build`.
@@ -308,12 +310,6 @@ class Index:
                 sync.edit()
                 return pending, store.state.settings
 
-            def finish() -> Changes:
-                changes = sync.finish()
-                writing.close()
-                upkeep.catch_up(store)
-                return changes
-
             pending, settings = processes.from_main(begin)
             if listing.vectors:
                 chunks = listing.vectors.chunks(settings.dim)
@@ -326,7 +322,13 @@ class Index:
             for samples, vectors in in_chunks(chunks, building.IMAGES_IN_A_COMMIT):
                 if processes.is_main:
                     sync.put(samples, vectors)
-            return processes.from_main(finish)
+            changes = processes.from_main(sync.finish)
+        if not listing.vectors:  # Their owner would have to embed all the images again.
+            building.refit_if_outgrown(store, processes)
+        processes.from_main(upkeep.catch_up, store)
+        if changes.added and (advice := processes.from_main(store.read, advice_on, store)):
+            warn(advice)
+        return changes
 
     def _runner(self, settings: Settings, processes: Processes) -> Runner:
         if processes.count == 1:
@@ -446,7 +448,7 @@ class Index:
         return count
 
     def rebuild(
-        self, model: ModelSource | None = None, *, preset: str | None = None, image_size: int | None = None
+        self, model: ModelSource | None = None, *, preset: str | None = None, image_size: ImageSize | None = None
     ) -> None:
         """Switch to another preset or another model. The images keep their ids.
 

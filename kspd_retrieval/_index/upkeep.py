@@ -1,7 +1,7 @@
 """What an index does for itself after it has changed enough: it optimises its search, and calibrates again.
 
 Neither holds the write lock while it computes. After a change to one image of a large index, both are left to another
-process, since a thread would take turns with the queries for Python's lock.
+process, since a thread would take turns with the queries for Python's lock. So is fitting an outgrown head again.
 """
 
 import os
@@ -11,10 +11,12 @@ import threading
 import time
 from contextlib import suppress
 
-from .._console import warn
+from .._console import warn, warn_once
+from .._distributed import Processes
 from .._errors import KSPDError
 from .._recognition import Calibration
 from .given_queries import GivenQueries
+from .head import advice_on, due_refit
 from .naming import Calibrated, keep_calibration, stored_calibration
 from .own_queries import on_own_images
 from .store import State, Store
@@ -91,7 +93,11 @@ class Upkeep:
             needs_optimizing, needs_calibrating, count = self._store.read(_due, self._store)
             if count <= QUICK_UP_TO and (needs_optimizing or needs_calibrating):
                 catch_up(self._store)
-            elif needs_optimizing or needs_calibrating:
+                needs_optimizing = needs_calibrating = False
+            needs_refitting = self._store.read(due_refit, self._store) is not None
+            if not needs_refitting and (advice := self._store.read(advice_on, self._store)):
+                warn_once(advice)
+            if needs_optimizing or needs_calibrating or needs_refitting:
                 command = [sys.executable, "-P", "-c", _IN_A_PROCESS, self._store.name]
                 environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
                 self._process = subprocess.Popen(
@@ -117,7 +123,10 @@ def _lower_priority(pid: int) -> None:
 
 
 def main() -> None:
+    from .building import refit_if_outgrown
     from .index import open_store
 
     with suppress(KeyboardInterrupt):
-        sys.exit(0 if catch_up(open_store(sys.argv[1], "cpu")) else 1)
+        store = open_store(sys.argv[1], "cpu")
+        outcomes = refit_if_outgrown(store, Processes.single("cpu")), catch_up(store)
+        sys.exit(0 if all(outcomes) else 1)

@@ -1,14 +1,15 @@
 """Wraps a timm model so that it returns one or two feature maps, and optionally its token."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
 from timm.models import get_model_args
 from torch import Tensor, nn
 
 from .._errors import KSPDError
-from .names import MAPS, Name, Tensors
+from .names import MAPS, Name, Origin, Tensors
 from .recomputing import in_checkpointed_parts, mixes_images, recomputing_blocks
 from .token import (
     KeepLastAttention,
@@ -45,6 +46,26 @@ def default_layers(net: Any, stages: int, token: bool) -> list[int]:
     if stages == 2 and 0 <= earlier < last:
         return [earlier, last]
     return [last]
+
+
+def early_and_middle(net: Any) -> list[int]:
+    """Return an early layer, which still has colour and print, and a middle one. A network may lack either.
+
+    In a pyramid they are the two stages before the last. In a plain transformer they end the first half and the first
+    three quarters of the blocks.
+    """
+    info = list(net.feature_info)
+    (last,) = default_layers(net, 1, token=False)
+    finer = {each["reduction"]: i for i, each in enumerate(info) if each["reduction"] < info[last]["reduction"]}
+    return sorted(finer.values())[-2:] or sorted({len(info) // 2 - 1, 3 * len(info) // 4 - 1} & set(range(last)))
+
+
+def guide_among(layers: Sequence[int], known: Sequence[int]) -> int:
+    """Return which of one or two layers should guide a learned focus: 0 or -1. `known` is from `early_and_middle`.
+
+    An early layer knows too little of objects, and the last one has too coarse a grid.
+    """
+    return 0 if len(layers) == 2 and known and layers[0] >= known[-1] else -1
 
 
 def _chosen_layers(net: Any, layers: Sequence[int]) -> list[int]:
@@ -162,10 +183,17 @@ class Backbone(nn.Module):
         return self.indices[-1]
 
     @property
-    def layers_of_outputs(self) -> dict[Name, int]:
-        """The layer from which each output comes. -1 stands for the end of the network."""
+    def origins(self) -> dict[Name, Origin]:
+        """Where each output comes from: a layer's number, or the name of an output that has none."""
         layers = dict(zip(self.outputs, self.indices, strict=False))
-        return {name: layers.get(name, -1) for name in self.outputs}
+        return {name: layers.get(name, name) for name in self.outputs}
+
+    def with_layers(self, layers: Sequence[int]) -> Self:
+        """Return a view of this backbone that gives the maps of any number of layers. It can only be run."""
+        view = copy.copy(self)
+        view.indices = sorted(layers)
+        view.outputs = (*(cast(Name, f"map {layer}") for layer in view.indices), *self.outputs[len(self.indices) :])
+        return view
 
     def _probe(self) -> None:
         """Run a blank image through the network, to measure its outputs and find unused weights.
@@ -231,8 +259,11 @@ class Backbone(nn.Module):
             found = self._run(x, recomputing_blocks(self.net))
         else:
             found = in_checkpointed_parts(self._run, x)
+        return self.aligned(found)
+
+    def aligned(self, found: Tensors) -> Tensors:
+        """Downsampling can drop an odd row or column. Drop it from the earlier map too, so that the grids line up."""
         if "earlier_map" in found:
-            # Downsampling can drop an odd row or column. Drop it here too, so the grids line up.
             height, width = found["last_map"].shape[2:]
             found["earlier_map"] = found["earlier_map"][:, :, : height * self.ratio, : width * self.ratio]
         return found

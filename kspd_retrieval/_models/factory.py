@@ -1,10 +1,12 @@
 """Building models: the names that timm learns, and `swap_pool`."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -12,15 +14,17 @@ from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
 from .._errors import KSPDError, require_between, require_count, require_format
-from .backbone import Backbone
+from .backbone import Backbone, early_and_middle, guide_among
 from .head import DEFAULT_HEAD, HEAD_SETTINGS, Head, resolve_head
 from .model import FORMAT_VERSION, PooledNet
 from .sources import create_backbone
 
+ImageSize = int | tuple[int, int]  # The side of a square, or a height and a width.
 WEIGHTS = "model.safetensors"
 _DATA_KEYS = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "fixed_input_size")
 _PREPROCESSING_KEYS = ("input_size", "crop_pct", "crop_mode")
 _LARGEST_SIDE = 4096
+WHOLE_PICTURE = {"crop_mode": "border", "crop_pct": 1.0}
 _PAPER_SIZE = {"input_size": (3, 448, 448)}
 
 default_cfgs = generate_default_cfgs(
@@ -36,7 +40,7 @@ def _suited(head: Head, backbone: Backbone) -> Head:
     has_several_parts = len(backbone.channels) > 1 or joins_token
     return replace(
         head,
-        focus=head.focus if has_attention else bool(head.focus),
+        focus=True if head.focus == "attention" and not has_attention else head.focus,
         # Default layers stay unnamed, since naming them would change the fingerprints of stored models.
         layers=backbone.indices if head.layers or has_token else None,
         join=joins_token,
@@ -48,7 +52,11 @@ def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int
     """Put the head that `settings` describes on the timm model `net`."""
     head = resolve_head(settings)
     wants_token = head.pools_token or head.focus == "attention"
+    needs_guide = head.focus == "learned" and "guide" not in settings and hasattr(net, "forward_intermediates")
+    known = early_and_middle(net) if needs_guide else []  # Before any layer is cut off.
     backbone = Backbone(net, head.stages, head.layers, token=wants_token)
+    if needs_guide:
+        head = replace(head, guide=guide_among(backbone.indices, known))
     if backbone.outputs[-1] == "token" and not head.pools_token:
         # Only the token's attention was wanted, and this backbone has none.
         backbone.drop_token(keep_layers=head.layers is not None)
@@ -99,6 +107,7 @@ def _create(
     global_pool: str | None = None,
     drop_rate: float = 0.0,
     format_version: int = FORMAT_VERSION,
+    hashed_crop: str | None = None,
     pretrained_cfg: Any = None,
     pretrained_cfg_overlay: dict[str, Any] | None = None,
     **others: Any,
@@ -131,6 +140,11 @@ def _create(
     if variant.startswith("kspd_vgg"):
         config["input_size"] = (model.in_chans, *_PAPER_SIZE["input_size"][1:])
     config |= {key: saved[key] for key in (*_DATA_KEYS, "input_size") if key in saved}
+    if format_version < 3 and config.get("crop_mode") == "border":
+        # Those versions took it for "center". The model keeps both its embeddings and its fingerprint.
+        config["crop_mode"], hashed_crop = "center", "border"
+    model.hashed_crop = hashed_crop
+    model._model_args = model.arguments()  # type: ignore[assignment]
     if sides is not None:
         config["input_size"] = (model.in_chans, *sides)
     config |= pretrained_cfg_overlay or {}
@@ -210,15 +224,42 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
     return swapped.train(model.training)
 
 
-def untrained(backbone: str, image_size: int | None = None, head: str = DEFAULT_HEAD) -> PooledNet:
+def sides_of(image_size: ImageSize) -> tuple[int, int]:
+    """Check an image size that a user gave, and return its height and width."""
+    sides = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size, image_size)
+    if len(sides) != 2:
+        raise KSPDError(f"The image size is one number, or a height and a width, not {image_size!r}.")
+    for side in sides:
+        require_count("The image size", side, 32)
+        require_between("The image size", side, 32, _LARGEST_SIDE)
+    return sides[0], sides[1]
+
+
+def new_model(
+    settings: Mapping[str, Any], size: ImageSize | None, overlay: Mapping[str, Any], seed: int = 0
+) -> PooledNet:
+    """Create the model whose backbone and head `settings` describe, in evaluation mode. This seeds torch.
+
+    Args:
+        overlay: Keys for its `pretrained_cfg`: the crop, and any classifier's `label_names`.
+    """
+    torch.manual_seed(seed)
+    classes = len(overlay.get("label_names", ()))
+    model: Any = timm.create_model(
+        "kspd_net", num_classes=classes, img_size=size, pretrained_cfg_overlay=dict(overlay), **settings
+    )
+    return model.eval()
+
+
+def untrained(
+    backbone: str, size: tuple[int, int] | None, head: str = DEFAULT_HEAD, crop: Mapping[str, Any] = WHOLE_PICTURE
+) -> PooledNet:
     """Put a new head on a pretrained backbone. The head is seeded, so every call agrees."""
-    if image_size is not None:
-        require_count("The image size", image_size, 32)
-        require_between("The image size", image_size, 32, _LARGEST_SIDE)
-    net = create_backbone(backbone, pretrained=True, img_size=image_size)
+    net = create_backbone(backbone, pretrained=True, img_size=size)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = _assemble(net, "kspd_net", {"head": head}, 0, 0.0)
-    if image_size is not None:
-        model.pretrained_cfg["input_size"] = (model.in_chans, image_size, image_size)
+    model.pretrained_cfg |= crop
+    if size is not None:
+        model.pretrained_cfg["input_size"] = (model.in_chans, *size)
     return model.eval()

@@ -36,3 +36,38 @@ def on_grid_of(feature_map: Tensor, weights: Tensor) -> Tensor:
     """Resize `weights` to the height and width of `feature_map`, and convert them to its dtype."""
     resized = nn.functional.interpolate(weights, feature_map.shape[2:], mode="bilinear")
     return resized.to(feature_map.dtype)
+
+
+def cues_of(feature_map: Tensor) -> Tensor:
+    """Return what a `LearnedFocus` judges each position by, as (B, C + 2, H, W).
+
+    The cues are the position's descriptor at unit length, the logarithm of a central Gaussian window whose deviation is
+    a quarter of each side, and the logarithm of the descriptor's `strength`.
+    """
+    x = feature_map.to(torch.promote_types(feature_map.dtype, torch.float32))
+    down, across = ((torch.arange(side, device=x.device, dtype=x.dtype) + 0.5) / side - 0.5 for side in x.shape[2:])
+    window = -8 * (down[:, None].square() + across.square())
+    strengths = (strength(x) + 1e-3).log()
+    return torch.cat([nn.functional.normalize(x, dim=1), window.expand_as(strengths), strengths], 1)
+
+
+def weights_from(logits: Tensor) -> Tensor:
+    """Return `exp(logits)`, scaled to a mean square of 1 in each image."""
+    weights = (logits - logits.amax((2, 3), keepdim=True).detach()).exp()
+    return weights * weights.square().mean((2, 3), keepdim=True).rsqrt()
+
+
+class LearnedFocus(nn.Module):
+    """Weights the positions of a map (B, channels, H, W) by the exponential of a linear function of its cues.
+
+    A fit with labels sets `coefficients`. Until then it mildly prefers the centre, and strong descriptors.
+    """
+
+    coefficients: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("coefficients", torch.cat([torch.zeros(channels), torch.tensor([0.3, 0.5])]))
+
+    def forward(self, feature_map: Tensor) -> Tensor:
+        return weights_from((cues_of(feature_map) * self.coefficients[:, None, None]).sum(1, keepdim=True))

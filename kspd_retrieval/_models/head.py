@@ -24,7 +24,7 @@ class Head:
         stages: 1 pools the last stage. 2 also pools an earlier one, and joins the descriptors.
         focus: How positions are weighted before pooling. True weights the earlier stage's
             positions by the strength of the last stage there. "attention" weights every stage's
-            positions by the token's attention. False weights nothing.
+            positions by the token's attention, and "learned" by a `LearnedFocus`. False weights nothing.
         norm: How the descriptor is normalised; see `Neck`.
         embed_dim: The size of the embedding. 0 keeps the whole descriptor.
         sketch_dim: A longer descriptor is folded to this size before the neck's linear layer.
@@ -33,12 +33,13 @@ class Head:
         layers: The backbone's layers that are pooled, or None for the default ones.
         join: Whether the token, the backbone's own embedding, is appended to the descriptor.
         weighed: Whether a fit with labels chooses the share of each stage and of the token.
+        guide: The map from which a learned focus is computed: 0 for the first, and -1 for the last.
     """
 
     pool: str
     pool_options: dict[str, Any]
     stages: int
-    focus: bool | Literal["attention"]
+    focus: bool | Literal["attention", "learned"]
     norm: str
     embed_dim: int
     sketch_dim: int
@@ -46,6 +47,7 @@ class Head:
     layers: list[int] | None = None
     join: bool = False
     weighed: bool = False
+    guide: int = -1
 
     @property
     def pools_token(self) -> bool:
@@ -84,6 +86,11 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
     `settings["head"]` names the defaults. They fill in every setting that is missing or None.
     """
     given = {key: value for key, value in settings.items() if value is not None}
+    if "auto" in (given.get("layers"), given.get("focus")):
+        raise KSPDError(
+            'Only `kspd train` and `kspd index build` can choose "auto" layers or focus, since that takes images. '
+            "Name the layers and the focus, or leave them out."
+        )
     require_choice("head", given["head"], _HEADS)
     defaults = _HEADS[given["head"]]
     is_joined = given["head"] == "joined"
@@ -119,6 +126,7 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
         layers=layers,
         join=given.get("join", is_joined) and pool not in BASELINES,
         weighed=given.get("weighed", is_joined),
+        guide=given.get("guide", -1),
     )
     _check_head(head, default_options)
     return head
@@ -132,5 +140,7 @@ def _check_head(head: Head, default_options: Mapping[str, Any]) -> None:
     require_count("sketch_dim", head.sketch_dim, 0)
     if head.stages not in (1, 2):
         raise KSPDError(f"stages must be 1 or 2, not {head.stages!r}.")
-    if not isinstance(head.focus, bool) and head.focus != "attention":
-        raise KSPDError(f"focus must be true or false, not {head.focus!r}.")
+    if not isinstance(head.focus, bool) and head.focus not in ("attention", "learned"):
+        raise KSPDError(f'focus must be true, false or "learned", not {head.focus!r}.')
+    if head.guide not in (0, -1):
+        raise KSPDError(f"guide must be 0 or -1, not {head.guide!r}.")

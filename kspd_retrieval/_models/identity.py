@@ -65,6 +65,7 @@ def fingerprint(model: PooledNet) -> str:
     """
     head = model.head
     config = resolve_model_data_config(model)
+    config["crop_mode"] = model.hashed_crop or config["crop_mode"]
     input_keys = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
     inputs = [config[key] for key in input_keys]
     settings = [head.pool, _hashed_options(head), head.focus, head.norm, model.embedding_size, inputs]

@@ -10,14 +10,14 @@ from .._errors import KSPDError, require_count
 from .._pooling import BASELINES, Pool, create_pool, unit
 from .backbone import Backbone
 from .classifier import Classifier
-from .focus import on_grid_of, saliency, strength
+from .focus import LearnedFocus, on_grid_of, saliency, strength
 from .head import HORDE_OPTIONS, Head, resolve_head
 from .horde import HORDE
 from .layer_groups import BACKBONE_PREFIX, prefixed_matcher
 from .names import MAPS, Tensors
 from .neck import Neck
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class PooledNet(nn.Module):
@@ -36,6 +36,7 @@ class PooledNet(nn.Module):
     pretrained_cfg: dict[str, Any]
     default_cfg: dict[str, Any]
     held_out: bytes | None = None  # Its predictions for images that it did not learn from, which calibrate an index.
+    hashed_crop: str | None = None  # What its fingerprint has in place of its `crop_mode`; see `factory.py`.
 
     def __init__(self, backbone: Backbone, head: Head, num_classes: int, drop_rate: float = 0.0) -> None:
         super().__init__()
@@ -63,6 +64,7 @@ class PooledNet(nn.Module):
         pools = [create_pool(head.pool, count, **head.pool_options) for count in channels]
         self.earlier_pool = pools[0] if len(pools) == 2 else None
         self.global_pool = pools[-1]
+        self.focus = LearnedFocus(backbone.channels[head.guide]) if head.focus == "learned" else None
 
         sizes = [pool.out_features for pool in self.pools]
         token_size = backbone.token_size if head.join else 0
@@ -125,21 +127,23 @@ class PooledNet(nn.Module):
         if head["horde"] is not None:
             head["horde"] = HORDE_OPTIONS | head["horde"]
         backbone = {"backbone": self.backbone.architecture, "backbone_args": self.backbone.args}
-        return {"format_version": FORMAT_VERSION, **backbone, **head}
+        migrated = {"hashed_crop": self.hashed_crop} if self.hashed_crop else {}
+        return {"format_version": FORMAT_VERSION, **backbone, **head, **migrated}
 
     def focused(self, found: Tensors) -> list[Tensor]:
         """From the backbone's outputs, return each pool's map, weighted towards the object.
 
         An early stage responds to a fence or to gravel as strongly as to the object, so it is
         weighted by the last stage, which tells them apart. In a transformer no layer tells them
-        apart, but the token's attention lies on the object.
+        apart, but the token's attention lies on the object. Neither tells one object from its
+        neighbours on a shelf, which a learned focus can.
         """
         if self.head.pool == "cls":
             return [found["token"][:, :, None, None]]
         maps = [found[name] for name in MAPS if name in self.backbone.outputs]
-        if self.head.focus == "attention":
-            attention = saliency(found)
-            return [feature_map * on_grid_of(feature_map, attention) for feature_map in maps]
+        if self.focus is not None or self.head.focus == "attention":
+            weights = saliency(found) if self.focus is None else self.focus(maps[self.head.guide])
+            return [feature_map * on_grid_of(feature_map, weights) for feature_map in maps]
         if len(maps) == 1 or not self.head.focus:
             return maps
         earlier, last = maps

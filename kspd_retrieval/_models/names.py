@@ -20,5 +20,6 @@ Name = Literal[
     "predicted",  # (B,): the index of the likeliest class
 ]
 Tensors = dict[Name, Tensor]
+Origin = int | Name  # See `Backbone.origins`.
 
 MAPS: tuple[Name, ...] = ("earlier_map", "last_map")

@@ -1,17 +1,20 @@
 """Creates a timm model from its name, from `hf-hub:ORG/NAME` or from `local-dir:FOLDER`."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 from timm.layers import PatchEmbed, to_2tuple
-from timm.models import load_model_config_from_hf, parse_model_name, split_model_name_tag
+from timm.models import PretrainedCfg, load_model_config_from_hf, parse_model_name, split_model_name_tag
 from torch import nn
 
 from .._errors import KSPDError, unknown
 
 CONFIG = "config.json"
+_LARGEST_OWN_SIDE, _USUAL_SIDE = 512, 224
+_PLAIN_TRANSFORMERS = ("timm.models.vision_transformer", "timm.models.deit", "timm.models.eva")
 
 
 def is_backbone(name: str) -> bool:
@@ -19,19 +22,24 @@ def is_backbone(name: str) -> bool:
     return timm.is_model(name) and not name.startswith("kspd_")
 
 
-def architecture_of(name: str) -> str:
-    """Return the architecture of the model saved at `hf-hub:ORG/NAME` or `local-dir:FOLDER`."""
+def _saved_config(name: str) -> tuple[str, dict[str, Any]]:
+    """Return the architecture and the `pretrained_cfg` of the model at `hf-hub:ORG/NAME` or `local-dir:FOLDER`."""
     try:
-        if name.startswith("hf-hub:"):
-            _, architecture, *_ = load_model_config_from_hf(name.removeprefix("hf-hub:"))
-            return architecture
-        config_file = Path(name.removeprefix("local-dir:"), CONFIG)
-        return str(json.loads(config_file.read_bytes())["architecture"])
+        if name.startswith(("hf-hub:", "hf_hub:")):
+            config, architecture, *_ = load_model_config_from_hf(name.partition(":")[2])
+            return architecture, config
+        stored = json.loads(Path(name.removeprefix("local-dir:"), CONFIG).read_bytes())
+        return str(stored["architecture"]), stored.get("pretrained_cfg", stored)
     except Exception as error:
         # Any key of the file may be wrong, and the hub's client raises many kinds of error.
         raise KSPDError(
             f"Cannot read the {CONFIG} of {name} ({error!r}). Check the name, or restore the file."
         ) from error
+
+
+def architecture_of(name: str) -> str:
+    architecture, _ = _saved_config(name)
+    return architecture
 
 
 def _registered_name(name: str, pretrained: bool) -> str:
@@ -45,7 +53,7 @@ def _registered_name(name: str, pretrained: bool) -> str:
     if ":" in name:
         source, _ = parse_model_name(name)
         if source is not None:
-            return architecture_of(name.replace("hf_hub:", "hf-hub:", 1))
+            return architecture_of(name)
 
     architecture, tag = split_model_name_tag(name)
     if not is_backbone(architecture):
@@ -56,6 +64,35 @@ def _registered_name(name: str, pretrained: bool) -> str:
         if name not in tagged_names:
             raise unknown("backbone", name, tagged_names)
     return name
+
+
+class UsualInput(NamedTuple):
+    """The input that a backbone gets unless it is told otherwise.
+
+    Attributes:
+        step: Another input's sides should be multiples of this. With None, the backbone should keep its size.
+    """
+
+    height: int
+    width: int
+    step: int | None
+
+
+def usual_input(name: str) -> UsualInput:
+    """Return the size that a backbone was trained at, or 224 px if that is over 512, as DINOv2's 518 is."""
+    registered = _registered_name(name, pretrained=False)
+    config = _saved_config(name)[1] if ":" in name else vars(timm.get_pretrained_cfg(registered) or PretrainedCfg())
+    _, height, width = config.get("input_size", (3, _USUAL_SIDE, _USUAL_SIDE))
+    patch = re.search(r"_patch(\d+)", registered)
+    if patch and timm.model_entrypoint(registered).__module__ in _PLAIN_TRANSFORMERS:
+        step = int(patch[1])
+    elif config.get("fixed_input_size"):  # Its windows or its token mixing may suit no other size.
+        return UsualInput(height, width, None)
+    else:
+        step = 32
+    if max(height, width) > _LARGEST_OWN_SIDE:
+        height = width = _USUAL_SIDE
+    return UsualInput(height, width, step if height == width else None)
 
 
 def _create(name: str, pretrained: bool, args: dict[str, Any]) -> nn.Module:

@@ -18,10 +18,10 @@ from .._errors import KSPDError, unknown
 from .._files import StrPath, absolute, atomically, require_unused
 from .._pooling import list_pools, package_of_pool
 from .._sqlite import begin_reading, explained
-from .factory import WEIGHTS, untrained
+from .factory import WEIGHTS, ImageSize, sides_of, untrained
 from .identity import fingerprint
 from .model import PooledNet
-from .sources import CONFIG, architecture_of, is_backbone
+from .sources import CONFIG, architecture_of, is_backbone, usual_input
 
 ModelSource = StrPath | nn.Module
 DEFAULT_BACKBONE = "resnet18"
@@ -168,22 +168,25 @@ def _saved_model(name: str) -> PooledNet:
     raise KSPDError(f"{unknown('model', name, backbones)} {kinds}")
 
 
-def _require_size(model: PooledNet, image_size: int) -> None:
+def _require_size(model: PooledNet, size: tuple[int, int]) -> None:
     height, width = resolve_model_data_config(model)["input_size"][1:]
-    if (height, width) != (image_size, image_size):
+    if (height, width) != size:
         raise KSPDError(
-            f"This model was fitted to images of {width} x {height} px, not {image_size}. "
+            f"This model was fitted to images of {height} x {width} px, not {size[0]} x {size[1]}. "
             "Leave out the image size, which is for a backbone's name, or train with data.image_size."
         )
 
 
-def load_model(model: ModelSource | None = None, *, image_size: int | None = None, copy: bool = False) -> PooledNet:
+def load_model(
+    model: ModelSource | None = None, *, image_size: ImageSize | None = None, copy: bool = False
+) -> PooledNet:
     """Load a model onto the CPU, in evaluation mode.
 
     Args:
         model: MODEL, by default "resnet18". A plain backbone gets its pretrained weights and the head
             that `swap_pool` gives it, which `fit_head` can then fit. A model object is returned unchanged.
-        image_size: For a plain backbone, the side of its input in pixels. The default is the backbone's own.
+        image_size: For a plain backbone, the side of its input in pixels, or its height and width. The default
+            is the backbone's own size, or 224 if that is over 512. The input shows the whole picture, padded.
         copy: For a model object, return a copy of it, in fp32 and in evaluation mode.
 
     Returns:
@@ -202,7 +205,8 @@ def load_model(model: ModelSource | None = None, *, image_size: int | None = Non
         torch.Size([1, 512])
     """
     if names_backbone(model):
-        return untrained(str(model or DEFAULT_BACKBONE), image_size)
+        name = str(model or DEFAULT_BACKBONE)
+        return untrained(name, usual_input(name)[:2] if image_size is None else sides_of(image_size))
     if not isinstance(model, nn.Module):
         loaded = _saved_model(str(model).removeprefix("local-dir:"))
     elif copy:
@@ -210,18 +214,20 @@ def load_model(model: ModelSource | None = None, *, image_size: int | None = Non
     else:
         loaded = _unwrapped(model)
     if image_size is not None:
-        _require_size(loaded, image_size)
+        _require_size(loaded, sides_of(image_size))
     return loaded
 
 
 def model_of_embeddings(model: ModelSource | None, stored_fingerprint: str) -> PooledNet:
     """Load a copy of MODEL, to use with stored embeddings. The caller compares the fingerprints.
 
-    Stored embeddings of a plain backbone may be of the head "tuned". The backbone then gets that head.
+    Stored embeddings of a plain backbone may be of timm's own size and crop, and of the head "tuned" too. The
+    backbone then gets those.
     """
     loaded = load_model(model, copy=True)
     if names_backbone(model) and fingerprint(loaded) != stored_fingerprint:
-        tuned = untrained(str(model or DEFAULT_BACKBONE), head="tuned")
-        if fingerprint(tuned) == stored_fingerprint:
-            return tuned
+        for head in ("joined", "tuned"):
+            released = untrained(str(model or DEFAULT_BACKBONE), None, head, crop={})
+            if fingerprint(released) == stored_fingerprint:
+                return released
     return loaded

@@ -2,6 +2,8 @@
 
 from .calibration import FEWEST_IMAGES, PRECISION, UNKNOWN_SHARE, Calibration, Expected
 from .evidence import KEPT_CLASSES, MOST_QUERIES, Evidence, HeldOut, Images
+from .first_fit import chosen_and_fitted, fit_as_it_is
+from .holding_out import MOST_CROSS_VALIDATED, Fitting, cross_validate, validate
 from .metrics import Answers, calibration_error, reliability
 from .rules import DampedRule, Rule
 from .scores import NEIGHBOURS, SHORTLIST, Classifier, ClassSums, LeftOut, Neighbours, Shortlist
@@ -9,6 +11,7 @@ from .scores import NEIGHBOURS, SHORTLIST, Classifier, ClassSums, LeftOut, Neigh
 __all__ = [
     "FEWEST_IMAGES",
     "KEPT_CLASSES",
+    "MOST_CROSS_VALIDATED",
     "MOST_QUERIES",
     "NEIGHBOURS",
     "PRECISION",
@@ -21,6 +24,7 @@ __all__ = [
     "DampedRule",
     "Evidence",
     "Expected",
+    "Fitting",
     "HeldOut",
     "Images",
     "LeftOut",
@@ -28,5 +32,9 @@ __all__ = [
     "Rule",
     "Shortlist",
     "calibration_error",
+    "chosen_and_fitted",
+    "cross_validate",
+    "fit_as_it_is",
     "reliability",
+    "validate",
 ]

@@ -5,7 +5,6 @@ list of phases, and `loop.py` runs them. No other package imports pytorch-metric
 """
 
 from .checkpoints import PHASE_NAMES
-from .held_out import MOST_CROSS_VALIDATED, cross_validate, cross_validates, validate
 from .job import Job
 from .losses import register_loss
 from .recipe import Recipe
@@ -20,18 +19,16 @@ from .recipe_files import (
     with_data,
     with_overrides,
 )
-from .setup import Caches, build_model, read_splits, scenes_of_training, without_unreadable
+from .setup import Caches, build_model, choice_for, read_splits, scenes_of_training, without_unreadable
 
 __all__ = [
-    "MOST_CROSS_VALIDATED",
     "PHASE_NAMES",
     "Caches",
     "Job",
     "Recipe",
     "as_toml",
     "build_model",
-    "cross_validate",
-    "cross_validates",
+    "choice_for",
     "differences",
     "experiment_of",
     "find_recipe",
@@ -41,7 +38,6 @@ __all__ = [
     "register_loss",
     "require_same",
     "scenes_of_training",
-    "validate",
     "with_data",
     "with_overrides",
     "without_unreadable",

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Sample, View, balanced_batches, classes_of, scene_numbers
+from .._data import Sample, View, balanced_batches, classes_of
 from .recipe import Recipe
 
 
@@ -37,8 +37,8 @@ class Examples:
         per_class: How many images of one class are placed together in a batch.
 
     Attributes:
-        views: The centre crop of every image, followed by the mirrored ones if the recipe flips.
-        view_targets, view_scenes: The number of each view's class, and of its scene.
+        views: The plain view of every image, followed by the mirrored ones if the recipe flips.
+        view_targets: The number of each view's class.
         steps: The number of steps in an epoch.
     """
 
@@ -51,7 +51,6 @@ class Examples:
         self._per_class = per_class
         self.views = [View(path, flip) for flip in self._flips for path in self._paths]
         self.view_targets = np.tile(self._targets, len(self._flips))
-        self.view_scenes = np.tile(scene_numbers(samples), len(self._flips))
         self.steps = len(balanced_batches(self._targets, recipe.train.batch_size, per_class, [0]))
 
     def __len__(self) -> int:

@@ -1,10 +1,11 @@
 """A job: the training of one model, from one recipe, on one set of splits."""
 
 from pathlib import Path
+from typing import Self
 
 from .._data import Splits, Transform
 from .._distributed import Processes
-from .._embedding import Cache, Runner, cached
+from .._embedding import Cache, Choice, Runner, cached
 from .examples import Examples
 from .keeping import Keeper
 from .loop import Loop
@@ -12,7 +13,7 @@ from .phases import Phase
 from .plan import plan
 from .rates import with_rates
 from .recipe import Recipe
-from .setup import Caches, build_model, build_objective, build_runner, images_per_class
+from .setup import Caches, build_model, build_objective, build_runner, choice_for, images_per_class
 from .svm import fit_svm
 from .trackers import require_trackers, tracking
 from .validation import Validation
@@ -24,6 +25,7 @@ class Job:
     Args:
         caches: Lets jobs with the same frozen backbone layers share those layers' outputs.
         transform: The user's own transform, which is applied to each random crop.
+        choice: What `choice_for` returned. Without it, the head has the usual layers and focus.
 
     Attributes:
         model: The model, which `run` trains in place.
@@ -38,18 +40,24 @@ class Job:
         processes: Processes,
         caches: Caches | None = None,
         transform: Transform | None = None,
+        choice: Choice | None = None,
     ) -> None:
         require_trackers(recipe)
         if caches is None:
-            caches = {}
+            caches = Caches()
         self.splits = splits
-        self.model = build_model(recipe, splits)
+        self.model = build_model(recipe, splits, choice)
         self.recipe = with_rates(recipe, self.model)
         self.runner = build_runner(self.model, recipe, splits, processes, caches, transform)
         self._objective = None
         if recipe.train.method != "svm":
             self._objective = build_objective(self.model, recipe, splits)
             self._per_class = images_per_class(self._objective, recipe, splits)
+
+    @classmethod
+    def chosen(cls, recipe: Recipe, splits: Splits, processes: Processes, caches: Caches) -> Self:
+        """Make the recipe's choices, which runs the backbone, and create the job."""
+        return cls(recipe, splits, processes, caches, choice=choice_for(recipe, splits, processes, caches))
 
     def run(
         self,

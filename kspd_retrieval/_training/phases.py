@@ -101,7 +101,6 @@ class Fit(Phase):
             self.reads,
             views,
             self.examples.view_targets,
-            self.examples.view_scenes,
             recipe.train.whitening,
             unseen=recipe.data.protocol == "unseen",
             maps=self.maps,

@@ -4,15 +4,19 @@ A stored run lacks the keys that are added later, and is read as having their de
 default of a new key must keep the released behaviour.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from .._embedding import WHITENING, Freedom
+from .._recognition import MOST_CROSS_VALIDATED, Fitting
 
 FORMAT_VERSION = 1
 
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=32, le=4096)]
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
@@ -25,8 +29,8 @@ class Section(BaseModel):
     @classmethod
     def _refuse_misplaced_bool(cls, value: object, info: ValidationInfo) -> object:
         """Pydantic would otherwise read true and false as the numbers 1 and 0."""
-        takes_bool = cls.model_fields[str(info.field_name)].annotation is bool
-        if isinstance(value, bool) and not takes_bool:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("this key does not take true or false")
         return value
 
@@ -34,9 +38,9 @@ class Section(BaseModel):
 class Data(Section):
     root: str | None = None
     protocol: Literal["seen", "unseen"] = "seen"
-    image_size: int | None = Field(default=None, ge=32, le=4096)
+    image_size: Side | tuple[Side, Side] | Literal["auto"] | None = None
     crop_pct: float | None = Field(default=None, gt=0, le=1)
-    crop_mode: Literal["center", "squash"] = "center"
+    crop_mode: Literal["center", "squash", "border"] = "center"
     augment: Literal["crop", "flip", "none"] = "flip"
     val_fraction: Share = 0.1
     workers: int | None = Field(default=None, ge=0, le=256)
@@ -56,6 +60,12 @@ class Data(Section):
             )
         return root
 
+    @field_validator("image_size", mode="before")
+    @classmethod
+    def _height_by_width(cls, size: object) -> object:
+        """Accept `256x128`, as typed on a command line."""
+        return size.split("x") if isinstance(size, str) and "x" in size else size
+
     @property
     def flips(self) -> list[bool]:
         """For each view of a training image, whether it is mirrored."""
@@ -69,12 +79,23 @@ class Model(Section):
     pool: str = "kspd"
     pool_options: dict[str, Any] = {}
     stages: int | None = None
-    layers: list[int] | int | None = None
-    focus: bool = True
+    layers: list[int] | int | Literal["auto"] | None = None
+    focus: bool | Literal["learned", "auto"] = True
     norm: str | None = None
     embed_dim: Count = 512
     sketch_dim: Count | None = None
     horde: dict[str, Any] | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that create the model, with the usual value in place of each "auto"."""
+        return self.model_dump() | {key: None for key in ("layers", "focus") if getattr(self, key) == "auto"}
+
+    @property
+    def freedom(self) -> Freedom:
+        """Random weights say nothing about the layers, and the heads "tuned" and "paper" are fixed designs."""
+        chooses = self.pretrained and self.head == "joined"
+        return Freedom(chooses and self.layers == "auto", chooses and self.focus == "auto", self.stages)
 
 
 class MetricLoss(Section):
@@ -105,7 +126,7 @@ class Train(Section):
     neck_lr: Amount = 1e-4
     head_lr: Amount = 1e-3
     weight_decay: Amount = 0.01
-    whitening: Amount = 4.0
+    whitening: Amount = WHITENING
     refit: bool = True
     trained_stages: Count | Literal["all"] = "all"
     cache: bool = True
@@ -149,6 +170,16 @@ class Recipe(Section):
     def has_epochs(self) -> bool:
         """Whether any phase takes gradient steps."""
         return bool(self.train.epochs or self.head_epochs)
+
+    @property
+    def fitting(self) -> Fitting:
+        return Fitting(self.data.flips, self.train.whitening, self.data.protocol == "unseen")
+
+    def cross_validates(self, images: int) -> bool:
+        """Whether a run on this many images is measured by cross-validation, and so learns from them all."""
+        has_steps = self.has_epochs or self.train.method == "svm"
+        is_linear = self.model.embed_dim > 0 and self.model.horde is None
+        return is_linear and not has_steps and images <= MOST_CROSS_VALIDATED
 
     @property
     def metric_losses(self) -> dict[str, MetricLoss]:

@@ -6,11 +6,9 @@ A mistake in the recipe is refused here, before any slow work starts.
 import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import timm
 import torch
 
 from .._console import say, warn, warn_once
@@ -26,23 +24,26 @@ from .._data import (
     find_scenes,
     fit_to_measure,
     read_data,
+    size_for,
     split_by_protocol,
     why_no_classes,
 )
 from .._distributed import Processes, cpu_capabilities
-from .._embedding import Cache, Runner, cached, unreadable
+from .._embedding import Choice, MapCaches, Runner, choose, unreadable
 from .._errors import KSPDError
-from .._models import Encoder, Name, PooledNet, cut_before, front_layers
+from .._models import Encoder, PooledNet, cut_before, front_layers, new_model
 from .losses import require_loss
 from .objective import Objective
 from .optimizer import require_optimizer
 from .recipe import Recipe
 
-Caches = dict[tuple[Hashable, frozenset[tuple[Name, int]]], Runner]
-"""Runners that read a frozen backbone's cached outputs, shared between jobs.
 
-A key has two parts: what identifies the backbone, and the cached outputs as (name, layer) pairs.
-"""
+@dataclass
+class Caches:
+    """What jobs on one frozen backbone share: its outputs, and the choices that were made from them."""
+
+    maps: MapCaches = field(default_factory=MapCaches)
+    choices: dict[Hashable, Choice] = field(default_factory=dict)
 
 
 def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
@@ -105,10 +106,11 @@ def scenes_of_training(splits: Splits, processes: Processes) -> Scenes:
     return scenes
 
 
-def build_model(recipe: Recipe, splits: Splits) -> PooledNet:
+def build_model(recipe: Recipe, splits: Splits, choice: Choice | None = None) -> PooledNet:
     """Create the recipe's model, in evaluation mode. It seeds torch with the recipe's seed."""
     classes = classes_of(splits.train)
-    settings: dict[str, Any] = recipe.model.model_dump()
+    choice = choice or Choice()
+    settings = recipe.model.settings | choice.settings
     if recipe.train.method == "svm":
         if not settings["embed_dim"]:
             raise KSPDError("The svm method keeps model.embed_dim principal components. Set model.embed_dim above 0.")
@@ -118,18 +120,16 @@ def build_model(recipe: Recipe, splits: Splits) -> PooledNet:
         settings["embed_dim"] = min(settings["embed_dim"], most_components)
     classifies = recipe.loss.softmax > 0 or recipe.train.method == "svm"
     overlay = recipe.data.model_dump(include={"crop_pct", "crop_mode"}, exclude_none=True)
+    if recipe.data.crop_mode == "border":
+        overlay.setdefault("crop_pct", 1.0)
     if classifies:
         overlay["label_names"] = classes
-    torch.manual_seed(recipe.train.seed)
-    model: Any = timm.create_model(
-        "kspd_net",
-        num_classes=len(classes) if classifies else 0,
-        img_size=recipe.data.image_size,
-        pretrained_cfg_overlay=overlay,
-        **settings,
-    )
+    size = recipe.data.image_size
+    if size == "auto":
+        size = size_for(recipe.model.backbone, [*splits.train, *splits.val])
+    model = choice.apply(new_model(settings, size, overlay, recipe.train.seed))
     model.set_grad_checkpointing(recipe.train.grad_checkpointing)
-    return model.eval()
+    return model
 
 
 def _convolutions_use_tf32() -> bool:
@@ -179,6 +179,26 @@ def _has_random_crops(recipe: Recipe) -> bool:
     return recipe.data.augment == "crop" and recipe.train.epochs > 0
 
 
+def _weights_of(recipe: Recipe) -> Hashable:
+    """The seed determines the backbone's weights only if they are not pretrained."""
+    return recipe.model.backbone, "pretrained" if recipe.model.pretrained else recipe.train.seed
+
+
+def choice_for(recipe: Recipe, splits: Splits, processes: Processes, caches: Caches) -> Choice:
+    """Choose what the recipe leaves open, from the training images and the backbone as it is before any training."""
+
+    def caching(runner: Runner, views: int) -> Runner:
+        return caches.maps.reading(runner, views, _weights_of(recipe)) if recipe.train.cache else runner
+
+    paths = tuple(sample.path for sample in splits.train)
+    key = _weights_of(recipe), recipe.model.model_dump_json(), recipe.data.model_dump_json(), paths
+    if key not in caches.choices:
+        precision = precision_of(recipe, processes.device)
+        runner = Runner.of(build_model(recipe, splits), processes, precision, recipe.data.workers)
+        caches.choices[key] = choose(runner, splits.train, recipe.model.freedom, caching, recipe.fitting.unseen)
+    return caches.choices[key]
+
+
 def build_runner(
     model: PooledNet,
     recipe: Recipe,
@@ -203,7 +223,6 @@ def build_runner(
 
     # With a wholly frozen backbone, its final outputs are cached. Otherwise the backbone is cut
     # before its first trained stage, and the output of the frozen front is cached.
-    cached_layers = model.backbone.layers_of_outputs
     if settings.stage_count is None or (settings.stage_count and settings.epochs):
         probe = torch.randn(1, *model.pretrained_cfg["input_size"], device=processes.device)
         cut = cut_before(model.backbone, settings.stage_count, probe)
@@ -212,18 +231,9 @@ def build_runner(
                 warn_once(f"{recipe.model.backbone} cannot be cut in two, so its frozen stages run in every epoch.")
             return runner
         runner = replace(runner, encoder=Encoder(model, precision, cut))
-        cached_layers = {"front": cut.stage}
 
-    # The seed determines the backbone's weights only if they are not pretrained.
-    weights = "pretrained" if recipe.model.pretrained else settings.seed
-    backbone = (recipe.model.backbone, weights, runner.preprocessing, precision)
-    needed = frozenset(cached_layers.items())
-    for (other_backbone, available), other_runner in caches.items():
-        if other_backbone == backbone and available >= needed:
-            return runner.reading(other_runner.source, other_runner.batch_size)
     view_count = len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test)
-    caches[backbone, needed] = cached(runner, list(cached_layers), Cache(processes), view_count)
-    return caches[backbone, needed]
+    return caches.maps.reading(runner, view_count, _weights_of(recipe))
 
 
 def build_objective(model: PooledNet, recipe: Recipe, splits: Splits) -> Objective:

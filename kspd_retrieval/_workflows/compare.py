@@ -27,6 +27,7 @@ from .._training import (
     Recipe,
     as_toml,
     build_model,
+    choice_for,
     load_recipe,
     read_splits,
     scenes_of_training,
@@ -49,7 +50,8 @@ _RATES = ("train.lr", "train.neck_lr", "train.head_lr")
 def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dict[str, Any]]]:
     """Yield the settings to try, as one list of alternatives for each round of the search.
 
-    The rounds vary the learning rates, the whitening, and whether one stage is pooled or two.
+    The rounds vary the learning rates, the whitening, and whether one stage is pooled or two,
+    unless the fit chooses that itself.
 
     Args:
         recipe: The starting point. It must have no "auto" rate.
@@ -63,8 +65,9 @@ def _alternatives(recipe: Recipe, fixed: Mapping[str, Any]) -> Iterator[list[dic
     if "train.whitening" not in fixed and recipe.model.embed_dim:
         whitening = train.whitening or 1
         yield [{"train.whitening": whitening * factor} for factor in (4, 1 / 4)]
-    if not fixed.keys() & {"model.stages", "model.layers"} and recipe.model.pool != "cls":
-        stages = resolve_head(recipe.model.model_dump()).stages
+    is_settled = recipe.model.freedom.layers or fixed.keys() & {"model.stages", "model.layers"}
+    if not is_settled and recipe.model.pool != "cls":
+        stages = resolve_head(recipe.model.settings).stages
         yield [{"model.stages": 3 - stages}]  # One in place of two, or two in place of one.
 
 
@@ -99,7 +102,7 @@ class _Comparison:
         # The results must not come from the images that guide the search. So if there is no test
         # split, the validation split takes its place.
         self.whole = whole if whole.test else Splits(whole.train, [], whole.val)
-        self.caches: Caches = {}
+        self.caches = Caches()
         self.resolved: dict[str, Recipe] = {}
 
     def recipe_of(self, pool: str, settings: Mapping[str, Any]) -> Recipe:
@@ -138,7 +141,7 @@ class _Comparison:
         def score(settings: dict[str, Any]) -> float:
             def validate(recipe: Recipe) -> Trial:
                 cache = descriptors.setdefault(recipe.model.stages, Cache(self.processes))
-                job = Job(recipe, splits, self.processes, self.caches)
+                job = Job.chosen(recipe, splits, self.processes, self.caches)
                 history = job.run(descriptors=cache)
                 last_score = history[-1].get("val score", 0.0) if history else job.validation_score()
                 tried = " ".join(f"{key}={value}" for key, value in settings.items())
@@ -159,7 +162,10 @@ class _Comparison:
         data = recipe.data
         val_fraction = 0 if self.whole.test else data.val_fraction
         splits = hold_out(self.whole, data.protocol, val_fraction, recipe.train.seed + 1)
-        job = Job(recipe, splits, self.processes, self.caches)
+        choice = choice_for(recipe, splits, self.processes, self.caches)
+        if recipe.train.seed == self.recipe.train.seed:
+            choice.announce()
+        job = Job(recipe, splits, self.processes, self.caches, choice=choice)
         self._fill_backbone_cache(job)
 
         start = time.perf_counter()

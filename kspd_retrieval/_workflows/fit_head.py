@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -10,7 +9,6 @@ from .._console import say, some
 from .._data import (
     DataSource,
     Sample,
-    View,
     classes_of,
     find_scenes,
     in_scenes,
@@ -19,10 +17,10 @@ from .._data import (
     require_real_classes,
 )
 from .._distributed import Processes
-from .._embedding import Cache, Runner, cached, fit_to_classes, fit_to_collection, initialize_pools, unreadable
+from .._embedding import Runner, fit_to_collection, unreadable
 from .._errors import KSPDError
 from .._models import PooledNet, load_model
-from .._training import MOST_CROSS_VALIDATED, Recipe, cross_validate
+from .._recognition import fit_as_it_is
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,41 +37,21 @@ def _training_images(data: DataSource, processes: Processes) -> list[Sample]:
     return readable
 
 
-def _name_classes(model: PooledNet, classes: list[str]) -> list[str]:
-    """Return the classes in the order of the classifier's outputs.
-
-    A classifier that already has these classes keeps its order. Any other is resized and renamed.
-    """
-    if not model.num_classes:
-        return classes
-    if model.classes and set(model.classes) == set(classes):
-        return model.classes
+def _name_classes(model: PooledNet, classes: list[str]) -> None:
+    """A classifier that already has these classes keeps its order. Any other is resized and renamed."""
+    if not model.num_classes or set(model.classes or ()) == set(classes):
+        return
     if model.num_classes != len(classes):
         say(f"The classifier had {model.num_classes:,} outputs, and now has {len(classes):,}: {some(classes)}.")
         model.reset_classifier(len(classes))
     model.pretrained_cfg["label_names"] = classes
-    return classes
-
-
-def _fit_to_labels(runner: Runner, samples: list[Sample]) -> None:
-    defaults = Recipe()
-    classes = _name_classes(runner.model, classes_of(samples))
-    numbers = {name: number for number, name in enumerate(classes)}
-    flips, scenes = defaults.data.flips, find_scenes(samples).numbers
-    views = [View(sample.path, flip) for flip in flips for sample in samples]
-    targets = np.tile([numbers[sample.label or ""] for sample in samples], len(flips))
-    initialize_pools(runner, views)
-    described = cached(runner, ["descriptor"], Cache(runner.processes), len(views))
-    fit_to_classes(described, views, targets, np.tile(scenes, len(flips)), defaults.train.whitening)
-    if runner.model.neck.projection is not None and runner.model.horde is None and len(samples) <= MOST_CROSS_VALIDATED:
-        cross_validate(described, in_scenes(samples, scenes.tolist()), defaults)
 
 
 def fit_head(model: M, data: DataSource) -> M:
     """Fit a model's head to your images, in place and without gradient steps.
 
-    This is how `kspd train` starts, too. It runs on the model's device. The backbone, the dtype
-    and the training mode stay as they are.
+    This is how `kspd train` starts, too. It runs on the model's device. The backbone, the layers
+    that are pooled, the dtype and the training mode stay as they are.
 
     Args:
         model: A model from `swap_pool`, `load_model` or `timm.create_model("kspd_...")`.
@@ -103,7 +81,9 @@ def fit_head(model: M, data: DataSource) -> M:
         if len(classes_of(samples)) < 2:
             fit_to_collection(runner, samples)
         else:
-            _fit_to_labels(runner, labelled(samples))
+            samples = labelled(samples)
+            _name_classes(fitted, classes_of(samples))
+            fit_as_it_is(runner, in_scenes(samples, find_scenes(samples).numbers.tolist()))
         if target.num_classes != fitted.num_classes:
             target.reset_classifier(fitted.num_classes)
     head = {name: value for name, value in fitted.state_dict().items() if not name.startswith("backbone.")}

@@ -7,7 +7,7 @@ from pathlib import Path
 from .._console import some, warn
 from .._data import View, read_data
 from .._distributed import Processes
-from .._embedding import Runner
+from .._embedding import UNFITTED, Runner
 from .._errors import KSPDError
 from .._files import StrPath
 from .._models import load_model
@@ -38,6 +38,8 @@ def predict(
             f"{source} has no classifier. Index labelled images with `kspd index build`. "
             "Then `kspd index query` names an image by its neighbours."
         )
+    if model.is_unfitted:
+        warn(UNFITTED)
     names = model.classes or [str(number) for number in range(model.num_classes)]
 
     predictions = []

@@ -2,18 +2,20 @@
 
 `recipe.toml` contains the whole recipe. `run.json` contains a fingerprint of the images, a list of
 those that were left out as unreadable, each training image's scene, and whether the run has a transform of the user's.
+`choice.json` contains the layers, the focus and the shares that were chosen.
 """
 
 import hashlib
 import json
 import shlex
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from .._console import warn
 from .._data import Sample, Splits
+from .._embedding import Choice
 from .._errors import KSPDError, require_format
 from .._files import delete, require_unused, write_text
 from .._models import load_model
@@ -25,6 +27,7 @@ FORMAT_VERSION = 2
 RECIPE = "recipe.toml"
 MODEL = "model"
 _IDENTITY = "run.json"
+_CHOICE = "choice.json"
 _DAMAGED_MODEL = "model-damaged"
 
 _ImageKey = tuple[int, str, str, str | None]
@@ -154,6 +157,22 @@ def begin(
     write_text(folder / RECIPE, as_toml(recipe))
     write_text(folder / _IDENTITY, json.dumps(identity))
     return images, scenes
+
+
+def store_choice(folder: Path, choice: Choice) -> None:
+    write_text(folder / _CHOICE, json.dumps({"format_version": FORMAT_VERSION, **asdict(choice)}))
+
+
+def stored_choice(folder: Path) -> Choice | None:
+    file = folder / _CHOICE
+    if not file.is_file():
+        return None
+    try:
+        stored = json.loads(file.read_bytes())
+        require_format(f"The run in {folder}", stored.pop("format_version"), FORMAT_VERSION)
+        return Choice(**stored)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise KSPDError(f"{file} is damaged. Restore it, or delete it to choose again.") from error
 
 
 def finished_model(folder: Path) -> dict[str, Any] | None:

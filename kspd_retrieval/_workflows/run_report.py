@@ -9,7 +9,7 @@ import numpy as np
 
 from .._console import some
 from .._data import Sample, View, classes_of
-from .._embedding import Runner, some_of
+from .._embedding import Choice, Runner, some_of
 from .._pooling import unit
 from .._reports import Card, Figures, Row, Section, classes_section, isolated, sections_page
 from .._search import Evaluation, nearest
@@ -228,10 +228,14 @@ class Run(NamedTuple):
     history: History
     learned: Sequence[str]
     runner: Runner
+    choice: Choice
 
 
 def as_page(run: Run, figures: Figures, evaluations: Sequence[Evaluation]) -> str:
     sections = [figures.as_section()] if figures else []
+    if run.choice.scores:
+        table = [["candidate", "held out"], *([name, f"{score:.1%}"] for name, score in run.choice.scores.items())]
+        sections.append(Section("Layers and focus", run.choice.summary, table=table))
     if run.history:
         sections.append(_curves(run.history))
     if figures:

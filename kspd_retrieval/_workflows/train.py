@@ -23,21 +23,21 @@ from .._data import (
     scenes_of_queries,
 )
 from .._distributed import Processes
-from .._embedding import Cache, Runner
+from .._embedding import Cache, Choice, Runner
 from .._files import StrPath, absolute, write_text
 from .._models import save_model
+from .._recognition import cross_validate, validate
 from .._reports import Figures, counted
 from .._search import Evaluation, can_rank, measure
 from .._training import (
+    Caches,
     Job,
     Recipe,
     as_toml,
-    cross_validate,
-    cross_validates,
+    choice_for,
     load_recipe,
     read_splits,
     scenes_of_training,
-    validate,
     with_data,
     without_unreadable,
 )
@@ -72,9 +72,22 @@ def final_evaluation(runner: Runner, whole: Splits, held_out: Splits) -> Evaluat
 
 def _splits_for(recipe: Recipe, images: Splits, scenes: Sequence[int] | None) -> Splits:
     images = replace(images, train=in_scenes(images.train, scenes))
-    if scenes is not None and cross_validates(recipe, len(images.train)):
+    if scenes is not None and recipe.cross_validates(len(images.train)):
         return images
     return hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed)
+
+
+def _chosen(
+    recipe: Recipe, splits: Splits, processes: Processes, transform: Transform | None, folder: Path
+) -> tuple[Job, Choice]:
+    """Create the run's job. A resumed run keeps its choice, which another machine might make otherwise."""
+    caches = Caches()
+    choice = processes.from_main(run_folder.stored_choice, folder)
+    if choice is None:
+        choice = choice_for(recipe, splits, processes, caches)
+        processes.from_main(run_folder.store_choice, folder, choice)
+    choice.announce()
+    return Job(recipe, splits, processes, caches, transform, choice), choice
 
 
 def _summary(job: Job) -> str:
@@ -84,7 +97,9 @@ def _summary(job: Job) -> str:
     sizes = {purpose: (len(part), len(set(scene_numbers(part)))) for purpose, part in parts.items() if part}
     images = "; ".join(counted(*size, f"for {purpose}") for purpose, size in sizes.items())
     classes = len(classes_of(splits.train))
-    return f"a model of {classes:,} classes, from {model.backbone} with {model.pool} pooling. Images: {images}."
+    _, height, width = job.model.pretrained_cfg["input_size"]
+    source = f"{model.backbone} at {height} x {width} px"
+    return f"a model of {classes:,} classes, from {source} with {model.pool} pooling. Images: {images}."
 
 
 def _hardware(job: Job) -> str:
@@ -99,7 +114,7 @@ def _hardware(job: Job) -> str:
 def _finish(job: Job, folder: Path) -> tuple[History, list[Evaluation]]:
     """Train and store the model, unless that is done. Returns the history, and the folds of any cross-validation."""
     processes, splits = job.runner.processes, job.splits
-    has_folds, descriptors = cross_validates(job.recipe, len(splits.train)), Cache(processes)
+    has_folds, descriptors = job.recipe.cross_validates(len(splits.train)), Cache(processes)
     weights = processes.from_main(lambda: run_folder.finished_model(folder))
     if weights is None:
         say(f"Training {_summary(job)}")
@@ -113,9 +128,9 @@ def _finish(job: Job, folder: Path) -> tuple[History, list[Evaluation]]:
     job.runner.encoder.eval()
     folds = []
     if has_folds and (weights is None or not (splits.val or splits.test)):
-        folds = cross_validate(job.describing(descriptors), splits.train, job.recipe)
+        folds = cross_validate(job.describing(descriptors), splits.train, job.recipe.fitting)
     elif weights is None:
-        validate(job.describing(descriptors), splits, job.recipe)
+        validate(job.describing(descriptors), splits, job.recipe.fitting)
     if weights is None:
         processes.from_main(lambda: save_model(job.model, folder / run_folder.MODEL))
     return history, [fold for fold in folds if fold.outcomes]
@@ -135,7 +150,7 @@ def _figures(job: Job, images: Splits, final: Evaluation | None, folds: Sequence
     return figures_of([final], "validation images", scenes, remark)
 
 
-def _measure(job: Job, images: Splits, skipped: int, folder: Path) -> Figures:
+def _measure(job: Job, choice: Choice, images: Splits, skipped: int, folder: Path) -> Figures:
     """Finish the run, measure its model, and write the metrics and the report."""
     history, folds = _finish(job, folder)
     runner = job.runner
@@ -151,7 +166,7 @@ def _measure(job: Job, images: Splits, skipped: int, folder: Path) -> Figures:
             figures["skipped"] += skipped
         write_text(folder / _METRICS, json.dumps(figures, indent=2) + "\n")
         alone = Runner.of(job.model, Processes(processes.device))
-        run = Run(folder.name, summary, as_toml(job.recipe), history, classes_of(job.splits.train), alone)
+        run = Run(folder.name, summary, as_toml(job.recipe), history, classes_of(job.splits.train), alone, choice)
         write_text(folder / _REPORT, as_page(run, figures, [final] if final else folds))
         return figures
 
@@ -210,7 +225,7 @@ def train(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         listed = read_splits(settings)
         # This refuses a mistake before the slow check of the images.
-        job = Job(settings, _splits_for(settings, listed, range(len(listed.train))), processes, transform=transform)
+        Job(settings, _splits_for(settings, listed, range(len(listed.train))), processes, transform=transform)
         readable = without_unreadable(listed, settings, processes)
         found = scenes_of_training(readable, processes).numbers.tolist()
         processes.from_main(warn_of_shared_scenes, readable.val, readable.train, "validation images")
@@ -220,7 +235,6 @@ def train(
             images, scenes = processes.from_main(
                 run_folder.begin, folder, settings, listed, readable, found, transform is not None
             )
-            if (splits := _splits_for(settings, images, scenes)) != job.splits:
-                job = Job(settings, splits, processes, transform=transform)
+            job, choice = _chosen(settings, _splits_for(settings, images, scenes), processes, transform, folder)
             skipped = len(listed.train) + len(listed.test) - len(images.train) - len(images.test)
-            return _measure(job, images, skipped, folder)
+            return _measure(job, choice, images, skipped, folder)

@@ -13,9 +13,8 @@ import numpy as np
 from .._data import Sample, Splits, View, classes_of, deal_folds, scene_numbers
 from .._embedding import Fold, LabelledFolds, Runner
 from .._models import fingerprint
-from .._recognition import Evidence, HeldOut, Images
 from .._search import Evaluation, embed_once, evaluation_of
-from .recipe import Recipe
+from .evidence import Evidence, HeldOut, Images
 
 MOST_CROSS_VALIDATED = 16_384  # Of more images, a tenth gives as good a figure, and the model hardly misses it.
 _FOLDS, _FOLDS_OF_FEW, _FEW_IMAGES = 5, 10, 512
@@ -23,11 +22,12 @@ _CLASS_GROUPS, _GROUPS_TRIED = 5, 2  # The classes are dealt to groups, and a he
 _IMAGES_FOR_NEW_CLASSES = 2048
 
 
-def cross_validates(recipe: Recipe, images: int) -> bool:
-    has_steps = recipe.has_epochs or recipe.train.method == "svm"
-    return (
-        not has_steps and recipe.model.embed_dim > 0 and recipe.model.horde is None and images <= MOST_CROSS_VALIDATED
-    )
+class Fitting(NamedTuple):
+    """How the head was fitted: whether each view of an image is mirrored, and the arguments of `fit_to_classes`."""
+
+    flips: Sequence[bool]
+    whitening: float
+    unseen: bool
 
 
 class _Labelled(NamedTuple):
@@ -39,11 +39,11 @@ class _Labelled(NamedTuple):
     heads: LabelledFolds
 
     @classmethod
-    def read(cls, runner: Runner, samples: Sequence[Sample], flips: Sequence[bool], recipe: Recipe) -> "_Labelled":
+    def read(cls, runner: Runner, samples: Sequence[Sample], fitting: Fitting) -> "_Labelled":
         images = Images(np.array([sample.label for sample in samples], object), scene_numbers(samples))
         classes, targets = np.unique(images.labels, return_inverse=True)
-        views = [View(sample.path, flip) for flip in flips for sample in samples]
-        heads = LabelledFolds.read(runner, views, targets, recipe.train.whitening, recipe.data.protocol == "unseen")
+        views = [View(sample.path, flip) for flip in fitting.flips for sample in samples]
+        heads = LabelledFolds.read(runner, views, targets, fitting.whitening, fitting.unseen)
         return cls(images, classes.tolist(), targets, heads)
 
     def stand_ins(self, asked: Sequence[np.ndarray]) -> Iterator[Evidence]:
@@ -63,9 +63,9 @@ def _evaluation(samples: Sequence[Sample], fold: Fold, is_asked: np.ndarray, cla
     return evaluation_of(queries, fold.vectors[is_asked], gallery, fold.vectors[~is_asked], predicted)
 
 
-def cross_validate(runner: Runner, samples: Sequence[Sample], recipe: Recipe) -> list[Evaluation]:
+def cross_validate(runner: Runner, samples: Sequence[Sample], fitting: Fitting) -> list[Evaluation]:
     """Set the model's `held_out`, and return an evaluation for each fold. There is none if no class has two scenes."""
-    model, labelled = runner.model, _Labelled.read(runner, samples, recipe.data.flips, recipe)
+    model, labelled = runner.model, _Labelled.read(runner, samples, fitting)
     images = labelled.images
 
     def predict() -> tuple[bytes | None, list[Evaluation]]:
@@ -98,7 +98,7 @@ def _some_classes(samples: Sequence[Sample], is_asked: np.ndarray) -> np.ndarray
     return np.sort(np.concatenate([asked, positions[~is_asked[positions]]])[:_IMAGES_FOR_NEW_CLASSES])
 
 
-def validate(runner: Runner, splits: Splits, recipe: Recipe) -> None:
+def validate(runner: Runner, splits: Splits, fitting: Fitting) -> None:
     """Set the model's `held_out` from the validation images, if any is of a class that it has learned."""
     model, learned = runner.model, set(classes_of(splits.train))
     if not (val := [sample for sample in splits.val if sample.label in learned]):
@@ -111,6 +111,6 @@ def validate(runner: Runner, splits: Splits, recipe: Recipe) -> None:
     parts = [images.asked(embedded.vectors_at(rows), is_asked, ~is_asked, learned)]
     if model.neck.projection is not None and not model.joins_orders:
         chosen = _some_classes(samples, is_asked)
-        labelled = _Labelled.read(runner, [samples[i] for i in chosen], [False], recipe)
+        labelled = _Labelled.read(runner, [samples[i] for i in chosen], fitting._replace(flips=[False]))
         parts += labelled.stand_ins([is_asked[chosen]] * _CLASS_GROUPS)
     model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()

@@ -1,0 +1,48 @@
+"""Chooses the height and width of a model's input from the shapes of the pictures."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._models import ImageSize, sides_of, usual_input
+from .images import shape_of
+from .sample import Sample
+
+_MOST_AREA = 1.6  # Times that of the square. Pictures of very mixed shapes would otherwise cost any amount.
+_MOST_ASPECT = 4
+_MOST_MEASURED = 512
+_NEARLY = 1.12  # A few odd pictures leave the square as it is.
+
+
+def input_for(shapes: Sequence[tuple[int, int]], side: int, step: int) -> tuple[int, int]:
+    """Return the smallest input that shows these pictures whole, as large on average as a central square would.
+
+    An input of the median shape needs the least padding. A picture that is padded to fit it shrinks all the same, and
+    the input grows to make up for that.
+
+    Args:
+        shapes: The pictures' widths and heights.
+        side: The side of that square.
+        step: The input's height and width are multiples of this, unless it is the square itself.
+    """
+    if not shapes:
+        return side, side
+    aspects = np.log([width / height for width, height in shapes])
+    typical = np.clip(np.median(aspects), -np.log(_MOST_ASPECT), np.log(_MOST_ASPECT))
+    growth = min(np.abs(aspects).mean() + np.abs(aspects - typical).mean(), np.log(_MOST_AREA))
+    height, width = (side * np.exp((growth + sign * typical) / 2) for sign in (-1, 1))
+    if max(height, width) < _NEARLY * side:
+        return side, side
+    return max(1, round(height / step)) * step, max(1, round(width / step)) * step
+
+
+def size_for(backbone: str, samples: Sequence[Sample], given: ImageSize | None = None) -> tuple[int, int]:
+    """Return the height and width at which a backbone should see these images, unless a size is `given`."""
+    if given is not None:
+        return sides_of(given)
+    height, width, step = usual_input(backbone)
+    if step is None:
+        return height, width
+    paths = sorted(sample.path for sample in samples)
+    shapes = map(shape_of, paths[:: 1 + len(paths) // _MOST_MEASURED])
+    return input_for([shape for shape in shapes if shape], height, step)

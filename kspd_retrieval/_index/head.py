@@ -1,0 +1,124 @@
+"""Fits the head of an index that was given a plain backbone, and tells when an index has outgrown its head."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from .._console import say
+from .._data import Sample, are_real_classes, classes_of, find_scenes, in_scenes, numbered
+from .._distributed import Processes
+from .._embedding import MAX_SAMPLE, Runner, fit_to_collection, sample_of_classes, unreadable
+from .._models import ImageSize, PooledNet
+from .._recognition import MOST_CROSS_VALIDATED, HeldOut, chosen_and_fitted
+from .model import learned_classes
+from .own_queries import hold_out_from
+from .store import Store
+
+REFITS_UP_TO = 2048  # Images. Fitting to this many takes a few minutes on a CPU.
+_LEAST_GROWTH = 32
+_ENOUGH_LABELLED = 256  # Fewer must be at least half of the images.
+
+
+def _teachers(samples: Sequence[Sample], processes: Processes) -> list[Sample]:
+    """Return the images whose labels the head should learn, or none if it is better fitted without labels."""
+    # A head that had learned a test split would make every later measurement on it too good.
+    training = [sample for sample in samples if sample.split in ("train", None)] or samples
+    labelled = [sample for sample in training if sample.label is not None]
+    if len(labelled) > MOST_CROSS_VALIDATED:
+        kept = sample_of_classes(numbered(sample.label for sample in labelled), MOST_CROSS_VALIDATED)
+        labelled = [labelled[i] for i in np.sort(kept)]
+    damaged = unreadable(labelled, processes, warns=False)
+    labelled = [sample for sample in labelled if sample.path not in damaged]
+    classes = classes_of(labelled)
+    is_enough = len(labelled) >= min(_ENOUGH_LABELLED, len(training) / 2) and len(labelled) > len(classes)
+    return labelled if is_enough and are_real_classes(classes) else []
+
+
+class Fit(NamedTuple):
+    """The request to fit a head on `backbone` to `samples`. `image_size` is the one that the user gave, if any."""
+
+    backbone: str
+    image_size: ImageSize | None
+    samples: Sequence[Sample]
+
+    def run(self, unfitted: PooledNet, processes: Processes) -> tuple[PooledNet, Mapping[Path, np.ndarray]]:
+        """Return the fitted model, and the embeddings that the fit has already given."""
+        if teachers := _teachers(self.samples, processes):
+            say(f"Fitting a head on {self.backbone} to {len(teachers):,} labelled images.")
+            teachers = in_scenes(teachers, find_scenes(teachers, processes).numbers.tolist())
+            return chosen_and_fitted(self.backbone, teachers, self.image_size, processes)
+        collection = fit_to_collection(Runner.of(unfitted, processes), self.samples)
+        if collection and len(self.samples) <= MAX_SAMPLE:  # Of more, most images are new to the head.
+            processes.from_main(hold_out_from, collection, unfitted)
+        return unfitted, collection.embeddings if collection else {}
+
+
+class Fitted(NamedTuple):
+    """What an index records of its head.
+
+    Attributes:
+        images: How many images the index began with under this head, or the head was fitted to if those are more.
+        unlearned: How many of the index's were of classes that the head did not learn.
+        backbone, image_size: Those of the `Fit`, if the index fitted the head itself.
+    """
+
+    images: int
+    unlearned: int = 0
+    backbone: str | None = None
+    image_size: ImageSize | None = None
+
+    @classmethod
+    def of(cls, model: PooledNet, samples: Sequence[Sample], fit: Fit | None) -> Self | None:
+        """Return None for a model that does not say how many images it was fitted to."""
+        if fit:
+            sizes = Counter(sample.label for sample in samples)
+            return cls(len(samples), _outside(sizes, {None, *(model.classes or ())}), fit.backbone, fit.image_size)
+        if model.held_out:
+            return cls(max(len(samples), sum(HeldOut.parse(model.held_out).class_sizes.values())))
+        return None
+
+    @classmethod
+    def read(cls, store: Store) -> Self | None:
+        document = store.documents("index", ["fitted"]).get("fitted")
+        return cls(**json.loads(document)) if document else None
+
+    def as_document(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+
+def _outside(sizes: Mapping[str | None, int] | Mapping[str, int], learned: set[str | None]) -> int:
+    return sum(size for label, size in sizes.items() if label not in learned)
+
+
+def due_refit(store: Store) -> Fitted | None:
+    """Return the record of the head, if the index should now fit it again by itself.
+
+    That is once it has grown by a quarter. An image of a class that the head has not learned counts twice. An index
+    without a folder never does, since its other users would be left with the wrong model.
+    """
+    fitted, count = Fitted.read(store), store.count()
+    if not (fitted and fitted.backbone and store.folder and count <= REFITS_UP_TO):
+        return None
+    grown, unlearned = count - fitted.images, _outside(store.class_sizes(), learned_classes(store)) - fitted.unlearned
+    is_due = max(grown, unlearned) >= _LEAST_GROWTH and max(0, grown) + max(0, unlearned) >= fitted.images / 4
+    return fitted if is_due else None
+
+
+def advice_on(store: Store) -> str | None:
+    """Return what to run, if the index has doubled and its head was fitted to fewer images than a fit can use."""
+    fitted = Fitted.read(store)
+    if not fitted or fitted.images >= MAX_SAMPLE or store.count() < 2 * fitted.images + _LEAST_GROWTH:
+        return None
+    command = ["kspd", "index", "rebuild", store.name, "--model", fitted.backbone or "RUN"]
+    if size := fitted.image_size:
+        command += ["--image-size", str(size) if isinstance(size, int) else "x".join(map(str, size))]
+    steps = "run" if fitted.backbone else "train a model on them all with `kspd train`, and then run"
+    return (
+        f"The index has outgrown the {fitted.images:,} images that its head was made for. "
+        f"For better answers, {steps} `{shlex.join(command)}`."
+    )
