@@ -1,34 +1,45 @@
-"""What each backbone costs under KSPD, from a JPEG file to its embedding.
+"""What models cost from a JPEG file to its embedding, against tuned scripts for ResNet-18 and DINOv2's class token.
 
-python -m benchmarks.backbones DATA
+python -m benchmarks.backbones DATA MODEL [MODEL ...]
 """
 
 import argparse
 from functools import partial
 
 from benchmarks.measuring import interleaved, print_table
+from benchmarks.timm_script import TimmScript
 from kspd_retrieval._data import View, read_data
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import Runner, some_of
 from kspd_retrieval._models import load_model
 
-BACKBONES = [("resnet18", 224), ("vit_small_patch14_dinov2.lvd142m", 224), ("vgg16", 224), ("vgg16", 448)]
-IMAGES = 16
+SCRIPTS = {"resnet18": {}, "vit_small_patch14_dinov2.lvd142m": {"img_size": 224}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    views = [View(sample.path) for sample in some_of(read_data(parser.parse_args().data).samples, IMAGES)]
-    processes = Processes.single(None)
-    runners = {
-        f"{name} at {size} px": Runner.of(load_model(name, image_size=size), processes) for name, size in BACKBONES
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--images", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    samples, processes = some_of(read_data(arguments.data).samples, arguments.images), Processes.single(None)
+    views = [View(sample.path) for sample in samples]
+    runners = {name: Runner.of(load_model(name), processes) for name in arguments.models}
+    batch_size = runners[arguments.models[0]].batch_size
+    peers = {
+        f"a script for {name}": TimmScript(name, True, samples, batch_size, False, processes.device, **options).embed
+        for name, options in SCRIPTS.items()
     }
-    peers = {name: partial(runner.collect, views, ["embedding"], "Embedding") for name, runner in runners.items()}
-    times = interleaved(peers, 3, processes.device)
-    first = next(iter(times.values()))
-    rows = [[name, f"{1000 * time / IMAGES:.0f}", f"{time / first:.1f}"] for name, time in times.items()]
-    print_table(["backbone", "ms an image", "times the first"], rows)
+    scripts = list(peers)
+    peers |= {name: partial(runner.collect, views, ["embedding"], "Embedding") for name, runner in runners.items()}
+    interleaved(peers, 1, processes.device)  # This starts the scripts' workers.
+    times = interleaved(peers, arguments.rounds, processes.device)
+    rows = [
+        [name, f"{len(samples) / time:.1f}", *(f"{times[script] / time:.2f}" for script in scripts)]
+        for name, time in times.items()
+    ]
+    print_table(["model", "images a second", "times the ResNet-18 script", "times the DINOv2 script"], rows)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,10 @@ def given_settings(description: str | None) -> dict[str, Any]:
     return parse_overrides(arguments.settings) | {"data.root": arguments.data}
 
 
-def job_of(recipe: str, settings: Mapping[str, Any]) -> Job:
-    """Create a job that trains on the whole train split."""
+def job_of(recipe: str, settings: Mapping[str, Any], chooses: bool = True) -> Job:
+    """Create a job that trains on the whole train split. Its choice of layers and focus uses the labels."""
     resolved = load_recipe(recipe, settings)
-    return Job.chosen(resolved, read_splits(resolved), Processes.single(None), _caches)
+    return (Job.chosen if chooses else Job)(resolved, read_splits(resolved), Processes.single(None), _caches)
 
 
 def metrics_of(job: Job) -> dict[str, float]:

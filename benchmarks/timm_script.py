@@ -1,4 +1,4 @@
-"""The peer of `benchmarks.pipeline`: timm with average pooling, as a careful engineer would write it.
+"""The peer of `benchmarks.pipeline`: timm with its own pooling, as a careful engineer would write it.
 
 It has channels-last, autocast where the device has it, persistent workers that send bytes, pinned memory, a fused
 optimizer, and no wait for the device between batches.
@@ -44,11 +44,14 @@ class TimmScript:
         batch_size: int,
         training: bool,
         device: torch.device,
+        **options: int,
     ) -> None:
         self.device, on_gpu = device, device.type == "cuda"
-        self.model = timm.create_model(backbone, pretrained=pretrained, num_classes=len(classes_of(samples)))
+        self.model = timm.create_model(backbone, pretrained=pretrained, num_classes=len(classes_of(samples)), **options)
         self.model.to(device, memory_format=torch.channels_last).train(training)
         config = timm.data.resolve_model_data_config(self.model)
+        if side := options.get("img_size"):
+            config["input_size"] = 3, side, side
         self.mean, self.std = (255 * torch.tensor(config[key], device=device)[:, None, None] for key in ("mean", "std"))
         self.loader = DataLoader(
             Photographs(samples, config, training),

@@ -19,7 +19,7 @@ METRICS = ("recall@1", "map@r")
 
 
 def ranking_of(settings: dict[str, Any], pool: str, stages: int) -> Ranking:
-    job = job_of("cpu", settings | {"model.pool": pool, "model.stages": stages})
+    job = job_of("cpu", settings | {"model.pool": pool, "model.stages": stages}, chooses=False)
     images, embedded = job.splits.test, fit_to_collection(job.runner, job.splits.test).embeddings
     vectors = np.stack([embedded[image.path] for image in images])
     return rank(images, vectors, images, vectors)
@@ -27,7 +27,7 @@ def ranking_of(settings: dict[str, Any], pool: str, stages: int) -> Ranking:
 
 def main() -> None:
     settings = FROZEN | {"data.protocol": "unseen"} | given_settings(__doc__)
-    heads = [("cls", 1), *BASELINES] if job_of("cpu", settings).model.head.join else BASELINES
+    heads = [("cls", 1), *BASELINES] if job_of("cpu", settings, chooses=False).model.head.join else BASELINES
     baselines = {head: ranking_of(settings, *head) for head in heads}
     ours = ranking_of(settings, "kspd", 2)
 

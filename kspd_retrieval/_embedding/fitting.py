@@ -51,8 +51,8 @@ def fitting_device(model: PooledNet) -> torch.device:
 def sample_for_pools(runner: Runner, views: Sequence[View]) -> list[View]:
     """Return the views whose maps `initialize_pools` holds in memory."""
     # This assumes the usual last feature map, with one position for each 32 x 32 pixels.
-    positions = runner.preprocessing.height * runner.preprocessing.width // 32**2
-    values = sum(x.numel() for x in runner.encode(runner.blank(1), runner.encoder.maps).values())
+    pixels = runner.preprocessing.height * runner.preprocessing.width
+    positions, values = pixels // 32**2, round(pixels * runner.model.backbone.values_per_pixel)
     count = min(_LOCAL_DESCRIPTORS_FOR_POOLS // positions, _VALUES_FOR_POOLS // values, _MOST_IMAGES_FOR_POOLS)
     return some_of(views, max(count, _FEWEST_IMAGES_FOR_POOLS))
 

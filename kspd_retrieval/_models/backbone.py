@@ -103,6 +103,7 @@ class Backbone(nn.Module):
             its final map.
         outputs: The names of the tensors that `forward` returns.
         channels: The number of channels in each feature map.
+        values_per_pixel: The number of values in the feature maps, for each pixel of an image.
         token_size: The number of values in the token, or 0 if there is no token.
         ratio: The height of the earlier map divided by the height of the last one.
         token_weights: The names in `net` of the weights that only the token depends on.
@@ -226,6 +227,7 @@ class Backbone(nn.Module):
         only_for_token = used - _parameters_behind(maps)
         self.outputs = tuple(found)
         self.channels = [feature_map.shape[1] for feature_map in maps]
+        self.values_per_pixel = sum(x.numel() for x in maps) / blank_image[0, 0].numel()
         self.token_size = found["token"].shape[1] if "token" in found else 0
         self.token_weights = [name for name, weight in parameters.items() if weight in only_for_token]
         self.ratio = round(maps[0].shape[2] / maps[-1].shape[2])

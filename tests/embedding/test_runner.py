@@ -69,7 +69,7 @@ def test_a_fit_past_its_sample_gives_every_class_its_row(runner, views, monkeypa
     monkeypatch.setattr(labelled_fit, "MAX_SAMPLE", 8)
     targets = np.arange(24) // 6
     runner.model.classifier.weight.data.zero_()
-    fit_to_classes(runner, views, targets, np.arange(24), whitening=4)
+    fit_to_classes(runner, views, targets, whitening=4)
     assert runner.collect(views, ["predicted"], "").tensors["predicted"].tolist() == targets.tolist()
 
 

@@ -125,7 +125,7 @@ def test_a_stored_model_is_saved_in_the_current_format_with_the_same_fingerprint
     embed(tmp_path / "model", stored / "photos", tmp_path / "photos.npz", None, "cpu")
 
     config = json.loads((tmp_path / "model/config.json").read_text())
-    assert config["model_args"]["format_version"] == 2
+    assert config["model_args"]["format_version"] == 3
     with np.load(stored / "photos.npz") as then, np.load(tmp_path / "photos.npz") as now:
         assert now["format_version"] == 2
         assert now["fingerprint"] == then["fingerprint"]

@@ -27,8 +27,7 @@ PAIRS, TRIPLET = "loss.metric.MultiSimilarityLoss", "loss.metric.TripletMarginLo
     ids=str,
 )
 def test_each_kind_of_loss_falls(trained, settings, term):
-    history = trained(
-        settings
-        | {"train.head_epochs": 0, "train.epochs": 6, "train.lr": 1e-3, "train.neck_lr": 1e-3, "train.batch_size": 16}
-    )[1]
+    # Every batch has all the images, so that the epochs' losses can be compared.
+    steps = {"train.head_epochs": 0, "train.epochs": 8, "train.batch_size": 32, "data.augment": "none"}
+    _, history = trained(steps | {"train.lr": 1e-3, "train.neck_lr": 1e-3} | settings)
     assert history[-1][term] < history[0][term]
