@@ -14,7 +14,7 @@ _MOST_MEASURED = 512
 _NEARLY = 1.12  # A few odd pictures leave the square as it is.
 
 
-def input_for(shapes: Sequence[tuple[int, int]], side: int, step: int) -> tuple[int, int]:
+def input_for(shapes: Sequence[tuple[int, int]], side: int, step: int, crop_pct: float) -> tuple[int, int]:
     """Return the smallest input that shows these pictures whole, as large on average as a central square would.
 
     An input of the median shape needs the least padding. A picture that is padded to fit it shrinks all the same, and
@@ -24,6 +24,7 @@ def input_for(shapes: Sequence[tuple[int, int]], side: int, step: int) -> tuple[
         shapes: The pictures' widths and heights.
         side: The side of that square.
         step: The input's height and width are multiples of this, unless it is the square itself.
+        crop_pct: The share of a picture's shorter side that the square covers.
     """
     if not shapes:
         return side, side
@@ -33,16 +34,16 @@ def input_for(shapes: Sequence[tuple[int, int]], side: int, step: int) -> tuple[
     height, width = (side * np.exp((growth + sign * typical) / 2) for sign in (-1, 1))
     if max(height, width) < _NEARLY * side:
         return side, side
-    return max(1, round(height / step)) * step, max(1, round(width / step)) * step
+    return max(1, round(height / crop_pct / step)) * step, max(1, round(width / crop_pct / step)) * step
 
 
 def size_for(backbone: str, samples: Sequence[Sample], given: ImageSize | None = None) -> tuple[int, int]:
     """Return the height and width at which a backbone should see these images, unless a size is `given`."""
     if given is not None:
         return sides_of(given)
-    height, width, step = usual_input(backbone)
+    height, width, step, crop_pct = usual_input(backbone)
     if step is None:
         return height, width
     paths = sorted(sample.path for sample in samples)
     shapes = map(shape_of, paths[:: 1 + len(paths) // _MOST_MEASURED])
-    return input_for([shape for shape in shapes if shape], height, step)
+    return input_for([shape for shape in shapes if shape], height, step, crop_pct)

@@ -71,11 +71,13 @@ class UsualInput(NamedTuple):
 
     Attributes:
         step: Another input's sides should be multiples of this. With None, the backbone should keep its size.
+        crop_pct: The share of a picture's shorter side that the backbone was evaluated on.
     """
 
     height: int
     width: int
     step: int | None
+    crop_pct: float = 1.0
 
 
 def usual_input(name: str) -> UsualInput:
@@ -92,7 +94,7 @@ def usual_input(name: str) -> UsualInput:
         step = 32
     if max(height, width) > _LARGEST_OWN_SIDE:
         height = width = _USUAL_SIDE
-    return UsualInput(height, width, step if height == width else None)
+    return UsualInput(height, width, step if height == width else None, config.get("crop_pct") or 1.0)
 
 
 def _create(name: str, pretrained: bool, args: dict[str, Any]) -> nn.Module:

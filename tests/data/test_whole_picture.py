@@ -72,7 +72,7 @@ def test_the_shape_in_the_header_is_that_of_the_upright_picture(suffix, tmp_path
     ("backbone", "shape", "size"),
     [
         ("resnet18", (100, 100), (224, 224)),
-        ("resnet18", (100, 200), (416, 192)),
+        ("resnet18", (100, 200), (416, 224)),
         ("vit_small_patch14_dinov2", (100, 100), (224, 224)),
         ("vit_small_patch14_dinov2", (400, 300), (224, 294)),
         ("swin_tiny_patch4_window7_224", (100, 200), (224, 224)),

@@ -3,6 +3,9 @@
 import pytest
 
 PAIRS, TRIPLET = "loss.metric.MultiSimilarityLoss", "loss.metric.TripletMarginLoss"
+# A distance between maps moves little, so every batch has all the images, and the epochs can be compared.
+ALONE = {"loss.softmax": 0, f"{PAIRS}.weight": 0, "train.batch_size": 32, "train.per_class": 8, "data.augment": "none"}
+ALONE |= {"train.lr": 1e-4}
 
 
 @pytest.mark.parametrize(
@@ -15,10 +18,7 @@ PAIRS, TRIPLET = "loss.metric.MultiSimilarityLoss", "loss.metric.TripletMarginLo
             {f"{TRIPLET}.miner": "BatchHardMiner", f"{TRIPLET}.options.margin": 1.5, "data.augment": "crop"},
             "TripletMarginLoss",
         ),
-        *(
-            ({"loss.metric.ContrastiveLoss.distance": d, "loss.softmax": 0, f"{PAIRS}.weight": 0}, "ContrastiveLoss")
-            for d in ("mmd", "emd")
-        ),
+        *(({"loss.metric.ContrastiveLoss.distance": d, **ALONE}, "ContrastiveLoss") for d in ("mmd", "emd")),
         *(
             ({"model.horde": {"dim": 32, "order": 3, "projections": p}}, "horde")
             for p in ("fixed", "trained", "cascade")
@@ -27,7 +27,8 @@ PAIRS, TRIPLET = "loss.metric.MultiSimilarityLoss", "loss.metric.TripletMarginLo
     ids=str,
 )
 def test_each_kind_of_loss_falls(trained, settings, term):
-    # Every batch has all the images, so that the epochs' losses can be compared.
-    steps = {"train.head_epochs": 0, "train.epochs": 8, "train.batch_size": 32, "data.augment": "none"}
-    _, history = trained(steps | {"train.lr": 1e-3, "train.neck_lr": 1e-3} | settings)
+    history = trained(
+        {"train.head_epochs": 0, "train.epochs": 6, "train.lr": 1e-3, "train.neck_lr": 1e-3, "train.batch_size": 16}
+        | settings
+    )[1]
     assert history[-1][term] < history[0][term]

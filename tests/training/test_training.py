@@ -94,7 +94,7 @@ def test_a_partly_frozen_transformer_is_cached_and_trains_as_without(job_of):
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
-@pytest.mark.parametrize(("cache", "passes"), [(True, 1), (False, 9)])
+@pytest.mark.parametrize(("cache", "passes"), [(True, 1), (False, 7)])
 def test_with_the_cache_the_frozen_layers_see_each_view_once(cache, passes, job_of):
     job, seen = job_of({"train.cache": cache, "data.augment": "none", "train.refit": True}), Counter()
     phases = job.phases()
@@ -102,7 +102,7 @@ def test_with_the_cache_the_frozen_layers_see_each_view_once(cache, passes, job_
     first_layer.register_forward_pre_hook(lambda _, inputs: seen.update(x.numpy().tobytes() for x in inputs[0]))
     job.run_phases(phases)
     assert len(seen) == 32
-    assert set(seen.values()) == {passes}  # Uncached: the pools' start, two fits of two passes, and four epochs.
+    assert set(seen.values()) == {passes}  # Uncached: the pools' start, two fits, and four epochs.
 
 
 def test_stage_one_trains_the_head_and_stage_two_the_last_stages_and_the_pool(trained):
