@@ -13,7 +13,7 @@ from torch import Tensor
 from .._console import warn
 from .._data import Batch, View
 from .._distributed import Processes, local_processes, to_device
-from .._models import Name, Origin, Tensors
+from .._models import Backbone, Name, Origin, Tensors
 from .runner import Runner
 
 _BYTES_IN_MEMORY = 2**27
@@ -160,6 +160,15 @@ class _Maps(NamedTuple):
     source: CachedSource
     batch_size: int
 
+    def take_from(self, other: "_Maps", backbone: Backbone, at_once: int) -> None:
+        """Copy the views that only `other` has, as `backbone` would give them."""
+        name_of = {origin: name for name, origin in other.origins.items()}
+        missing = [view for view in other.source.cache if view not in self.source.cache]
+        for start in range(0, len(missing), at_once):
+            tensors, problems = other.source.cache.get(batch := missing[start : start + at_once])
+            renamed = {name: tensors[name_of[origin]] for name, origin in self.origins.items()}
+            self.source.cache.put(batch, Batch(backbone.aligned(renamed), problems))
+
 
 class MapCaches:
     """The cached outputs of frozen backbones, which the models on one backbone share."""
@@ -185,12 +194,7 @@ class MapCaches:
         for other in alike if known.origins == origins else ():
             # A model's own earlier map may have been trimmed to suit its last one.
             if "earlier_map" not in other.origins and set(other.origins.values()) >= set(origins.values()):
-                name_of = {origin: name for name, origin in other.origins.items()}
-                missing = [view for view in other.source.cache if view not in known.source.cache]
-                for start in range(0, len(missing), runner.batch_size):
-                    tensors, problems = other.source.cache.get(batch := missing[start : start + runner.batch_size])
-                    renamed = {name: tensors[name_of[origin]] for name, origin in origins.items()}
-                    known.source.cache.put(batch, Batch(backbone.aligned(renamed), problems))
+                known.take_from(other, backbone, runner.batch_size)
         return runner.reading(known.source, known.batch_size)
 
     @staticmethod

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._console import say
 from .._data import Sample, View, numbered, scene_numbers
-from .._models import Origin, PooledNet, early_and_middle, guide_among, shares_of
+from .._models import Origin, PooledNet, shares_of
 from .runner import Runner
 from .scoring import Judge, Verdict, clearly_best, sample_to_score
 from .survey import Part, Survey
@@ -92,13 +92,13 @@ def _candidates(model: PooledNet, free: Freedom) -> tuple[list[_Candidate], Orig
     """Return the candidates, of which the first is the model as it is, and the layer that guides a learned focus."""
     head, backbone = model.head, model.backbone
     own = _Candidate(tuple(backbone.indices) or ("last_map",), head.focus, head.join)
-    known = early_and_middle(backbone.net) if backbone.indices else []
+    known = backbone.early_and_middle
     layer_sets, last = [own.layers], own.layers[-1]
     if free.layers and known:
         guide: Origin = known[-1]
         layer_sets += [tuple(known), (guide,), (guide, last)]
     elif free.focus:
-        guide = own.layers[guide_among(backbone.indices, known)]
+        guide = own.layers[backbone.guide]
     else:
         guide = own.layers[head.guide]
 

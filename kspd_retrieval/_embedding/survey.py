@@ -1,5 +1,6 @@
 """Describes a sample of images in many ways at once, from one pass of the backbone."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ _IMAGES_FOR_POOLS, _FEWEST_IMAGES_FOR_POOLS = 128, 32
 _VALUES_FOR_POOLS = 2**26
 _VALUES_IN_A_PASS = 2**27  # Of descriptors.
 _IMAGES_FOR_FOCUS = 768
+_COLUMNS_IN_A_BLOCK = 2**14
 
 Maps = dict[Any, Tensor]  # The backbone's outputs, by their `Origin`.
 
@@ -46,8 +48,9 @@ class Survey:
             backbone = backbone.with_layers([*{part.origin for part in parts if isinstance(part.origin, int)}])
         wide: Any = substituted(model, {model.backbone: backbone})
         uncached = replace(runner, encoder=Encoder(wide, runner.encoder.precision), half=None)
-        # Maps are large, so the batches stay as small as those of images.
-        self._runner = replace(caching(uncached, len(views)), batch_size=runner.batch_size)
+        # Maps are large, and every process gets those of the whole batch.
+        batch_size = max(1, runner.batch_size // runner.processes.count)
+        self._runner = replace(caching(uncached, len(views)), batch_size=batch_size)
         self._runner.source.prepare(views)
 
         values = sum(x.numel() for x in uncached.encode(uncached.blank(1), backbone.outputs).values())
@@ -118,4 +121,6 @@ class Survey:
         neck = Neck([descriptors.shape[1]], self._model.head.norm, 0, 0).to(descriptors.device).eval()
         neck.fit_statistics(descriptors)
         (normalised,) = neck.normalised(descriptors)
-        return (normalised @ normalised.T).to(fitting_device(self._model)).double()
+        # In fp32 the matrix of a short descriptor would have negative eigenvalues.
+        blocks = (block.to(fitting_device(self._model)).double() for block in normalised.split(_COLUMNS_IN_A_BLOCK, 1))
+        return functools.reduce(torch.add, (block @ block.T for block in blocks))

@@ -30,7 +30,7 @@ from .._models import (
     save_model,
 )
 from .given_queries import GivenQueries, keep_queries
-from .head import Fit, Fitted, due_refit
+from .head import HELD_BACK, Fit, Fitted, due_refit, hold_back, with_splits
 from .listing import Listing
 from .model import IndexModel, documents_of, fingerprint_in, kept_model, name_of, trained_labels
 from .naming import Calibrated
@@ -43,18 +43,24 @@ IMAGES_IN_A_COMMIT = 256
 _TRIES_TO_REPLACE = 5
 
 
+class _NoLongerDue(KSPDError):
+    """Someone else gave the index a new model while a refit waited for the draft."""
+
+
 class _Draft:
     """A draft of `store`, which only the main process has. Its methods return what can be sent to the others."""
 
     store: Store
 
-    def __init__(self, of: Store, stack: ExitStack) -> None:
-        self._of, self._stack = of, stack
+    def __init__(self, of: Store, stack: ExitStack, only_while: Fitted | None = None) -> None:
+        self._of, self._stack, self._only_while = of, stack, only_while
 
     def claim(self, *request: object) -> str | None:
         """Begin it, and return the name of its model if it continues an interrupted one."""
         self.store = self._stack.enter_context(self._of.drafting(json.dumps(request)))
         self._stack.push(self._discard_if_cheap)
+        if self._only_while and self._of.read(due_refit, self._of) != self._only_while:
+            raise _NoLongerDue
         if not self.store.exists():
             return None
         with self.store.reading():
@@ -188,6 +194,7 @@ def build(
         def plan() -> list[Sample]:
             with draft.store.writing():
                 pending = sync.plan()
+                hold_back(draft.store, listing.samples)
                 sync.plan_to_drop_the_rest()  # Images may have left DATA since an interrupted run.
                 sync.edit()
             return pending
@@ -240,6 +247,7 @@ def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
         if given := GivenQueries.read(store):
             for names in batches(given.pictures, 64):
                 draft.put_documents("calibration", store.documents("calibration", names))
+        draft.put_documents("index", store.documents("index", [HELD_BACK]))
         if is_same_model:
             trained = json.dumps(trained_labels(store)).encode()
             draft.put_documents("index", store.documents("index") | {"trained": trained})
@@ -310,21 +318,26 @@ def _embed_into(
 
 
 def rebuild(
-    store: Store, source: ModelSource | None, preset: str | None, image_size: ImageSize | None, processes: Processes
+    store: Store,
+    source: ModelSource | None,
+    preset: str | None,
+    image_size: ImageSize | None,
+    processes: Processes,
+    only_while: Fitted | None = None,
 ) -> PooledNet | None:
-    """Do what `Index.rebuild` describes, and return the new model, if any."""
+    """Do what `Index.rebuild` describes, and return the new model, if any. `only_while` is a refit's `due_refit`."""
     if source is None and image_size is not None:
         raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
     settings, count = processes.from_main(store.read, _facts, store)
     settings = replace(settings, preset=preset or settings.preset)
 
     with ExitStack() as stack:
-        draft, scratch = _Draft(store, stack), Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        draft, scratch = _Draft(store, stack, only_while), Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = alone = None
         if source is not None:
             images = processes.from_main(store.read, _unembedded, store, None, scratch)
             samples = [Sample(path, first.label, scene=scene_in(first.meta)) for path, (first, *_) in images.items()]
-            model, fit = _model_for(source, image_size, samples)
+            model, fit = _model_for(source, image_size, processes.from_main(store.read, with_splits, store, samples))
             store.require_preset(settings.preset, count, model.embedding_size)
             runner, known = _runner_for(draft, "rebuild", model, settings.preset, samples, fit, processes)
             if draft.holds_embeddings:
@@ -346,8 +359,12 @@ def refit_if_outgrown(store: Store, processes: Processes) -> bool:
     try:
         if due := processes.from_main(store.read, due_refit, store):
             say(f"The index has outgrown the {due.images:,} images that its head was fitted to, and fits it again.")
-            rebuild(store, due.backbone, None, due.image_size, processes)
+            rebuild(store, due.backbone, None, due.image_size, processes, due)
+    except _NoLongerDue:
+        pass
     except KSPDError as error:
+        if processes.count > 1:  # The others may not have met the error, and would wait for ever.
+            raise KSPDError(f"The change is stored, but the head could not be fitted again. {error}") from error
         warn(f"The change is stored, but the index keeps its old head for now. {error}")
         return False
     return True

@@ -1,9 +1,11 @@
 """Fits the head of an index that was given a plain backbone, and tells when an index has outgrown its head."""
 
+import hashlib
 import json
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -20,8 +22,30 @@ from .own_queries import hold_out_from
 from .store import Store
 
 REFITS_UP_TO = 2048  # Images. Fitting to this many takes a few minutes on a CPU.
+HELD_BACK = "held back"
 _LEAST_GROWTH = 32
 _ENOUGH_LABELLED = 256  # Fewer must be at least half of the images.
+
+
+def _tag(path: Path) -> str:
+    """It stays the same when the photographs are moved."""
+    return hashlib.sha256(json.dumps(path.parts[-3:]).encode()).hexdigest()[:12]
+
+
+def _held_back(store: Store) -> set[str]:
+    return set(json.loads(store.documents("index", [HELD_BACK]).get(HELD_BACK) or b"[]"))
+
+
+def hold_back(store: Store, samples: Sequence[Sample]) -> None:
+    """Remember which of these images are of a split to measure on, since their records do not say."""
+    tags = {_tag(sample.path) for sample in samples if sample.split not in ("train", None)}
+    if tags and not tags <= (known := _held_back(store)):
+        store.put_documents("index", {HELD_BACK: json.dumps(sorted(known | tags)).encode()})
+
+
+def with_splits(store: Store, samples: Sequence[Sample]) -> list[Sample]:
+    tags = _held_back(store)
+    return [replace(sample, split="test") if tags and _tag(sample.path) in tags else sample for sample in samples]
 
 
 def _teachers(samples: Sequence[Sample], processes: Processes) -> list[Sample]:

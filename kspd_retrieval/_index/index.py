@@ -21,7 +21,7 @@ from .._recognition import PRECISION
 from . import building, evaluation, teaching, upkeep
 from .folder import FolderStore
 from .given_queries import keep_queries
-from .head import advice_on
+from .head import advice_on, hold_back
 from .listing import Listing
 from .model import IndexModel, fingerprint_in
 from .naming import Calibrated, Namer, Recogniser, keep_calibration, leaving_out, stored_calibration
@@ -308,6 +308,7 @@ class Index:
                 if pending and not listing.vectors:
                     self._model.runner(store.state.settings.model)  # A wrong model must stop it before any change.
                 sync.edit()
+                hold_back(store, listing.samples)
                 return pending, store.state.settings
 
             pending, settings = processes.from_main(begin)

@@ -1,6 +1,6 @@
 """Defines the model, registers it with timm, and saves, loads and exports it."""
 
-from .backbone import early_and_middle, guide_among
+from .backbone import Backbone
 from .classifier import Classifier
 from .cut import cut_before
 from .encoder import Encoder
@@ -35,6 +35,7 @@ __all__ = [
     "DEFAULT_HEAD",
     "HELD_OUT",
     "WHOLE_PICTURE",
+    "Backbone",
     "Classifier",
     "Encoder",
     "ImageSize",
@@ -48,11 +49,9 @@ __all__ = [
     "classes_in",
     "cues_of",
     "cut_before",
-    "early_and_middle",
     "export_onnx",
     "fingerprint",
     "front_layers",
-    "guide_among",
     "is_batch_norm",
     "is_transformer",
     "load_model",

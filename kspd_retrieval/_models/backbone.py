@@ -48,7 +48,7 @@ def default_layers(net: Any, stages: int, token: bool) -> list[int]:
     return [last]
 
 
-def early_and_middle(net: Any) -> list[int]:
+def _early_and_middle(net: Any) -> list[int]:
     """Return an early layer, which still has colour and print, and a middle one. A network may lack either.
 
     In a pyramid they are the two stages before the last. In a plain transformer they end the first half and the first
@@ -58,14 +58,6 @@ def early_and_middle(net: Any) -> list[int]:
     (last,) = default_layers(net, 1, token=False)
     finer = {each["reduction"]: i for i, each in enumerate(info) if each["reduction"] < info[last]["reduction"]}
     return sorted(finer.values())[-2:] or sorted({len(info) // 2 - 1, 3 * len(info) // 4 - 1} & set(range(last)))
-
-
-def guide_among(layers: Sequence[int], known: Sequence[int]) -> int:
-    """Return which of one or two layers should guide a learned focus: 0 or -1. `known` is from `early_and_middle`.
-
-    An early layer knows too little of objects, and the last one has too coarse a grid.
-    """
-    return 0 if len(layers) == 2 and known and layers[0] >= known[-1] else -1
 
 
 def _chosen_layers(net: Any, layers: Sequence[int]) -> list[int]:
@@ -101,6 +93,7 @@ class Backbone(nn.Module):
         architecture, args: What `timm.create_model` needs to build `net` again.
         indices: The layers whose maps are returned. The list is empty if `net` can return only
             its final map.
+        early_and_middle: The other layers that a fit may choose.
         outputs: The names of the tensors that `forward` returns.
         channels: The number of channels in each feature map.
         values_per_pixel: The number of values in the feature maps, for each pixel of an image.
@@ -123,6 +116,7 @@ class Backbone(nn.Module):
         has_intermediates = hasattr(net, "forward_intermediates")
         token = token and has_token(net) and has_intermediates
         self.indices: list[int] = []
+        self.early_and_middle = _early_and_middle(net) if has_intermediates else []  # Before any layer is cut off.
         if layers is not None:
             self.indices = _chosen_layers(net, layers)
         elif has_intermediates:
@@ -182,6 +176,15 @@ class Backbone(nn.Module):
         if self.token_size:  # The token needs the whole network.
             return len(list(self.net.feature_info)) - 1
         return self.indices[-1]
+
+    @property
+    def guide(self) -> int:
+        """Which of its maps should guide a learned focus: 0 or -1.
+
+        An early layer knows too little of objects, and the last one has too coarse a grid.
+        """
+        middle = self.early_and_middle[-1:]
+        return 0 if len(self.indices) == 2 and middle and self.indices[0] >= middle[0] else -1
 
     @property
     def origins(self) -> dict[Name, Origin]:

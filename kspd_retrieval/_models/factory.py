@@ -1,6 +1,7 @@
 """Building models: the names that timm learns, and `swap_pool`."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
 from .._errors import KSPDError, require_between, require_count, require_format
-from .backbone import Backbone, early_and_middle, guide_among
+from .backbone import Backbone
 from .head import DEFAULT_HEAD, HEAD_SETTINGS, Head, resolve_head
 from .model import FORMAT_VERSION, PooledNet
 from .sources import create_backbone
@@ -52,11 +53,9 @@ def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int
     """Put the head that `settings` describes on the timm model `net`."""
     head = resolve_head(settings)
     wants_token = head.pools_token or head.focus == "attention"
-    needs_guide = head.focus == "learned" and "guide" not in settings and hasattr(net, "forward_intermediates")
-    known = early_and_middle(net) if needs_guide else []  # Before any layer is cut off.
     backbone = Backbone(net, head.stages, head.layers, token=wants_token)
-    if needs_guide:
-        head = replace(head, guide=guide_among(backbone.indices, known))
+    if head.focus == "learned" and "guide" not in settings:
+        head = replace(head, guide=backbone.guide)
     if backbone.outputs[-1] == "token" and not head.pools_token:
         # Only the token's attention was wanted, and this backbone has none.
         backbone.drop_token(keep_layers=head.layers is not None)
@@ -213,13 +212,20 @@ def swap_pool(model: nn.Module, pool: str = "kspd", **options: Any) -> PooledNet
     settings |= {key: options.pop(key) for key in HEAD_SETTINGS if key in options}
     settings["pool_options"] = settings.get("pool_options", {}) | options
     net = model
-    preprocessing = {}
+    preprocessing, last_stage = {}, math.inf
     if isinstance(model, PooledNet):
         net = model.backbone.net
+        last_stage = model.backbone.last_stage if model.head.layers else math.inf
         preprocessing = {key: model.pretrained_cfg[key] for key in _PREPROCESSING_KEYS}
-        if "cls" not in (pool, model.head.pool) and "stages" not in settings:
-            settings.setdefault("layers", model.head.layers)  # The layers after these may have been cut off.
+        if "cls" not in (pool, model.head.pool) and (layers := model.head.layers):
+            # The layers after these may have been cut off.
+            settings.setdefault("layers", layers[-1:] if settings.get("stages") == 1 else layers)
     swapped = _assemble(copy.deepcopy(net), "kspd_net", settings, num_classes, 0.0)
+    if swapped.backbone.indices and swapped.backbone.last_stage > last_stage:
+        raise KSPDError(
+            f"The layers after {last_stage} were cut off this model. "
+            "Choose among the others, or swap the head into the whole backbone from timm."
+        )
     swapped.pretrained_cfg |= preprocessing
     return swapped.train(model.training)
 
@@ -238,12 +244,12 @@ def sides_of(image_size: ImageSize) -> tuple[int, int]:
 def new_model(
     settings: Mapping[str, Any], size: ImageSize | None, overlay: Mapping[str, Any], seed: int = 0
 ) -> PooledNet:
-    """Create the model whose backbone and head `settings` describe, in evaluation mode. This seeds torch.
+    """Create the model whose backbone and head `settings` describe, in evaluation mode. This seeds the CPU.
 
     Args:
         overlay: Keys for its `pretrained_cfg`: the crop, and any classifier's `label_names`.
     """
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     classes = len(overlay.get("label_names", ()))
     model: Any = timm.create_model(
         "kspd_net", num_classes=classes, img_size=size, pretrained_cfg_overlay=dict(overlay), **settings

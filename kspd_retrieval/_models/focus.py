@@ -70,4 +70,5 @@ class LearnedFocus(nn.Module):
         self.register_buffer("coefficients", torch.cat([torch.zeros(channels), torch.tensor([0.3, 0.5])]))
 
     def forward(self, feature_map: Tensor) -> Tensor:
-        return weights_from((cues_of(feature_map) * self.coefficients[:, None, None]).sum(1, keepdim=True))
+        cues = cues_of(feature_map)  # A fit may keep its maps on the CPU.
+        return weights_from((cues * self.coefficients.to(cues)[:, None, None]).sum(1, keepdim=True))

@@ -71,16 +71,17 @@ def why_uri(explanation: Explanation) -> str:
 
     If the explanation has keypoints, a line joins each matching pair.
     """
-    side = _PANEL_SIDE
-    pair = Image.new("RGB", (2 * side + _PANEL_GAP, side), "white")
+    shape = explanation.pixels.shape[1:3]
+    height, width = (round(_PANEL_SIDE * side / max(shape)) for side in shape)
+    pair = Image.new("RGB", (2 * width + _PANEL_GAP, height), "white")
     for panel, (pixels, heat) in enumerate(zip(explanation.pixels, explanation.heat, strict=True)):
-        shrunk = np.asarray(Image.fromarray(pixels).resize((side, side)))
-        pair.paste(_lit(shrunk, _enlarged(heat, shrunk)), (panel * (side + _PANEL_GAP), 0))
+        shrunk = np.asarray(Image.fromarray(pixels).resize((width, height)))
+        pair.paste(_lit(shrunk, _enlarged(heat, shrunk)), (panel * (width + _PANEL_GAP), 0))
     keypoints = explanation.keypoints
     if keypoints is not None:
         draw = ImageDraw.Draw(pair)
         for (x0, y0), (x1, y1) in zip(keypoints.first, keypoints.second, strict=True):
-            in_query = (x0 * side, y0 * side)
-            in_match = ((1 + x1) * side + _PANEL_GAP, y1 * side)
+            in_query = (x0 * width, y0 * height)
+            in_match = ((1 + x1) * width + _PANEL_GAP, y1 * height)
             draw.line([in_query, in_match], fill=_MARK_COLOUR, width=2)
     return _jpeg_uri(pair)

@@ -127,6 +127,7 @@ def build_model(recipe: Recipe, splits: Splits, choice: Choice | None = None) ->
     size = recipe.data.image_size
     if size == "auto":
         size = size_for(recipe.model.backbone, [*splits.train, *splits.val])
+    torch.manual_seed(recipe.train.seed)
     model = choice.apply(new_model(settings, size, overlay, recipe.train.seed))
     model.set_grad_checkpointing(recipe.train.grad_checkpointing)
     return model

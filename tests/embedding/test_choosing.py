@@ -17,8 +17,8 @@ from kspd_retrieval._embedding import Freedom, MapCaches, Runner, initialize_poo
 from kspd_retrieval._embedding.choosing import _candidates, best_shares
 from kspd_retrieval._embedding.focusing import FocusLearner
 from kspd_retrieval._embedding.scoring import Judge, left_out_margins, new_class_precisions, sample_to_score
-from kspd_retrieval._embedding.survey import Survey
-from kspd_retrieval._models import LearnedFocus, early_and_middle
+from kspd_retrieval._embedding.survey import Part, Survey
+from kspd_retrieval._models import LearnedFocus
 from kspd_retrieval._models.backbone import Backbone
 from kspd_retrieval._pooling import unit
 from tests.photographs import SHELF, words, write_shelves
@@ -79,11 +79,37 @@ def test_among_thousands_of_classes_the_sample_has_whole_ones():
 
 @pytest.mark.parametrize(
     ("name", "layers"),
-    [("resnet18", [2, 3]), ("vgg16", [2, 3]), ("convnext_tiny", [1, 2]), ("vit_small_patch14_dinov2", [5, 8])],
+    [
+        ("resnet10t", [(3, 4), (3, 4), (2, 3), (3,)]),
+        ("vgg11", [(3, 4), (3, 4), (2, 3), (3,)]),
+        ("convnext_atto", [(2, 3), (2, 3), (1, 2), (2,)]),
+        ("vit_tiny_patch16_224", [(10, 11), (5, 8), (8,), (8, 11)]),
+    ],
 )
-def test_the_early_and_the_middle_layer(name, layers):
-    with torch.device("meta"):
-        assert early_and_middle(timm.create_model(name)) == layers
+def test_the_candidates_of_each_family_and_the_layer_that_guides_their_focus(name, layers):
+    args = {"backbone_args": {"mlp_ratio": 0.01}} if name == "vgg11" else {}
+    usual = timm.create_model("kspd_net", backbone=name, head="joined", pool="avg", img_size=32, **args)
+    candidates, guide = _candidates(usual, Freedom(layers=True, focus=True))
+    assert [candidate.layers for candidate in candidates] == layers
+    for candidate in candidates[1:]:
+        settings = {"head": "joined", "pool": "avg", "img_size": 32} | candidate.settings | args
+        built = timm.create_model("kspd_net", backbone=name, **settings)
+        assert built.head.layers[built.head.guide] == guide
+
+
+def test_short_descriptors_can_be_judged_on_new_classes(lookalikes):
+    model = timm.create_model("kspd_net", backbone="test_resnet", head="joined", pool="avg", img_size=32).eval()
+    survey = Survey(Runner.of(model, CPU), [Part(4, None)], [View(next(lookalikes.glob("*/*/*")))], MapCaches().reading)
+    with torch.no_grad():
+        gram = survey._gram(torch.rand(1024, 64) + torch.randn(12, 64)[torch.arange(1024) % 12])
+    assert Judge(np.arange(1024) % 12, np.arange(1024), unseen=True)(gram).figure > 0.9
+
+
+def test_another_pool_on_a_shortened_model_keeps_to_the_layers_that_are_left():
+    short = kr.swap_pool(timm.create_model("test_resnet"), layers=[2, 3])
+    assert [kr.swap_pool(short, "avg", stages=stages).backbone.indices for stages in (1, 2)] == [[3], [2, 3]]
+    with pytest.raises(kr.KSPDError, match="after 3 were cut off"):
+        kr.swap_pool(short, "avg", layers=[4])
 
 
 def test_the_focus_turns_to_an_object_that_moves_and_away_from_its_place():

@@ -7,7 +7,8 @@ import pytest
 import timm
 
 import kspd_retrieval as kr
-from kspd_retrieval._index import head
+from kspd_retrieval._index import building, head
+from kspd_retrieval._models import fingerprint
 from tests.photographs import picture, write_classes, write_picture
 
 
@@ -40,6 +41,10 @@ def test_only_real_labels_of_training_images_are_learned(backbone, tmp_path):
     write_classes(tmp_path / "splits/test", 3, 2, seed=1)
     (tmp_path / "splits/train/class0/damaged.jpg").write_text("no")
     assert built("splits") == ["class0", "class1"]
+    grown = kr.Index.open(tmp_path / "splits-index")
+    for _ in range(2):  # It must outlast a new model too.
+        grown.rebuild(backbone, image_size=32)
+        assert learned(tmp_path / "splits-index") == ["class0", "class1"]
     for i in range(6):
         write_picture(tmp_path / f"batches/images_00{i % 2}/{i}.jpg", i)
     assert built("batches") is None
@@ -83,6 +88,19 @@ def test_an_index_that_cannot_refit_itself_names_the_command(backbone, place, tm
     assert command[-2:] == ["--image-size", "48x32"]
     assert kspd(*command)[0] == 0
     assert kr.Index.open(place).info()["fingerprint"] != before
+
+
+def test_a_refit_gives_way_to_a_model_that_came_while_it_waited(small, run, tmp_path, monkeypatch):
+    original = building._model_for
+
+    def after_a_persons_rebuild(*arguments):
+        monkeypatch.setattr(building, "_model_for", original)
+        kr.Index.open(tmp_path / "index").rebuild(run)
+        return original(*arguments)
+
+    monkeypatch.setattr(building, "_model_for", after_a_persons_rebuild)
+    small.add(tmp_path / "more")
+    assert small.info()["fingerprint"] == fingerprint(kr.load_model(run))
 
 
 def test_a_refit_that_fails_loses_nothing(small, tmp_path, caplog):
