@@ -21,7 +21,8 @@ from kspd_retrieval._embedding.survey import Part, Survey
 from kspd_retrieval._models import LearnedFocus
 from kspd_retrieval._models.backbone import Backbone
 from kspd_retrieval._pooling import unit
-from tests.photographs import SHELF, words, write_shelves
+from kspd_retrieval._training.checkpoints import load_checkpoint
+from tests.photographs import SHELF, TINY_KSPD, words, write_shelves
 
 TARGETS = torch.arange(240) % 12
 ALONE = torch.arange(240)
@@ -247,6 +248,15 @@ def test_fit_head_keeps_the_architecture_and_the_optimizers_weights(focus, shelv
     assert model.head == head
     assert all(before is after for before, after in zip(weights, model.parameters(), strict=True))
     assert focus is True or not torch.equal(start["focus.coefficients"], model.focus.coefficients)
+
+
+def test_fine_tuning_learns_under_a_learned_focus_and_leaves_it_as_it_is(shelves, tmp_path):
+    settings = TINY_KSPD | {"model.focus": "learned", "train.head_epochs": 0, "data.val_fraction": 0}
+    kr.train("cpu", settings, data=shelves, out=tmp_path / "run")
+    model, choice = kr.load_model(tmp_path / "run"), json.loads((tmp_path / "run/choice.json").read_text())
+    assert model.focus.coefficients.tolist() == choice["coefficients"]
+    first, second, _ = load_checkpoint(tmp_path / "run/checkpoints/last.safetensors").progress.history
+    assert second["loss"] < first["loss"]
 
 
 def test_only_a_fit_can_choose():

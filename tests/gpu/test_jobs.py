@@ -10,7 +10,7 @@ from kspd_retrieval._distributed import Processes
 from kspd_retrieval._embedding import Runner
 from kspd_retrieval._search.neighbours import nearest
 from kspd_retrieval._training import Job, load_recipe, read_splits
-from tests.photographs import TINY, picture, write_classes
+from tests.photographs import TINY, picture, write_classes, write_shelves
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -53,6 +53,12 @@ def test_a_run_and_its_index_agree_with_the_cpu(data, compiled, tmp_path):
     kr.Index.build(tmp_path / "index", data, tmp_path / "run", device="cuda")
     results = [kr.Index.open(tmp_path / "index", device=d).search(exact.tensors["embedding"]) for d in ("cpu", "cuda")]
     np.testing.assert_allclose(*([[match.score for match in r.matches] for r in each] for each in results), atol=1e-4)
+
+
+def test_a_focus_is_learned_and_fine_tuned_under(tmp_path):
+    settings = TINY | {"model.focus": "learned", "model.pool_options.reduce_to": 16, "train.precision": "auto"}
+    kr.train("cpu", settings, data=write_shelves(tmp_path / "shelves"), out=tmp_path / "run", device="cuda")
+    assert kr.load_model(tmp_path / "run").focus.coefficients[:-2].abs().max() > 0
 
 
 def test_neighbours_are_those_of_the_cpu():

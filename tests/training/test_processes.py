@@ -18,7 +18,7 @@ import kspd_retrieval as kr
 from kspd_retrieval._distributed import Processes
 from kspd_retrieval._training.checkpoints import load_checkpoint
 from tests.launching import ENVIRONMENT, KSPD, finish, free_port, launcher, on_two_processes, start
-from tests.photographs import TINY, picture, words
+from tests.photographs import TINY, picture, words, write_shelves
 from tests.training.gradients import CASES, gradient_of
 
 pytestmark = pytest.mark.slow
@@ -120,6 +120,17 @@ def test_two_processes_evaluate_and_index_as_one(run, photos, tmp_path):
     for other in others:
         assert [(m.id, m.path, m.label) for m in one] == [(m.id, m.path, m.label) for m in other]
         np.testing.assert_allclose([m.score for m in one], [m.score for m in other], atol=1e-3)
+
+
+def test_two_processes_choose_and_refit_as_one(pretrained, tmp_path):
+    few, more = write_shelves(tmp_path / "few", 2, 2), write_shelves(tmp_path / "more", 5, 9, seed=1)
+    on_two_processes(*MODULE, "index", "build", tmp_path / "two", few, "--image-size", "96")
+    _, said = on_two_processes(*MODULE, "index", "add", tmp_path / "two", more)
+    assert said.count("Chose layer") == 1
+    kr.Index.build(tmp_path / "one", few, image_size=96).add(more)
+    one, two = (kr.load_model(tmp_path / name) for name in ("one", "two"))
+    assert one.head == two.head
+    assert torch.cosine_similarity(one.focus.coefficients, two.focus.coefficients, 0) > 0.99
 
 
 def test_a_users_own_ddp_loop_trains_a_model_that_can_be_indexed(photos, tmp_path):
