@@ -87,6 +87,8 @@ def main() -> None:
         same = {"model.backbone": backbone, "model.layers": model.backbone.indices, "model.focus": focus}
         chosen = f"{model.backbone.indices}{', token' * model.head.join}, {'learned' if model.focus else 'usual'}"
         row = [backbone, "{} x {}".format(*model.pretrained_cfg["input_size"][1:]), chosen]
+        with kr.Index.open(index) as built:
+            row.append(percent(built.info()["expected"]["top1"]))
         row += [percent(named.mean()), percent(right.mean())]
         for pool in ("avg", "gem"):
             theirs = kept(
@@ -94,7 +96,7 @@ def main() -> None:
             )
             row.append(against(right, theirs))
         rows.append([*row, "" if token is None else against(right, token)])
-    header = ["backbone", "input", "layers, focus", "index", "classifier", "avg, our lead", "gem, our lead"]
+    header = ["backbone", "input", "layers, focus", "expected", "index", "classifier", "avg, our lead", "gem, our lead"]
     print_table([*header, "DINOv2's class token, our lead"], rows)
 
 

@@ -96,7 +96,7 @@ def _candidates(model: PooledNet, free: Freedom) -> tuple[list[_Candidate], Orig
     layer_sets, last = [own.layers], own.layers[-1]
     if free.layers and known:
         guide: Origin = known[-1]
-        layer_sets += [tuple(known), (guide,), (guide, last)]
+        layer_sets += [(guide,)] if free.stages == 1 else [tuple(known), (guide, last)]
     elif free.focus:
         guide = own.layers[backbone.guide]
     else:

@@ -81,10 +81,10 @@ def test_among_thousands_of_classes_the_sample_has_whole_ones():
 @pytest.mark.parametrize(
     ("name", "layers"),
     [
-        ("resnet10t", [(3, 4), (3, 4), (2, 3), (3,)]),
-        ("vgg11", [(3, 4), (3, 4), (2, 3), (3,)]),
-        ("convnext_atto", [(2, 3), (2, 3), (1, 2), (2,)]),
-        ("vit_tiny_patch16_224", [(10, 11), (5, 8), (8,), (8, 11)]),
+        ("resnet10t", [(3, 4), (3, 4), (2, 3)]),
+        ("vgg11", [(3, 4), (3, 4), (2, 3)]),
+        ("convnext_atto", [(2, 3), (2, 3), (1, 2)]),
+        ("vit_tiny_patch16_224", [(10, 11), (5, 8), (8, 11)]),
     ],
 )
 def test_the_candidates_of_each_family_and_the_layer_that_guides_their_focus(name, layers):
@@ -92,6 +92,7 @@ def test_the_candidates_of_each_family_and_the_layer_that_guides_their_focus(nam
     usual = timm.create_model("kspd_net", backbone=name, head="joined", pool="avg", img_size=32, **args)
     candidates, guide = _candidates(usual, Freedom(layers=True, focus=True))
     assert [candidate.layers for candidate in candidates] == layers
+    assert _candidates(usual, Freedom(layers=True, focus=True, stages=1))[0][-1].layers == (guide,)
     for candidate in candidates[1:]:
         settings = {"head": "joined", "pool": "avg", "img_size": 32} | candidate.settings | args
         built = timm.create_model("kspd_net", backbone=name, **settings)
@@ -139,7 +140,7 @@ def test_each_candidate_is_scored_on_the_descriptors_that_its_model_would_give(b
 
     views, usual = [View(sample.path) for sample in read_data(photos).samples], create()
     candidates, guide = _candidates(usual, Freedom(layers=True, focus=focus))
-    assert len(candidates) >= 3
+    assert len(candidates) >= 2
     parts = list({part: None for candidate in candidates for part in candidate.parts})
     coefficients = torch.randn(usual.backbone.net.feature_info[guide]["num_chs"] + 2)
     caches = MapCaches()
