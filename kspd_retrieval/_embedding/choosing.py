@@ -171,8 +171,9 @@ def choose(
             even = shares_of(len(each.layers), token=_TOKEN_SHARES[0] if each.join else None)
             verdicts[each] = judge(_mixed([grams[part] for part in each.parts], even))
         chosen = clearly_best(verdicts)
-        scores = {str(candidate): verdict.figure for candidate, verdict in verdicts.items()}
-        choice = Choice(summary=f"Chose {chosen}. {judge.basis}:", scores=scores) if len(scores) > 1 else Choice()
+        scores = {str(candidate): verdict.figure for candidate, verdict in verdicts.items() if len(verdicts) > 1}
+        reason = ", since no other is clearly better" if chosen == candidates[0] else ""
+        choice = Choice(summary=f"Chose {chosen}{reason}. {judge.basis}:", scores=scores) if scores else Choice()
         if model.head.weighed or chosen != candidates[0]:
             shares = best_shares([grams[part] for part in chosen.parts], len(chosen.layers), judge)
             choice = replace(choice, shares=shares)
