@@ -27,7 +27,7 @@ from .images import (
     thumbnail,
     why_unreadable,
 )
-from .input_size import size_for
+from .input_size import model_for, size_for
 from .preprocessing import Preprocessing
 from .protocols import (
     PROTOCOLS,
@@ -93,6 +93,7 @@ __all__ = [
     "in_scenes",
     "labelled",
     "list_data",
+    "model_for",
     "numbered",
     "only_split",
     "part_of",

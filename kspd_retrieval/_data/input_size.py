@@ -4,7 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._models import ImageSize, sides_of, usual_input
+from .._models import (
+    DEFAULT_BACKBONE,
+    ImageSize,
+    ModelSource,
+    PooledNet,
+    load_model,
+    names_backbone,
+    sides_of,
+    usual_input,
+)
 from .images import shape_of
 from .sample import Sample
 
@@ -47,3 +56,10 @@ def size_for(backbone: str, samples: Sequence[Sample], given: ImageSize | None =
     paths = sorted(sample.path for sample in samples)
     shapes = map(shape_of, paths[:: 1 + len(paths) // _MOST_MEASURED])
     return input_for([shape for shape in shapes if shape], height, step, crop_pct)
+
+
+def model_for(source: ModelSource | None, samples: Sequence[Sample], image_size: ImageSize | None = None) -> PooledNet:
+    """Load a copy of MODEL. A plain backbone gets the input that suits these images."""
+    if names_backbone(source):
+        image_size = size_for(str(source or DEFAULT_BACKBONE), samples, image_size)
+    return load_model(source, image_size=image_size, copy=True)

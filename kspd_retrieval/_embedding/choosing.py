@@ -5,7 +5,7 @@ once. A candidate's Gram matrix is a weighted sum of those of its parts, and its
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -171,16 +171,17 @@ def choose(
             even = shares_of(len(each.layers), token=_TOKEN_SHARES[0] if each.join else None)
             verdicts[each] = judge(_mixed([grams[part] for part in each.parts], even))
         chosen = clearly_best(verdicts)
-        scores = {str(candidate): verdict.figure for candidate, verdict in verdicts.items() if len(verdicts) > 1}
-        reason = ", since no other is clearly better" if chosen == candidates[0] else ""
-        choice = Choice(summary=f"Chose {chosen}{reason}. {judge.basis}:", scores=scores) if scores else Choice()
-        if model.head.weighed or chosen != candidates[0]:
+        is_own, has_rivals = chosen == candidates[0], len(candidates) > 1
+        shares = None
+        if model.head.weighed or not is_own:
             shares = best_shares([grams[part] for part in chosen.parts], len(chosen.layers), judge)
-            choice = replace(choice, shares=shares)
-        if chosen != candidates[0]:
-            choice = replace(choice, settings=chosen.settings)
-        if chosen.focus == "learned" and coefficients is not None:
-            choice = replace(choice, coefficients=coefficients.tolist())
-        return choice
+        reason = ", since no other is clearly better" if is_own else ""
+        return Choice(
+            settings={} if is_own else chosen.settings,
+            shares=shares,
+            coefficients=coefficients.tolist() if coefficients is not None and chosen.focus == "learned" else None,
+            summary=f"Chose {chosen}{reason}. {judge.basis}:" if has_rivals else "",
+            scores={str(each): verdict.figure for each, verdict in verdicts.items()} if has_rivals else {},
+        )
 
     return runner.processes.from_main(decide)

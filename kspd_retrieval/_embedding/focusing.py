@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._data import deal_folds
 from .._models import LearnedFocus, cues_of, weights_from
-from .._pooling import unit
+from .._pooling import local_descriptors, unit
 from .classifier import RIDGE_PENALTY
 
 _MOST_POSITIONS = 324  # A finer grid is thinned out.
@@ -29,7 +29,7 @@ _MARGIN = 8.0
 def _by_position(maps: Tensor) -> Tensor:
     """Return an even choice of the positions of `maps`, (B, C, H, W), as (B, positions, C)."""
     step = int(np.ceil((maps.shape[2] * maps.shape[3] / _MOST_POSITIONS) ** 0.5))
-    return maps[:, :, step // 2 :: step, step // 2 :: step].flatten(2).mT
+    return local_descriptors(maps[:, :, step // 2 :: step, step // 2 :: step])
 
 
 def _leading(rows: Tensor, count: int) -> Tensor:

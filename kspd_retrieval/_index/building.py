@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from .._console import progress, say, some, warn
-from .._data import Sample, scene_in, size_for
+from .._data import Sample, model_for, scene_in
 from .._distributed import Processes
 from .._embedding import UNFITTED, Chunk, Runner, embed_samples
 from .._errors import KSPDError
@@ -114,12 +114,13 @@ def _model_for(
     source: ModelSource | None, image_size: ImageSize | None, samples: Sequence[Sample]
 ) -> tuple[PooledNet, Fit | None]:
     """Load a copy of MODEL. For a plain backbone, also return the fit that its head needs."""
+    model = model_for(source, samples, image_size)
     if not names_backbone(source):
-        return load_model(source, image_size=image_size, copy=True), None
+        return model, None
     name = str(source or DEFAULT_BACKBONE)
     if name.startswith("local-dir:"):  # A later refit may run in another folder.
         name = f"local-dir:{Path(name.removeprefix('local-dir:')).absolute()}"
-    return load_model(name, image_size=size_for(name, samples, image_size)), Fit(name, image_size, samples)
+    return model, Fit(name, image_size, samples)
 
 
 def _runner_for(

@@ -12,7 +12,7 @@ from .registry import (
     register_pool,
     require_options,
 )
-from .vectors import random_signs, signed_sqrt, unit
+from .vectors import local_descriptors, random_signs, signed_sqrt, unit
 
 __all__ = [
     "BASELINES",
@@ -21,6 +21,7 @@ __all__ = [
     "Pool",
     "create_pool",
     "list_pools",
+    "local_descriptors",
     "package_of_pool",
     "pool_options",
     "random_signs",

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._console import say, warn
-from .._data import Sample, View, classes_of, read_data, size_for
+from .._data import Sample, View, classes_of, model_for, read_data
 from .._distributed import Processes
 from .._embedding import MAX_SAMPLE, Cache, Runner, cached, fit_to_collection, some_of
 from .._errors import KSPDError
 from .._files import StrPath
-from .._models import DEFAULT_BACKBONE, ImageSize, ModelSource, load_model, names_backbone
+from .._models import ImageSize, ModelSource, names_backbone
 from .._pooling import unit
 from .._search.grouping import average_linkage, members_of, nearest_others
 from .._search.suspects import Suspect, outliers, wrong_labels
@@ -75,9 +75,7 @@ def _label_free_runners(
     without labels, on a sample of the images, as is a head that was never fitted. The sample's
     feature maps are then in a cache, so it gets its own runner.
     """
-    if names_backbone(source):
-        image_size = size_for(str(source or DEFAULT_BACKBONE), listed, image_size)
-    model = load_model(source, image_size=image_size, copy=True)
+    model = model_for(source, listed, image_size)
     if model.embedding_size > _MAX_EMBEDDING_SIZE:
         raise KSPDError(
             f"An audit takes embeddings of up to {_MAX_EMBEDDING_SIZE:,} values. "

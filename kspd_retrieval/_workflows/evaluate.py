@@ -18,13 +18,13 @@ from .._data import (
     fit_to_measure,
     has_roles,
     labelled,
+    model_for,
     only_split,
     queries_and_gallery_of,
     read_data,
     require_real_classes,
     require_several_classes,
     scenes_of_queries,
-    size_for,
     split_by_protocol,
     warn_if_disjoint,
     without_copies,
@@ -34,7 +34,7 @@ from .._embedding import UNFITTED, Runner, fit_to_collection
 from .._errors import KSPDError, require_choice
 from .._files import absolute
 from .._index import BrowsableIndex
-from .._models import CATALOGUE, DEFAULT_BACKBONE, ModelSource, load_model, names_backbone
+from .._models import CATALOGUE, ModelSource, names_backbone
 from .._reports import Figures
 from .._search import measure, require_reranker
 from .measuring import figures_of, warn_of_shared_scenes
@@ -178,8 +178,7 @@ def evaluate(
         if indexed is not None:
             searched, stored_vectors = indexed
 
-    size = size_for(str(model or DEFAULT_BACKBONE), searched) if names_backbone(model) else None
-    net = load_model(model, image_size=size, copy=True)
+    net = model_for(model, searched)
     if set(net.classes or ()).isdisjoint(classes_of(queries)):  # Otherwise top-1 can still be measured.
         require_several_classes(gallery_dataset, searched)
     runner = Runner.of(net, Processes.launched(device))
