@@ -86,6 +86,11 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
                 assert found == expected[:k]
             recalls.extend(number in found for number in expected[:k])
 
+        def teardown(self):
+            # Hypothesis leaves out some rules in each run, and may never pick the two that check anything.
+            self.reopen()
+            self.query(seed=400, k=30, label=None, one_per_label=False)
+
     options = settings(max_examples=examples, stateful_step_count=25, deadline=None, derandomize=True)
     run_state_machine_as_test(Machine, settings=options)
     return np.mean(recalls)
