@@ -15,7 +15,7 @@ from ._pooling import KSPDPool, Pool, create_pool, list_pools, register_pool
 
 if TYPE_CHECKING:
     from ._data import Data
-    from ._index import Candidate, Index, Match, Result
+    from ._index import Candidate, Index, Match, Result, Sighting
     from ._training import register_loss
     from ._workflows.evaluate import evaluate
     from ._workflows.fit_head import fit_head
@@ -31,6 +31,7 @@ __all__ = [
     "Match",
     "Pool",
     "Result",
+    "Sighting",
     "create_pool",
     "emd",
     "evaluate",
@@ -51,6 +52,7 @@ __all__ = [
 
 _LAZY = {
     "Candidate": "._index",
+    "Sighting": "._index",
     "Data": "._data",
     "Index": "._index",
     "Match": "._index",

@@ -250,7 +250,7 @@ def evaluate(
     opened = BrowsableIndex(folder, device, model=model)
     assessment = opened.assess(reading.of(data), split)
     settings = {"index": absolute(folder).name, "queries": absolute(data).name, "split": split}
-    write_page(lambda: as_page(assessment, settings | opened.facts()))
+    write_page(lambda: as_page(assessment, settings | opened.facts(), opened.some_views()))
     if json:
         show_json(assessment.metrics())
     else:
@@ -279,6 +279,8 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
     for name, value in facts.items():
         if name == "recall" and value is not None:
             show(f"{name:16}{value:.1%} of the true neighbours are found")
+        elif name == "keypoints":
+            show(f"{name:16}{'verify every answer' if value else 'are not used'}")
         elif name not in ("recall", "precision", "threshold", "expected"):
             show(f"{name:16}{value}")
     if "expected" in facts:

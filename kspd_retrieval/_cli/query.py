@@ -26,6 +26,9 @@ def _as_json(image: Path, box: "Box | None", result: "Result") -> dict[str, Any]
         document["box"] = box
     fields = asdict(result)
     matches = fields.pop("matches")
+    found_at, sighting = fields.pop("box"), fields.pop("sighting")
+    if sighting:
+        fields |= {"box": box or found_at, "sighting": sighting}
     for match in matches:
         for optional in ("rerank_score", "box"):
             if match[optional] is None:
@@ -41,13 +44,13 @@ def _at(image: Path | str, box: "Box | None") -> str:
 
 
 def _as_text(image: Path, box: "Box | None", result: "Result") -> str:
-    from .._reports import aligned, also_possible, verdict
+    from .._reports import aligned, also_possible, verdict, where_found
 
     heading = ": ".join(filter(None, [_at(image, box), verdict(result)]))
     table = [
         [f"  {match.score:6.3f}", match.id, match.label or "", _at(match.path, match.box)] for match in result.matches
     ]
-    lines = [heading, also_possible(result), aligned(table) or "  No match."]
+    lines = [heading, where_found(result), also_possible(result), aligned(table) or "  No match."]
     return "\n".join(filter(None, lines))
 
 

@@ -5,7 +5,8 @@ official layout, or a dataset in Python. Every kind is read into a `Dataset` of 
 """
 
 from .augmentation import Augmentation, Transform
-from .batches import Batch, BatchSource, PixelSource, View
+from .batches import Batch, BatchSource, PixelSource, View, announce_views, views_of
+from .cutting import cut_out
 from .doubts import (
     are_real_classes,
     copies_among,
@@ -23,6 +24,8 @@ from .images import (
     Region,
     TooManyPixelsError,
     read_image,
+    read_in_frame,
+    shape_of,
     suffix_of,
     thumbnail,
     why_unreadable,
@@ -52,12 +55,25 @@ from .scenes import (
     stated_scenes,
 )
 from .sources import Data, DataSource, as_data, list_data, only_split, part_of, read_data
+from .synthetic import (
+    FEW_IMAGES,
+    MOST_CLASSES_VIEWED,
+    Picture,
+    Stage,
+    Synthetic,
+    ViewCount,
+    are_a_catalogue,
+    is_catalogue,
+    views_to_fit,
+)
 from .threads import in_background
 from .walking import COPIES
 
 __all__ = [
     "COPIES",
+    "FEW_IMAGES",
     "MAX_PIXELS",
+    "MOST_CLASSES_VIEWED",
     "PROTOCOLS",
     "Augmentation",
     "Batch",
@@ -66,15 +82,21 @@ __all__ = [
     "DataSource",
     "Dataset",
     "ImageSource",
+    "Picture",
     "PixelSource",
     "Preprocessing",
     "Region",
     "Sample",
     "Scenes",
     "Splits",
+    "Stage",
+    "Synthetic",
     "TooManyPixelsError",
     "Transform",
     "View",
+    "ViewCount",
+    "announce_views",
+    "are_a_catalogue",
     "are_real_classes",
     "as_data",
     "as_label",
@@ -83,6 +105,7 @@ __all__ = [
     "classes_of",
     "copies_among",
     "copies_note",
+    "cut_out",
     "deal_folds",
     "describe_scenes",
     "find_scenes",
@@ -91,6 +114,7 @@ __all__ = [
     "hold_out",
     "in_background",
     "in_scenes",
+    "is_catalogue",
     "labelled",
     "list_data",
     "model_for",
@@ -100,18 +124,22 @@ __all__ = [
     "queries_and_gallery_of",
     "read_data",
     "read_image",
+    "read_in_frame",
     "require_printable",
     "require_real_classes",
     "require_several_classes",
     "scene_in",
     "scene_numbers",
     "scenes_of_queries",
+    "shape_of",
     "share_scenes",
     "size_for",
     "split_by_protocol",
     "stated_scenes",
     "suffix_of",
     "thumbnail",
+    "views_of",
+    "views_to_fit",
     "warn_if_disjoint",
     "why_no_classes",
     "why_unreadable",

@@ -14,11 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._console import say
 from .._distributed import Processes, local_processes
 from .._errors import KSPDError
 from .augmentation import Augmentation
 from .images import ImageSource, Photographs
 from .preprocessing import Preprocessing
+from .sample import Sample
+from .synthetic import Synthetic, ViewCount, views_to_fit
 from .threads import in_background, worker_count
 from .workers import RESULTS_AHEAD, Workers
 
@@ -37,9 +40,24 @@ class View:
         seed: The seed of a random crop and its augmentation. With None, it is what the model usually sees.
     """
 
-    source: ImageSource
+    source: ImageSource | Synthetic
     flip: bool = False
     seed: int | None = None
+
+
+def views_of(samples: Sequence[Sample], flips: Sequence[bool], synthetic: ViewCount) -> tuple[list[View], np.ndarray]:
+    """Return the views that a head is fitted to, and the position of the sample that each shows.
+
+    The images come first, once for each of `flips`, and the synthetic views last.
+    """
+    views = [(i, View(sample.path, flip)) for flip in flips for i, sample in enumerate(samples)]
+    views += [(i, View(source)) for i, source in views_to_fit(samples, synthetic)]
+    return [view for _, view in views], np.array([i for i, _ in views], int)
+
+
+def announce_views(views: Sequence[View]) -> None:
+    if labels := [view.source.label for view in views if isinstance(view.source, Synthetic)]:
+        say(f"Drawing {len(labels):,} synthetic views of {len(set(labels)):,} classes that have few images.")
 
 
 class Batch(NamedTuple):
@@ -94,7 +112,10 @@ class Decoder:
         return Photographs(most=2)  # Made on first use, since its lock cannot be sent to a worker.
 
     def _decode(self, view: View) -> np.ndarray:
-        source = self._photographs.cut(view.source)
+        if isinstance(view.source, Synthetic):
+            source: ImageSource = view.source.draw(max(self.preprocessing.height, self.preprocessing.width))
+        else:
+            source = self._photographs.cut(view.source)
         if view.seed is None:
             return self.preprocessing.pixels(source, view.flip)
         pixels = self.preprocessing.random_pixels(source, view.flip, view.seed)
@@ -162,7 +183,8 @@ class PixelSource:
     def workers_for(self, shares: Sequence[Sequence[View]]) -> int:
         """Return how many worker processes should decode these batches, or 0 for threads."""
         sources = (view.source for view in chain.from_iterable(shares))
-        are_files = all(isinstance(source, Path) and source.is_absolute() for source in sources)
+        files = (source.picture if isinstance(source, Synthetic) else source for source in sources)
+        are_files = all(isinstance(file, Path) and file.is_absolute() for file in files)
         if not shares or not are_files:
             return 0
         if multiprocessing.current_process().daemon:  # A daemon may not start processes.

@@ -20,6 +20,7 @@ from .._files import PixelBox, StrPath, box_of, file_of, stamp_of
 from .salvage import mended
 
 MAX_PIXELS = 250_000_000
+ALPHA = "kspd alpha"  # The key of `Image.info` under which a picture that was read keeps its transparency.
 _MAX_SALVAGED_BYTES = 2**28
 EXTENSIONS = frozenset(
     (
@@ -207,18 +208,35 @@ def suffix_of(content: bytes) -> str:
     return ".jpg" if kind in ("jpeg", "mpo") else f".{kind}"  # Some cameras write MPO: a JPEG with extra frames.
 
 
-def shape_of(path: Path) -> tuple[int, int] | None:
+def shape_of(source: Path | bytes) -> tuple[int, int] | None:
     """Return the width and height of an upright image or of its box, without decoding it. None means unreadable."""
-    with suppress(Exception), file_of(path).open("rb") as stream, _opened(stream, MAX_PIXELS) as image:
+    with (
+        suppress(Exception),
+        io.BytesIO(source) if isinstance(source, bytes) else file_of(source).open("rb") as stream,
+        _opened(stream, MAX_PIXELS) as image,
+    ):
         width, height = image.size
         with suppress(Exception):
             # Pillow has already turned the size of a TIFF.
             if image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
                 width, height = height, width
-        left, top, right, bottom = box_of(path) or (0, 0, width, height)
+        left, top, right, bottom = (isinstance(source, Path) and box_of(source)) or (0, 0, width, height)
         if left < width and top < height:
             return min(right, width) - left, min(bottom, height) - top
     return None
+
+
+def read_in_frame(source: ImageSource, min_side: int) -> tuple[Image.Image, PixelBox]:
+    """Like `read_image`, but also return what the picture covers of the whole upright image, in that one's pixels."""
+    picture = read_image(source, min_side)
+    left, top, size = 0, 0, picture.size
+    if isinstance(source, Region):
+        left, top, _, _ = source.box
+    elif isinstance(source, str | os.PathLike) and (box := box_of(source)):
+        left, top, _, _ = box
+    elif isinstance(source, str | os.PathLike | bytes):  # A JPEG may have been decoded at a smaller size.
+        size = shape_of(source if isinstance(source, bytes) else Path(source)) or size
+    return picture, (left, top, left + size[0], top + size[1])
 
 
 class Taken(NamedTuple):
@@ -311,11 +329,11 @@ def _as_seen(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        background = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK"):
-        transform = _to_srgb(profile, image.mode)
-        if transform is not None:
-            return transform.apply(image)
+    transparent = image.convert("RGBA") if image.has_transparency_data else None
+    if transparent:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), transparent).convert("RGB")
+    if profile and image.mode in ("RGB", "CMYK") and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    if transparent:
+        image.info[ALPHA] = transparent.getchannel("A")
     return image if image.mode == "RGB" else image.convert("RGB")

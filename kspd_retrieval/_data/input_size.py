@@ -16,10 +16,12 @@ from .._models import (
 )
 from .images import shape_of
 from .sample import Sample
+from .synthetic import are_a_catalogue
 
 _MOST_AREA = 1.6  # Times that of the square. Pictures of very mixed shapes would otherwise cost any amount.
 _MOST_ASPECT = 4
 _MOST_MEASURED = 512
+_FOR_A_PHONE = (4 / 3) ** 0.5
 _NEARLY = 1.12  # A few odd pictures leave the square as it is.
 
 
@@ -53,6 +55,9 @@ def size_for(backbone: str, samples: Sequence[Sample], given: ImageSize | None =
     height, width, step, crop_pct = usual_input(backbone)
     if step is None:
         return height, width
+    if are_a_catalogue(samples):  # Its queries are not of its shapes, but a phone's, held either way.
+        side = round(height * _FOR_A_PHONE / step) * step
+        return side, side
     paths = sorted(sample.path for sample in samples)
     shapes = map(shape_of, paths[:: 1 + len(paths) // _MOST_MEASURED])
     return input_for([shape for shape in shapes if shape], height, step, crop_pct)

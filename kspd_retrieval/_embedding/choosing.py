@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._console import say
-from .._data import Sample, View, numbered, scene_numbers
+from .._data import Sample, View, are_a_catalogue, numbered, scene_numbers
 from .._models import Origin, PooledNet, shares_of
 from .runner import Runner
 from .scoring import Judge, Verdict, clearly_best, sample_to_score
@@ -21,6 +21,7 @@ from .survey import Part, Survey
 # The first of each is kept unless another is clearly better.
 _TOKEN_SHARES = (0.5, 0.25, 0.75, 1.0)  # At 1, the embedding comes from the token alone.
 _EARLIER_SHARES = (0.5, 0.1, 0.25, 0.75)
+_CENTRAL = (0.8, 0.5)
 
 
 class Freedom(NamedTuple):
@@ -37,7 +38,8 @@ class Choice:
 
     Attributes:
         settings: The settings of the head that replace the given ones.
-        shares, coefficients: Those of the neck and of the learned focus, if they were fitted.
+        shares, coefficients: Those of the neck and of the learned focus, if they were fitted. Of a focus
+            that goes by the centre and the strength alone, only those last two coefficients are given.
         summary, scores: What was chosen and on what, and each candidate's figure.
     """
 
@@ -57,7 +59,7 @@ class Choice:
         if self.shares and model.neck.shares is not None:
             model.neck.shares.copy_(torch.tensor(self.shares))
         if self.coefficients and model.focus is not None:
-            model.focus.coefficients.copy_(torch.tensor(self.coefficients))
+            model.focus.coefficients[-len(self.coefficients) :] = torch.tensor(self.coefficients)
         return model
 
 
@@ -112,6 +114,19 @@ def _candidates(model: PooledNet, free: Freedom) -> tuple[list[_Candidate], Orig
     return list(dict.fromkeys(candidates)), guide
 
 
+def _for_a_catalogue(model: PooledNet, free: Freedom) -> Choice:
+    """Views of one picture cannot choose: they favour the earliest layers, and a focus on what pasting leaves behind.
+
+    So take an early layer for colour and print, the last for shape, and the centre, where people put an object.
+    """
+    layers: tuple[Origin, ...] = tuple(model.backbone.indices) or ("last_map",)
+    if free.layers and len(layers) == 2 and model.backbone.early_and_middle:
+        layers = model.backbone.early_and_middle[0], layers[-1]
+    chosen = _Candidate(layers, "learned", model.head.join)
+    summary = f"Took {str(chosen).replace('a learned focus', 'a focus on the centre')}, as the classes have few images."
+    return Choice(chosen.settings, coefficients=[*_CENTRAL], summary=summary)
+
+
 def best_shares(grams: Sequence[Tensor], stages: int, judge: Callable[[Tensor], Verdict]) -> list[float]:
     """Return a share for each part: for each of the stages, and then for any token. The stages are balanced first."""
 
@@ -149,6 +164,8 @@ def choose(
     model = runner.model
     if model.head.pool == "cls":
         return Choice()
+    if free.focus and are_a_catalogue(samples):
+        return _for_a_catalogue(model, free)
     candidates, guide = _candidates(model, free)
     learns = any(candidate.focus == "learned" for candidate in candidates)
     if len(candidates) == 1 and not learns and model.neck.shares is None:

@@ -43,11 +43,13 @@ class LabelledFolds:
     """Fits heads as `fit_to_classes` does.
 
     Attributes:
-        coordinates: (views of each image, images, k). The first view is the plain one. Unreadable views are zero.
+        coordinates: (views, k). The images' plain views come first. Unreadable views are zero.
+        owners: The image that each view shows, (views,).
         targets: Each image's class, (images,).
     """
 
     coordinates: Tensor
+    owners: Tensor
     targets: Tensor
     dim: int
     whitening: float
@@ -55,8 +57,16 @@ class LabelledFolds:
 
     @classmethod
     @torch.no_grad()
-    def read(cls, runner: Runner, views: Sequence[View], targets: np.ndarray, whitening: float, unseen: bool) -> Self:
-        """Describe the views: the plain view of every image, and then any mirrored ones in the same order."""
+    def read(
+        cls,
+        runner: Runner,
+        views: Sequence[View],
+        owners: np.ndarray,
+        targets: np.ndarray,
+        whitening: float,
+        unseen: bool,
+    ) -> Self:
+        """Describe the views. They and their `owners` are as `views_of` returns them."""
         model, device = runner.model, fitting_device(runner.model)
         order = np.array(some_of(range(len(views)), len(views)))
         sampled, rest = order[:MAX_SAMPLE], order[MAX_SAMPLE:]
@@ -70,22 +80,21 @@ class LabelledFolds:
         others = ((sketch(model, b.tensors["descriptor"]).to(device), torch.tensor(b.positions)) for b in described)
         for block, block_positions in in_blocks(others):
             coordinates[rest[block_positions.numpy()]] = matmul(block, basis)
-        by_image = coordinates.unflatten(0, (-1, len(targets)))
-        classes = torch.from_numpy(targets).to(device)
-        return cls(by_image, classes, model.neck.out_features, whitening, emphasis_for(model, unseen))
+        shown, classes = (torch.from_numpy(array).to(device) for array in (owners, targets))
+        return cls(coordinates, shown, classes, model.neck.out_features, whitening, emphasis_for(model, unseen))
 
     @property
     def is_read(self) -> np.ndarray:
-        return self.coordinates[0].any(1).cpu().numpy()
+        return self.coordinates[: len(self.targets)].any(1).cpu().numpy()
 
     @torch.no_grad()
     def without(self, held: np.ndarray) -> Fold:
         """Fit a head to the images where `held`, (images,), is false."""
-        kept = torch.from_numpy(~held).to(self.targets.device)
-        seen = self.coordinates[:, kept].flatten(0, 1), self.targets[kept].repeat(len(self.coordinates))
+        kept = torch.from_numpy(~held).to(self.targets.device)[self.owners]
+        seen = self.coordinates[kept], self.targets[self.owners[kept]]
         moments = moments_of(seen, int(self.targets.max()) + 1)
         rows = by_classes(moments, self.dim, self.whitening, self.emphasis)
-        vectors = unit(self.coordinates[0] @ rows.T)
+        vectors = unit(self.coordinates[: len(self.targets)] @ rows.T)
         logits = (vectors @ linear_classifier(moments, rows).T).masked_fill(moments.counts == 0, -torch.inf)
         return Fold(vectors.cpu().numpy(), logits.argmax(1).cpu().numpy())
 

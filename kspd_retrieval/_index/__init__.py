@@ -11,7 +11,7 @@ from .browsing import BrowsableIndex
 from .evaluation import Assessment
 from .index import Index
 from .records import Record, parse_where
-from .results import Candidate, Match, Result
+from .results import Candidate, Match, Result, Sighting
 from .search import Box, Embedding, ModelChangedError, parse_box, regions
 from .teaching import NoSuchImageError
 
@@ -27,6 +27,7 @@ __all__ = [
     "NoSuchImageError",
     "Record",
     "Result",
+    "Sighting",
     "parse_box",
     "parse_where",
     "regions",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._data import DataSource, Sample
+from .._data import DataSource, Sample, Synthetic
 from .._embedding import Runner
 from .evaluation import Assessment
 from .index import Index, reads
@@ -16,6 +16,7 @@ from .results import Match
 from .search import images_of
 from .store import Page
 from .teaching import image_with
+from .views import some_views
 
 _SMALL_CLASS = 200
 
@@ -43,8 +44,13 @@ class BrowsableIndex(Index):
         facts["model's fingerprint"] = fingerprint_in(store.state.settings.model)
         if facts["classes"]:
             facts |= {"calibrated on": calibration.source, "precision asked for": calibration.precision}
-            facts["threshold"] = round(calibration.threshold, 5)
+            facts["threshold"] = round((calibration.verified or calibration).threshold, 5)
+            facts["keypoints"] = "on" if calibration.verified else "off"
         return facts
+
+    @reads
+    def some_views(self) -> list[Synthetic]:
+        return some_views(self._store)
 
     @reads
     def record(self, id: str) -> Record:

@@ -37,7 +37,9 @@ from .naming import Calibrated
 from .records import Record
 from .store import DisturbedError, Settings, State, Store, batches
 from .sync import Sync, in_chunks
-from .upkeep import recalibrate
+from .upkeep import recalibrate, suit_keypoints
+from .verifying import Verifier
+from .views import forget, keep_synthetic_queries, keep_views, queries_are_due
 
 IMAGES_IN_A_COMMIT = 256
 _TRIES_TO_REPLACE = 5
@@ -155,12 +157,24 @@ def _require_absent(store: Store) -> None:
         )
 
 
-def _finish(store: Store, draft: Store) -> None:
+def _draw_views(draft: Store, runner: Runner) -> None:
+    """`runner` has the draft's model."""
+    alone, name = Runner.of(runner.model, Processes(runner.processes.device)), draft.read(_facts, draft)[0].model
+    keep_views(draft, alone, name)
+    if draft.read(queries_are_due, draft):
+        keep_synthetic_queries(draft, alone, name)
+
+
+def _finish(store: Store, draft: Store, runner: Runner | None = None) -> None:
     draft.optimize()
+    if runner:
+        _draw_views(draft, runner)
     with draft.reading():
         needs_calibrating = not Calibrated.read(draft).generation and draft.count_classes()
     if needs_calibrating:
         recalibrate(draft)
+    elif runner:  # The build may have been interrupted while it stored keypoints.
+        suit_keypoints(draft, Verifier(draft), verified_before=False)
     store.publish(draft)
 
 
@@ -204,7 +218,7 @@ def build(
             draft.store.write(sync.finish)
             if not draft.store.read(draft.store.count):
                 raise KSPDError(f"None of the images in {listing.root} could be read, so no index was built.")
-            _finish(store, draft.store)
+            _finish(store, draft.store, None if listing.vectors else runner)
 
         pending = processes.from_main(plan)
         chunks: Iterable[Chunk] = embed_samples(runner, pending, [], known)
@@ -222,6 +236,7 @@ def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
     """Make the draft hold what the store holds. Under another model, it must already have every image's vector."""
     ids: set[str] = set()
     pictures: set[str] = set()
+    verifies = Calibrated.read(store).verifies
     with draft.writing():
         had = {record.id: record for removed in (False, True) for page in draft.pages(removed) for record in page}
         had_pictures = {record.picture for record in had.values()} if is_same_model else set()
@@ -235,6 +250,8 @@ def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
             ids.update(record.id for record in page)
             changed = [record for record in page if had.get(record.id) != record]
             if is_same_model:
+                for digests in batches({each.digest for each in changed if each.digest and verifies}, 128):
+                    draft.put_documents("keypoints", store.documents("keypoints", digests))
                 draft.put(page, store.vectors([record.id for record in page]))
             elif page[0].removed:  # An image is embedded again when it is brought back.
                 draft.put(changed, np.zeros((len(changed), draft.state.settings.dim), np.float32))
@@ -245,11 +262,13 @@ def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
             {record.picture: None for record in had.values() if record.picture and record.picture not in pictures}
         )
         draft.put_documents("class", dict.fromkeys(draft.documents("class")) | store.documents("class"))
-        if given := GivenQueries.read(store):
+        forget(draft, list(had.values()))
+        if (given := GivenQueries.read(store)) and (is_same_model or not given.is_synthetic):
             for names in batches(given.pictures, 64):
                 draft.put_documents("calibration", store.documents("calibration", names))
         draft.put_documents("index", store.documents("index", [HELD_BACK]))
         if is_same_model:
+            draft.put_documents("views", store.documents("views"))
             trained = json.dumps(trained_labels(store)).encode()
             draft.put_documents("index", store.documents("index") | {"trained": trained})
     return store.state
@@ -383,7 +402,9 @@ def _replace(store: Store, draft: _Draft, runner: Runner | None, scratch: Path) 
 
     def calibrate(runner: Runner) -> Calibrated:
         given = GivenQueries.read(store)
-        draft.store.write(keep_queries, draft.store, given and given.embedded_again(store, runner), {})
+        if given and not given.is_synthetic:
+            draft.store.write(keep_queries, draft.store, given.embedded_again(store, runner), {})
+        _draw_views(draft.store, runner)
         recalibrate(draft.store, "has a new model", like=Calibrated.read(store))
         return Calibrated.read(store)
 

@@ -5,7 +5,7 @@ would otherwise simply find itself.
 """
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -17,17 +17,19 @@ from .._console import some, warn
 from .._data import Sample, classes_of, labelled, scenes_of_queries, share_scenes
 from .._embedding import embed_samples, some_of
 from .._errors import KSPDError
-from .._recognition import FEWEST_IMAGES, MOST_QUERIES, NEIGHBOURS, Answers, Calibration, Evidence
+from .._recognition import FEWEST_IMAGES, MOST_QUERIES, NEIGHBOURS, Answers, Calibration, Evidence, Images
+from .answering import Asked, answer
+from .calibrating import fit_calibration
 from .given_queries import GivenQueries, copies_of, evidence_of
 from .listing import Listing
 from .model import IndexModel
-from .naming import Calibrated, Recogniser, leaving_out
-from .own_queries import as_samples, images_of_classes, on_own_images
+from .naming import Calibrated, Recogniser
+from .own_queries import as_samples, images_of_classes
 from .records import Record
-from .results import Result, matches_of, results_of
+from .results import Result, matches_of
 from .search import Request, records_of_files, search
 from .store import Store
-from .upkeep import fit_calibration
+from .verifying import Verifier
 
 
 @dataclass(frozen=True)
@@ -100,19 +102,21 @@ class Calibrating(NamedTuple):
     copies: dict[str, bytes]
 
 
-def calibrate(store: Store, model: IndexModel, listing: Listing | None, precision: float) -> Calibrating:
+def calibrate(
+    store: Store, model: IndexModel, listing: Listing | None, precision: float, verifier: Verifier
+) -> Calibrating:
     """Fit a calibration on the listing's images that are new to the index, or else on what the index has."""
     if not store.count_classes():
         raise KSPDError(f"The index {store.name} has no labels, so it names nothing. Add labelled images.")
-    was_held_out = Calibrated.read(store).is_held_out
+    was_held_out, kept = Calibrated.read(store).is_held_out, GivenQueries.read(store)
     if listing is None:
-        calibration = fit_calibration(store, precision)
+        calibration = fit_calibration(store, precision, kept, verifier=verifier)
         if was_held_out and calibration.source != "held-out images":
             warn(
                 "This replaces a calibration on held-out images with one on the index's own images. "
                 "To get the former back, calibrate with that DATA again."
             )
-        return Calibrating(calibration, GivenQueries.read(store), {})
+        return Calibrating(calibration, kept, {})
 
     queries = Queries.embed(store, model, listing)
     held_out = [i for i, record in enumerate(queries.own) if record is None]
@@ -127,13 +131,16 @@ def calibrate(store: Store, model: IndexModel, listing: Listing | None, precisio
     samples = [queries.samples[i] for i in held_out]
     if len(samples) >= FEWEST_IMAGES:
         given = GivenQueries.of(listing.name, samples, queries.vectors[held_out])
-        if fitted := given.calibrate(store, precision):
-            return Calibrating(fitted, given, copies_of([sample.path for sample in samples]))
+        copies = copies_of([sample.path for sample in samples])
+        fitted = fit_calibration(store, precision, given, verifier=verifier, copies=copies)
+        if fitted.source == "held-out images":
+            return Calibrating(fitted, given, copies)
     cause = f"DATA has too few images to calibrate on: {len(samples)} of the {FEWEST_IMAGES} needed."
     if was_held_out:
         raise KSPDError(f"{cause} The earlier calibration stays. Give more images.")
     warn(f"{cause} The index uses its own images instead.")
-    return Calibrating(on_own_images(store, precision), None, {})
+    kept = kept if kept and kept.is_synthetic else None
+    return Calibrating(fit_calibration(store, precision, kept, verifier=verifier), kept, {})
 
 
 @dataclass(frozen=True)
@@ -143,6 +150,7 @@ class Assessment(Answers):
     Attributes:
         scenes: Each query's scene, as a number.
         evidence: What `calibrate` would be fitted on, if it were given these queries.
+        sighted: The images that keypoints found in the queries, by their ids.
         skipped: How many images could not be read.
     """
 
@@ -151,6 +159,7 @@ class Assessment(Answers):
     calibration: Calibration
     scenes: np.ndarray
     evidence: Evidence
+    sighted: Mapping[str, Path | bytes]
     skipped: int
 
     def metrics(self) -> dict[str, Any]:
@@ -178,15 +187,25 @@ def assess(store: Store, model: IndexModel, recogniser: Recogniser, listing: Lis
         warn(
             f"About {is_shared.mean():.0%} of the queries are from the index's own scenes, so the figures are too good."
         )
-    namer, calibration = recogniser
+    calibration = recogniser.calibration
     if calibration.origin == listing.name:
         warn(
             "The index was calibrated on these images, so its calibration error and its "
             "precision look better here than they would on new images."
         )
     found, nearest = search(store, queries.vectors, Request(NEIGHBOURS), queries.own)
-    shortlist = namer.shortlist(store, queries.vectors, nearest, leaving_out(store, queries.own))
-    results, scenes = results_of(matches_of(found), shortlist, calibration), scenes_of_queries(queries.samples).numbers
+    pictures = [sample.path for sample in queries.samples] if calibration.verified and not listing.vectors else []
+    asked = Asked(queries.vectors, pictures, queries.own, matches_of(found), nearest)
+    results, support = answer(store, recogniser, asked, Request(NEIGHBOURS))
+    scenes = scenes_of_queries(queries.samples).numbers
+
+    # Each query is named by its position, in place of its digest.
+    new = Images(queries.labels[is_new], scenes[is_new], np.flatnonzero(is_new))
+    evidence = evidence_of(store, queries.vectors[is_new], new, calibration.rule.centre)
+    for cells, labels, position in zip(evidence.support, evidence.labels, evidence.digests, strict=True):
+        cells[:] = [support[position].get(label, 0) for label in labels]
+    seen = {each.id: each for each in store.find("id", {result.sighting.id for result in results if result.sighting})}
+    sighted = {id: store.image_of(record) for id, record in seen.items()}
     return Assessment(
         labels=queries.labels,
         in_index=queries.in_index,
@@ -197,8 +216,7 @@ def assess(store: Store, model: IndexModel, recogniser: Recogniser, listing: Lis
         results=results,
         calibration=calibration,
         scenes=scenes,
-        evidence=evidence_of(
-            store, queries.vectors[is_new], queries.labels[is_new], scenes[is_new], calibration.rule.centre
-        ),
+        evidence=evidence,
+        sighted=sighted,
         skipped=queries.skipped,
     )

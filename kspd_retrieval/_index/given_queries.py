@@ -12,13 +12,13 @@ from .._data import Sample, View, find_scenes, in_background, read_image
 from .._embedding import Runner
 from .._errors import KSPDError
 from .._files import box_of, digest_of
-from .._recognition import FEWEST_IMAGES, KEPT_CLASSES, NEIGHBOURS, Calibration, Evidence, Rule
+from .._recognition import KEPT_CLASSES, NEIGHBOURS, Evidence, Images, Rule
 from .naming import Namer
-from .own_queries import centre_of
 from .records import Filter
 from .store import Store, batches
 
 DOCUMENT = "calibration images"
+SYNTHETIC = "synthetic views"  # As an `origin`. That of DATA is an absolute path.
 # A larger file is kept as a JPEG whose shorter side has at most this many pixels.
 _KEPT_WHOLE_UP_TO = 2**17
 _SIDE = 512
@@ -38,16 +38,13 @@ def _copy_of(path: Path) -> bytes | None:
     return file.getvalue()
 
 
-def evidence_of(
-    store: Store, vectors: np.ndarray, labels: np.ndarray, scenes: np.ndarray, centre: np.ndarray | None
-) -> Evidence:
+def evidence_of(store: Store, vectors: np.ndarray, queries: Images, centre: np.ndarray | None) -> Evidence:
     """Ask for labelled images. If the index has all their classes, they also stand in for unknown ones."""
     namer, sizes = Namer(store, Rule(centre=centre)), store.class_sizes()
-    shortlist = namer.shortlist(
-        store, vectors, store.search(vectors, NEIGHBOURS, Filter()).nearest, length=KEPT_CLASSES
-    )
-    truths = np.array([label if label in sizes else None for label in labels], object)
-    asked = Evidence.of(shortlist, truths, scenes, namer.learned)
+    nearest = store.search(vectors, NEIGHBOURS, Filter()).nearest
+    truths = np.array([label if label in sizes else None for label in queries.labels], object)
+    shortlist = namer.shortlist(store, vectors, nearest, length=KEPT_CLASSES)
+    asked = Evidence.of(shortlist, queries._replace(labels=truths), namer.peers)
     return Evidence.joined([asked, asked.as_unknown()]) if asked.is_known.all() else asked
 
 
@@ -58,6 +55,8 @@ class GivenQueries:
     Attributes:
         origin: The name of their DATA.
         digests: Of their files, or empty. The copy of each is the document of that name, of the kind "calibration".
+        sources: For a synthetic view, the digest of the index's image that it shows. It is empty for a photograph.
+        drawn_at, is_of_studio: Of synthetic views: how many images the index had, and whether most were cut out.
     """
 
     origin: str
@@ -65,19 +64,25 @@ class GivenQueries:
     scenes: np.ndarray
     digests: np.ndarray
     vectors: np.ndarray
+    sources: np.ndarray
+    drawn_at: int = 0
+    is_of_studio: bool = False
 
     @classmethod
     def of(cls, origin: str, samples: Sequence[Sample], vectors: np.ndarray) -> Self:
-        digests = [digest or "" for digest in in_background(digest_of, [sample.path for sample in samples])]
-        labels = np.array([sample.label for sample in samples])
-        return cls(origin, labels, find_scenes(samples).numbers, np.array(digests), vectors)
+        labels, scenes, digests = Images.of(samples, find_scenes(samples).numbers)
+        return cls(origin, labels.astype(str), scenes, digests, vectors, np.full(len(samples), ""))
 
     @classmethod
     def read(cls, store: Store) -> Self | None:
         if not (document := store.documents("index", [DOCUMENT]).get(DOCUMENT)):
             return None
         with np.load(io.BytesIO(document)) as stored:
-            return cls(str(stored["origin"]), stored["labels"], stored["scenes"], stored["digests"], stored["vectors"])
+            return cls(**{name: value if value.ndim else value.item() for name, value in stored.items()})
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.origin == SYNTHETIC
 
     @property
     def pictures(self) -> set[str]:
@@ -88,7 +93,7 @@ class GivenQueries:
         return file.getvalue()
 
     def at(self, rows: Sequence[int] | np.ndarray) -> Self:
-        return type(self)(self.origin, self.labels[rows], self.scenes[rows], self.digests[rows], self.vectors[rows])
+        return replace(self, **{name: value[rows] for name, value in vars(self).items() if np.ndim(value)})
 
     def embedded_again(self, store: Store, runner: Runner) -> Self:
         """Embed the copies that `store` has. An image without one is left out."""
@@ -103,18 +108,21 @@ class GivenQueries:
                 vectors.append(found.tensors["embedding"].numpy())
         return replace(self.at(np.array(rows, int)), vectors=np.concatenate(vectors))
 
-    def calibrate(self, store: Store, precision: float, earlier: Calibration | None = None) -> Calibration | None:
-        """Calibrate on those that have not joined the index since. Return None if too few are left."""
-        stored = {record.digest for record in store.find("digest", self.pictures) if not record.removed}
-        held_out, present = self.at(np.flatnonzero([digest not in stored for digest in self.digests])), store.renames()
-        if len(held_out.labels) < FEWEST_IMAGES:
-            return None
-        labels = np.array([present.get(label, label) for label in held_out.labels.tolist()], object)
-        centre = centre_of(store, earlier)
-        evidence = evidence_of(store, held_out.vectors, labels, held_out.scenes, centre)
-        if not (evidence.is_known & evidence.is_asked).any():
-            return None
-        return replace(Calibration.fit(evidence, "held-out images", precision, centre, earlier), origin=self.origin)
+    def evidence(self, store: Store, centre: np.ndarray | None) -> Evidence:
+        """Ask for those that have not joined the index since. A synthetic one has the present label of its picture."""
+        if self.is_synthetic:
+            records = store.find("digest", set(self.sources.tolist()))
+            present = {record.digest: record.label for record in records if not record.removed}
+            labels = [present.get(digest) for digest in self.sources.tolist()]
+        else:
+            stored = {record.digest for record in store.find("digest", self.pictures) if not record.removed}
+            renamed, pairs = store.renames(), zip(self.labels.tolist(), self.digests.tolist(), strict=True)
+            labels = [None if digest in stored else renamed.get(label, label) for label, digest in pairs]
+        rows = np.flatnonzero([label is not None for label in labels])
+        if not len(rows):
+            return Evidence.nothing()
+        queries = Images(np.array(labels, object)[rows], self.scenes[rows], self.digests[rows])
+        return evidence_of(store, self.vectors[rows], queries, centre)
 
 
 def copies_of(files: Sequence[Path]) -> dict[str, bytes]:

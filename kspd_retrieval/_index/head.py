@@ -12,9 +12,18 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._console import say
-from .._data import Sample, are_real_classes, classes_of, find_scenes, in_scenes, numbered
+from .._data import (
+    MOST_CLASSES_VIEWED,
+    Sample,
+    are_a_catalogue,
+    are_real_classes,
+    classes_of,
+    find_scenes,
+    in_scenes,
+    numbered,
+)
 from .._distributed import Processes
-from .._embedding import MAX_SAMPLE, Runner, fit_to_collection, sample_of_classes, unreadable
+from .._embedding import MAX_SAMPLE, Runner, fit_to_collection, sample_of_classes, some_of, unreadable
 from .._models import ImageSize, PooledNet
 from .._recognition import MOST_CROSS_VALIDATED, HeldOut, chosen_and_fitted
 from .model import learned_classes
@@ -56,10 +65,15 @@ def _teachers(samples: Sequence[Sample], processes: Processes) -> list[Sample]:
     if len(labelled) > MOST_CROSS_VALIDATED:
         kept = sample_of_classes(numbered(sample.label for sample in labelled), MOST_CROSS_VALIDATED)
         labelled = [labelled[i] for i in np.sort(kept)]
+    sizes = Counter(sample.label for sample in labelled)
+    if is_small := are_a_catalogue(training):  # A lone image teaches nothing without views, and those have a budget.
+        lone = {label for label, size in sizes.items() if size == 1}
+        lone -= set(some_of(sorted(lone, key=str), MOST_CLASSES_VIEWED))
+        labelled = [sample for sample in labelled if sample.label not in lone]
     damaged = unreadable(labelled, processes, warns=False)
     labelled = [sample for sample in labelled if sample.path not in damaged]
     classes = classes_of(labelled)
-    is_enough = len(labelled) >= min(_ENOUGH_LABELLED, len(training) / 2) and len(labelled) > len(classes)
+    is_enough = is_small or len(labelled) >= min(_ENOUGH_LABELLED, len(training) / 2)
     return labelled if is_enough and are_real_classes(classes) else []
 
 

@@ -18,15 +18,18 @@ from .._errors import KSPDError, require_between
 from .._files import StrPath, absolute
 from .._models import ImageSize, ModelSource, Tensors
 from .._recognition import PRECISION
+from .._search import KEYPOINTS
 from . import building, evaluation, teaching, upkeep
+from .answering import Asked, answer
+from .calibrating import fit_calibration
 from .folder import FolderStore
 from .given_queries import keep_queries
 from .head import advice_on, hold_back
 from .listing import Listing
 from .model import IndexModel, fingerprint_in
-from .naming import Calibrated, Namer, Recogniser, keep_calibration, leaving_out, stored_calibration
+from .naming import Calibrated, Recogniser, keep_calibration, stored_calibration
 from .records import Filter, Names, Where, as_names
-from .results import Changes, Result, matches_of, results_of
+from .results import Changes, Result, matches_of
 from .search import (
     Box,
     Query,
@@ -34,6 +37,7 @@ from .search import (
     as_vectors,
     embed,
     own_records,
+    picture_of,
     regions,
     rerank_by_maps,
     rerank_by_vectors,
@@ -42,6 +46,7 @@ from .search import (
 )
 from .store import Settings, Store
 from .sync import Sync, in_chunks
+from .verifying import Verifier
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -206,8 +211,8 @@ class Index:
         revision, cached = self._store.state.revision, self._cached_recogniser
         if cached is None or cached[0] != revision:
             # Until a writer stores a calibration, each reader fits its own.
-            calibration = stored_calibration(self._store) or upkeep.fit_calibration(self._store, PRECISION)
-            cached = self._cached_recogniser = revision, Recogniser(Namer(self._store, calibration.rule), calibration)
+            calibration = stored_calibration(self._store) or fit_calibration(self._store, PRECISION, None)
+            cached = self._cached_recogniser = revision, Recogniser.of(self._store, calibration)
         return cached[1]
 
     @reads
@@ -326,7 +331,9 @@ class Index:
             changes = processes.from_main(sync.finish)
         if not listing.vectors:  # Their owner would have to embed all the images again.
             building.refit_if_outgrown(store, processes)
-        processes.from_main(upkeep.catch_up, store)
+            if changes.added or changes.updated:
+                processes.from_main(upkeep.describe_further, store, self._model, sync.embedded)
+        processes.from_main(upkeep.catch_up, store, None if listing.vectors else self._model)
         if changes.added and (advice := processes.from_main(store.read, advice_on, store)):
             warn(advice)
         return changes
@@ -367,6 +374,7 @@ class Index:
                 if store.state.settings.model != settings.model:
                     continue
                 id = teaching.add_image(store, photograph, vector)
+            upkeep.describe_further(store, self._model, [id])
             self._upkeep.after_small_change()
             return id
 
@@ -504,12 +512,13 @@ class Index:
         Args:
             data: Labelled images that are not in the index, and that resemble your real queries.
                 Include classes that the index lacks. The index keeps copies of them. Without `data`, it
-                uses those that it has kept, or else holds out its own images by scene.
+                uses those that it has kept, or else its own images by scene, or synthetic views of them.
             precision: Of the results whose `known` is True, the share that should have the right label.
             split: Use only this split of `data`. The default is val, or else test, or else all.
 
         Returns:
-            A dictionary of `calibrated_on`, the `precision` that was asked for, the `threshold` that a
+            A dictionary of `calibrated_on`, whether `keypoints` verify the answers, the `precision` that was
+            asked for, the `threshold` that a
             probability must reach for `known`, and under `expected` the `top1`, the `precision` and the
             share `answered` as they were measured.
 
@@ -524,13 +533,17 @@ class Index:
         store, listing = self._store, None
         if data is not None or split is not None:
             listing = Listing.of_queries(data, split, ("val", "test"))
-        settings = self._settings()
-        calibration, given, copies = store.read(evaluation.calibrate, store, self._model, listing, precision)
+        else:
+            upkeep.draw_due_queries(store, self._model)
+        settings, verifier = self._settings(), Verifier(store)
+        calibration, given, copies = store.read(evaluation.calibrate, store, self._model, listing, precision, verifier)
         with store.writing(self._patience):
             if store.state.settings.model != settings.model:
                 raise KSPDError("The index was rebuilt with another model meanwhile. Nothing was changed. Try again.")
             keep_queries(store, given, copies)
-            keep_calibration(store, calibration, Calibrated.read(store).generation + 1)
+            previous = Calibrated.read(store)
+            keep_calibration(store, calibration, previous.generation + 1)
+        upkeep.suit_keypoints(store, verifier, previous.verifies)
         if calibration.shortfall:
             warn(calibration.shortfall)
         return calibration.summary()
@@ -581,7 +594,8 @@ class Index:
             label: Search only the images with this label, or with one of these labels.
             one_per_label: Keep only the best match of each label.
             rerank: Reorder the first matches. "reciprocal" and "qe" use the stored embeddings.
-                "patches", "keypoints", "sum", "mmd" and "emd" read the matches' files again.
+                "patches", "sum", "mmd" and "emd" read the matches' files again. "keypoints" also verifies the
+                label, in an index that does not do so by itself.
             where: Search only the images whose columns have these values, such as
                 `{"store": ["north", "east"]}`.
             exclude_self: If the image is in the index, answer as if it were not.
@@ -695,7 +709,7 @@ class Index:
 
     @reads
     def _answer(self, queries: Any, request: Request, origins: Sequence[Query] | None = None) -> list[Result]:
-        """Embed, search, re-rank and name.
+        """Embed, search, re-rank, verify and name.
 
         Args:
             origins: For each query, the image that it was cropped from, or else the query itself. Without them,
@@ -713,7 +727,7 @@ class Index:
         found, neighbours = search(store, vectors, request, own)
         matches = matches_of(found)
 
-        for i, candidates in enumerate(matches if request.rerank else []):
+        for i, candidates in enumerate(matches if request.rerank not in (None, KEYPOINTS) else []):
             if candidates and maps:
                 query = {name: batch[i : i + 1] for name, batch in maps.items()}
                 candidates = rerank_by_maps(
@@ -723,6 +737,7 @@ class Index:
                 candidates = rerank_by_vectors(store, str(request.rerank), vectors[i], candidates)
             matches[i] = candidates[: request.k]
 
-        namer, calibration = self._recogniser()
-        shortlist = namer.shortlist(store, vectors, neighbours, leaving_out(store, own), is_filtered=bool(request.only))
-        return results_of(matches, shortlist, calibration)
+        recogniser = self._recogniser()
+        verifies = origins is not None and (recogniser.calibration.verified or request.rerank == KEYPOINTS)
+        pictures = list(map(picture_of, queries)) if verifies else []
+        return answer(store, recogniser, Asked(vectors, pictures, own, matches, neighbours), request).results

@@ -1,16 +1,20 @@
 """Feeds recognition from a store: names queries by the class sums, under the calibration that the store keeps."""
 
+import copy
 import json
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from .._data import is_catalogue
 from .._recognition import (
     PRECISION,
     SHORTLIST,
     Calibration,
     Classifier,
+    ClassSums,
     DampedRule,
     Expected,
     LeftOut,
@@ -28,9 +32,10 @@ ALL_SCORED_UP_TO = 10_000
 _SCORES_AT_ONCE = 2**19
 _QUERIES_AT_ONCE = 128
 # An index calibrates itself again when this share of its images has changed. An earlier format did not keep the
-# images of a held-out calibration, which therefore cannot be computed again, and is kept for longer.
+# images of a held-out calibration, which therefore cannot be computed again, and is kept for longer. So is one with
+# keypoints, since those take seconds.
 _CHANGED_SHARE = 0.05
-_CHANGED_SHARE_WITHOUT_ITS_IMAGES = 0.25
+_CHANGED_SHARE_IF_COSTLY = 0.25
 
 
 class Calibrated(NamedTuple):
@@ -41,6 +46,7 @@ class Calibrated(NamedTuple):
     precision: float = PRECISION
     is_held_out: bool = False
     is_of_earlier_format: bool = False
+    verifies: bool = False
 
     @classmethod
     def read(cls, store: Store) -> Self:
@@ -50,7 +56,8 @@ class Calibrated(NamedTuple):
         stored = json.loads(document)
         fields = stored["fields"]
         is_held_out = fields["source"] == "held-out images"
-        return cls(stored["generation"], stored["count"], fields["precision"], is_held_out, "adjustments" in fields)
+        kind = is_held_out, "adjustments" in fields, bool(fields.get("verified"))
+        return cls(stored["generation"], stored["count"], fields["precision"], *kind)
 
     def is_outdated(self, store: Store) -> bool:
         """Return whether the index first has labels, or has changed much since."""
@@ -60,7 +67,7 @@ class Calibrated(NamedTuple):
         # An image that was pruned leaves no record, and shows only in the count.
         changed = max(store.count(self.generation), abs(count - self.images))
         lacks_images = self.is_held_out and self.is_of_earlier_format
-        return changed > count * (_CHANGED_SHARE_WITHOUT_ITS_IMAGES if lacks_images else _CHANGED_SHARE)
+        return changed > count * (_CHANGED_SHARE_IF_COSTLY if lacks_images or self.verifies else _CHANGED_SHARE)
 
 
 def stored_calibration(store: Store) -> Calibration | None:
@@ -71,36 +78,84 @@ def stored_calibration(store: Store) -> Calibration | None:
     if "adjustments" in fields:
         damping = np.frombuffer(documents["damping"], "<f4").reshape(-1, store.state.settings.dim)
         return Calibration(rule=DampedRule(damping=damping, adjustments=tuple(fields.pop("adjustments"))), **fields)
-    centre = fields.pop("centre")
-    rule = Rule(fields.pop("sharpness"), tuple(fields.pop("biases")), centre and np.array(centre, np.float32))
-    return Calibration(rule=rule, expected=Expected.parse(fields.pop("expected")), **fields)
+    return _parsed(fields)
+
+
+def _parsed(fields: dict[str, Any]) -> Calibration:
+    centre, verified = fields.pop("centre"), fields.pop("verified")
+    centre = centre and np.array(centre, np.float32)
+    rule = Rule(fields.pop("sharpness"), tuple(fields.pop("biases")), centre, fields.pop("trust"))
+    expected = Expected.parse(fields.pop("expected"))
+    return Calibration(rule=rule, expected=expected, verified=verified and _parsed(verified), **fields)
+
+
+def _fields_of(calibration: Calibration) -> dict[str, Any]:
+    rule = calibration.rule
+    fields = {name: getattr(calibration, name) for name in ("source", "precision", "threshold", "origin", "tried_at")}
+    fields |= {"sharpness": rule.sharpness, "biases": rule.biases, "trust": rule.trust}
+    fields["expected"] = calibration.expected.summary()
+    fields["centre"] = None if rule.centre is None else rule.centre.tolist()
+    return fields | {"verified": calibration.verified and _fields_of(calibration.verified)}
 
 
 def keep_calibration(store: Store, calibration: Calibration, generation: int) -> None:
-    rule = calibration.rule
-    fields = {name: getattr(calibration, name) for name in ("source", "precision", "threshold", "origin")}
-    fields |= {"sharpness": rule.sharpness, "biases": rule.biases, "expected": calibration.expected.summary()}
-    fields["centre"] = None if rule.centre is None else rule.centre.tolist()
-    document = {"fields": fields, "generation": generation, "count": store.count()}
+    document = {"fields": _fields_of(calibration), "generation": generation, "count": store.count()}
     store.put_documents("index", {"calibration": json.dumps(document).encode(), "damping": None})
+
+
+def shares_of_classes(store: Store, records: Sequence[Record]) -> np.ndarray:
+    """Return what each image adds to its class's sum: its vector, and the shift that its synthetic views give."""
+    vectors = store.vectors([record.id for record in records]).copy()
+    shifts = store.documents("views", {record.digest for record in records if record.digest}) if records else {}
+    for i, record in enumerate(records if shifts else ()):
+        if record.digest in shifts:
+            vectors[i] += np.frombuffer(shifts[record.digest], "<f4")
+    return vectors
+
+
+def _shifts_of_classes(store: Store) -> dict[str, np.ndarray]:
+    documents, shifts = store.documents("views"), dict[str, np.ndarray]()
+    for record in store.find("digest", documents):
+        if record.label is not None and not record.removed:
+            shifts[record.label] = np.frombuffer(documents[str(record.digest)], "<f4") + shifts.get(record.label, 0)
+    return shifts
 
 
 def leaving_out(store: Store, own: Sequence[Record | None]) -> list[LeftOut]:
     """Keep each query from being compared with its `own` image."""
     labelled = {i: record for i, record in enumerate(own) if record and record.label is not None}
-    vectors = store.vectors([record.id for record in labelled.values()])
+    vectors = shares_of_classes(store, list(labelled.values()))
     return [LeftOut(i, str(record.label), 1, v) for (i, record), v in zip(labelled.items(), vectors, strict=True)]
 
 
 class Namer:
-    """Scores the classes of one state of a store."""
+    """Scores the classes of one state of a store.
+
+    Attributes:
+        learned: The classes that the head was fitted to.
+        peers: The classes that are scored as those are. In a catalogue, synthetic views put an added class on a par.
+    """
 
     def __init__(self, store: Store, rule: Rule) -> None:
         self._rule, self._class_count = rule, store.count_classes()
-        self.learned = learned_classes(store)
-        self._of_all = None
-        if self._class_count <= ALL_SCORED_UP_TO:
-            self._of_all = Classifier(store.class_sums(), rule, self.learned)
+        self._shifts = _shifts_of_classes(store)
+        self.learned = self.peers = learned_classes(store)
+        if self._shifts and is_catalogue(store.count(), self._class_count):
+            self.peers = self.learned.union(self._shifts)
+        self._sums = self._shifted(store.class_sums()) if self._class_count <= ALL_SCORED_UP_TO else None
+        self._of_all = Classifier(self._sums, rule, self.peers) if self._sums else None
+
+    def _shifted(self, sums: ClassSums) -> ClassSums:
+        totals = sums.totals.copy()
+        for i, label in enumerate(sums.labels if self._shifts else ()):
+            totals[i] += self._shifts.get(label, 0)
+        return replace(sums, totals=totals)
+
+    def under(self, rule: Rule) -> Self:
+        """Return a namer of the same state with another rule."""
+        namer = copy.copy(self)
+        namer._rule, namer._of_all = rule, Classifier(self._sums, rule, self.peers) if self._sums else None
+        return namer
 
     def shortlist(
         self,
@@ -123,7 +178,7 @@ class Namer:
             classifier = self._of_all
             if classifier is None:
                 sums = store.class_sums(set(neighbours.labels.flat) - {None})
-                classifier = Classifier(sums, self._rule, self.learned)
+                classifier = Classifier(self._shifted(sums), self._rule, self.peers)
             in_batch = [
                 each._replace(query=each.query - start) for each in left_out if start <= each.query < batch.stop
             ]
@@ -139,4 +194,10 @@ class Recogniser(NamedTuple):
     """All that names a query in one state of a store."""
 
     namer: Namer
+    verified_namer: Namer
     calibration: Calibration
+
+    @classmethod
+    def of(cls, store: Store, calibration: Calibration) -> Self:
+        namer = Namer(store, calibration.rule)
+        return cls(namer, namer.under(calibration.verified.rule) if calibration.verified else namer, calibration)

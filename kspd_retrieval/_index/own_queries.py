@@ -1,4 +1,4 @@
-"""Finds held-out queries for an index that was given none, and calibrates it on them.
+"""Finds held-out queries for an index that was given none.
 
 An image that a head was fitted to lies closer to its class than any new one will. So the predictions that the model
 brings along speak for the classes that it was fitted to. For the others, the index asks for its own images, each
@@ -29,7 +29,7 @@ from .._recognition import (
     Rule,
 )
 from .model import brought_evidence
-from .naming import Namer
+from .naming import Namer, shares_of_classes
 from .records import Filter, Record, label_tag
 from .store import Found, Store
 
@@ -50,7 +50,7 @@ def hold_out_from(collection: Fitted, model: PooledNet) -> None:
     classes = numbered(sample.label for sample in samples)
     if len(set(classes)) < 2:
         return
-    images = Images(np.array([sample.label for sample in samples], object), find_scenes(samples).numbers)
+    images = Images.of(samples, find_scenes(samples).numbers)
     folds, heads = deal_folds(classes, images.scenes, FOLDS), UnlabelledFolds(collection.sketches, model.embedding_size)
     parts = []
     if (folds < 0).all():  # Whole classes can still be held out, as unknown ones.
@@ -97,7 +97,7 @@ def _of_own_images(store: Store, namer: Namer, sizes: Mapping[str, int]) -> list
         scenes = find_scenes(as_samples(store, records, Path(scratch))).numbers
 
     groups = numbered(zip(labels, scenes, strict=True))
-    sums = ClassSums.of([f"{group:09}" for group in groups], vectors)
+    sums = ClassSums.of([f"{group:09}" for group in groups], shares_of_classes(store, records))
     left_out = [LeftOut(i, labels[i], sums.counts[group], sums.totals[group]) for i, group in enumerate(groups)]
     nearest = _without_scenes(store, vectors, records, scenes)
     shortlist = namer.shortlist(store, vectors, nearest, left_out, length=KEPT_CLASSES)
@@ -106,10 +106,11 @@ def _of_own_images(store: Store, namer: Namer, sizes: Mapping[str, int]) -> list
     taken = Counter(labels.tolist())
     weights = np.array([sizes[label] / taken[label] for label in labels])
     weights *= sum(sizes.values()) / weights.sum()
-    unknown = Evidence.of(shortlist, labels, scenes, namer.learned).as_unknown()
+    digests = np.array([record.digest or "" for record in records], str)
+    unknown = Evidence.of(shortlist, Images(labels, scenes, digests), namer.peers).as_unknown()
     truths = labels.copy()
     truths[~is_new] = None
-    asked = Evidence.of(shortlist, truths, scenes, namer.learned)
+    asked = Evidence.of(shortlist, Images(truths, scenes, digests), namer.peers)
     return [replace(asked, weights=weights).at(is_new), unknown]
 
 
@@ -138,11 +139,11 @@ def centre_of(store: Store, earlier: Calibration | None) -> np.ndarray | None:
     return before if before is not None and np.square(centre - before).sum() < 0.1 * spread else centre
 
 
-def on_own_images(store: Store, precision: float, earlier: Calibration | None = None) -> Calibration:
-    """Calibrate with no further images. See `Calibration.fit` for `earlier`."""
+def own_evidence(store: Store, earlier: Calibration | None = None) -> tuple[Evidence, np.ndarray | None]:
+    """Return what can be held out with no further images, and the `Rule.centre` that it was scored with."""
     sizes, brought = store.class_sizes(), brought_evidence(store)
     if len(sizes) < 2:
-        return Calibration.fit(Evidence.nothing(), "own images", precision)
+        return Evidence.nothing(), None
     namer = Namer(store, Rule())
     covered = _covered(brought, sizes, namer.learned) if brought else {}
     parts = _of_the_model(brought, covered) if brought and covered else []
@@ -154,4 +155,4 @@ def on_own_images(store: Store, precision: float, earlier: Calibration | None = 
     evidence = Evidence.joined(parts)
     if 2 * evidence.weights[evidence.is_asked].sum() < sum(sizes.values()):  # It says too little of the whole.
         evidence = evidence.unmeasured()
-    return Calibration.fit(evidence, "own images", precision, centre, earlier)
+    return evidence, centre

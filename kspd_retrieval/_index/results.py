@@ -4,17 +4,19 @@ import gc
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from .._files import BOX_MARK, PixelBox, box_of, file_of
+from .._matching import Alignment
 from .._recognition import Calibration, Shortlist
 from .store import Found
 
 CANDIDATES = 5  # How many classes a result lists.
+_LEAST_SHOWN = 0.03  # Less support than this comes from a wrong alignment as often as from a right one.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,33 @@ class Candidate:
     probability: float
 
 
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Where keypoints found an image of the index in a query. A point is (x, y).
+
+    Attributes:
+        id: The image's id.
+        support: How much of its object looks the same in the query, from 0 to 1. A good photograph gets about 0.5.
+        outline: The object's four corners, in pixels of the upright query. They may lie outside it. The object
+            of an image without a plain background is the whole image.
+        points: The keypoints that match, in the same pixels.
+        stored_points: Their partners in the image, as fractions of its width and height.
+
+    Example:
+        >>> if sighting := index.query("query.jpg").sighting:
+        ...     top_left, top_right, bottom_right, bottom_left = sighting.outline
+    """
+
+    id: str
+    support: float
+    outline: Sequence[Point]
+    points: Sequence[Point]
+    stored_points: Sequence[Point]
+
+
 @dataclass(frozen=True)
 class Result:
     """The answer to one query: its nearest images, and the class that it shows.
@@ -73,6 +102,8 @@ class Result:
         probability: The probability of `label`, without that assumption. Use this one.
         known: Whether `probability` is high enough to trust `label`. `Index.calibrate` sets the threshold.
         candidates: Up to five classes, best first.
+        box: Where keypoints found `label` in the query, as (left, top, right, bottom) in pixels, or None.
+        sighting: The outline and the matched points behind `box`, or None.
 
     Example:
         >>> result = index.query("query.jpg")
@@ -85,6 +116,8 @@ class Result:
     probability: float
     known: bool
     candidates: Sequence[Candidate]
+    box: PixelBox | None = None
+    sighting: Sighting | None = None
 
 
 @dataclass
@@ -133,6 +166,16 @@ def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Ca
     confidences = best / probabilities.sum(1).clip(np.finfo(float).tiny)
     answers = shortlist.labels[:, 0], confidences, best, best >= calibration.threshold
     return _many(Result, matches, *(array.tolist() for array in answers), candidates)
+
+
+def with_sighting(result: Result, id: str, found: Alignment) -> Result:
+    if found.support < _LEAST_SHOWN:
+        return result
+    outline, points, stored = (
+        [(x, y) for x, y in array.astype(float).round(digits).tolist()]
+        for array, digits in ((found.outline, 1), (found.points, 1), (found.stored_points, 4))
+    )
+    return replace(result, box=found.box, sighting=Sighting(id, found.support, outline, points, stored))
 
 
 def _for_each_query(values: list[Any], exists: np.ndarray) -> list[list[Any]]:

@@ -27,10 +27,12 @@ _SAME_IMAGE_COSINE = 0.9999  # From this cosine up, a match is taken to be the q
 
 @dataclass(frozen=True)
 class Embedding:
-    """A query that the caller has embedded, with the name of the model that it used."""
+    """A query that the caller has embedded, with the name of its model, and the file and box that it read."""
 
     model: str
     vector: np.ndarray
+    content: bytes | None = None
+    box: "Box | None" = None
 
 
 class ModelChangedError(Exception):
@@ -104,6 +106,12 @@ def _is_vector(query: object) -> bool:
     return isinstance(query, np.ndarray | Tensor | list | tuple | Embedding)
 
 
+def picture_of(query: Query) -> ImageSource | None:
+    if isinstance(query, Embedding) and query.content:
+        return query.content if query.box is None else regions(query.content, [query.box])[0]
+    return None if _is_vector(query) else query  # type: ignore[return-value]
+
+
 def as_vectors(vectors: object, dim: int) -> np.ndarray:
     """Check a user's vectors, and return them as an fp32 array of unit vectors, (n, dim)."""
     if isinstance(vectors, Tensor):
@@ -128,7 +136,7 @@ def embed(
     """Return the queries' unit vectors, (queries, dim), and their feature maps if the re-ranker needs those."""
     images = {i: query for i, query in enumerate(queries) if not _is_vector(query)}
     needs_maps = rerank.is_local(reranker)
-    if needs_maps and len(images) < len(queries):
+    if (needs_maps or reranker == rerank.KEYPOINTS) and len(images) < len(queries):
         others = " or ".join(rerank.BY_VECTORS)
         raise KSPDError(f"The re-ranker {reranker} needs the query's picture, not its vector. Use {others}.")
 
@@ -227,7 +235,7 @@ def images_of(store: Store, matches: Sequence[Match]) -> list[Path | bytes]:
     return [store.image_of(records[match.id]) if match.id in records else Path(match.path) for match in matches]
 
 
-def _reordered(matches: list[Match], positions: Sequence[int], scores: np.ndarray) -> list[Match]:
+def reordered(matches: list[Match], positions: Sequence[int], scores: np.ndarray) -> list[Match]:
     """Give the matches at `positions` these re-ranking scores, and sort them among themselves."""
     scored = list(matches)
     for i, score in zip(positions, scores.tolist(), strict=True):
@@ -239,7 +247,7 @@ def rerank_by_vectors(store: Store, name: str, query: np.ndarray, matches: list[
     # The cost of `reciprocal` grows with the cube of the number of candidates, so a large k does not add any.
     candidates = matches[: rerank.depth_of(name)] if name == "reciprocal" else matches
     scores = rerank.BY_VECTORS[name](query, store.vectors([match.id for match in candidates]))
-    return _reordered(matches, range(len(candidates)), scores)
+    return reordered(matches, range(len(candidates)), scores)
 
 
 def rerank_by_maps(store: Store, runner: Runner, name: str, query: Tensors, matches: list[Match]) -> list[Match]:
@@ -251,4 +259,4 @@ def rerank_by_maps(store: Store, runner: Runner, name: str, query: Tensors, matc
         return matches
     cosines = np.array([matches[i].score for i in candidates.positions])
     scores = rerank.by_local_descriptors(name, join_rows([query, candidates.tensors]), cosines)
-    return _reordered(matches, candidates.positions, scores)
+    return reordered(matches, candidates.positions, scores)

@@ -22,8 +22,8 @@ BATCH = 2000  # How many records to read or write at once.
 Key = Literal["id", "label", "digest", "path", "under", "source"]
 """What records are found by. "under" takes a file for its boxes, or a folder for everything in it."""
 
-Kind = Literal["index", "class", "calibration"]
-"""The kinds of document. They are named after what they hold, their class's label, or their image's digest."""
+Kind = Literal["index", "class", "calibration", "views", "keypoints"]
+"""The kinds of document. They are named after what they hold, their class's label, or else their image's digest."""
 
 
 class DisturbedError(Exception):

@@ -25,6 +25,7 @@ from .records import Listed, Record
 from .results import Changes
 from .store import Store, batches
 from .teaching import give_up_id, is_same_file
+from .views import forget
 
 _PERSONS_FIELDS = ("label", "meta", "removed", "picture")
 
@@ -173,6 +174,7 @@ class Sync:
     def __init__(self, store: Store, listing: Listing, label: str | None = None, overwrite: bool = False) -> None:
         self._store, self._listing, self._label, self._overwrite = store, listing, label, overwrite
         self.changes = Changes()
+        self.embedded: list[str] = []  # The ids of the images that `put` has stored.
         self._unembedded: dict[Path, _Step] = {}
         self._edits: list[_Step] = []
         self._pruned: list[Record] = []
@@ -239,6 +241,7 @@ class Sync:
             step.new = replace(step.new, digest=self._matcher.digest_of(path))
             self._count(step)
             self._edits.append(step)
+            self.embedded.append(step.new.id)
         self._store.put(self._rebased(steps, needs_vector=True), vectors[list(wanted.values())])
 
     def finish(self) -> Changes:
@@ -249,6 +252,8 @@ class Sync:
         current = {record.id: record for record in store.find("id", [record.id for record in self._pruned])}
         pruned = [record.id for record in self._pruned if current.get(record.id) == record]
         store.delete({*former, *pruned} - written)
+        replaced = [step.old for step in self._edits if step.old and step.old.digest != step.new.digest]
+        forget(store, [*replaced, *self._pruned])
         self.changes.removed = len(pruned)
 
         may_have_labels = self._label or self._listing.columns or any(sample.label for sample in self._listing.samples)

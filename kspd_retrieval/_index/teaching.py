@@ -22,6 +22,7 @@ from .._files import StrPath, absolute, as_on_disk, digest_of, unicode_forms
 from .naming import Calibrated
 from .records import OWN_COLUMNS, ClassRecord, Listed, Record
 from .store import Store
+from .views import forget
 
 
 class NoSuchImageError(RequestError):
@@ -115,6 +116,7 @@ def add_image(store: Store, photograph: Photograph, vector: np.ndarray) -> str:
     store.put_pictures(pictures)
     store.put(records, np.stack([vector] * len(records)))
     store.put_pictures({name: None for name in unused_pictures if name not in pictures})
+    forget(store, owners)
     return records[0].id
 
 
@@ -177,6 +179,7 @@ def remove(store: Store, paths: Collection[StrPath], ids: Iterable[str], labels:
     store.put([replace(record, removed=now, picture=None, generation=generation) for record in listed])
     store.delete([record.id for record in images.values() if not record.path])  # No DATA could bring these back.
     store.put_pictures({record.picture: None for record in images.values() if record.picture})
+    forget(store, list(images.values()))
     return len(images)
 
 

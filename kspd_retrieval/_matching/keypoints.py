@@ -1,89 +1,105 @@
-"""Matching local descriptors, and keeping those that agree on one motion."""
+"""Finds a picture's keypoints, with RootSIFT descriptors, and packs those of a stored picture."""
 
+import io
+import struct
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
+from PIL import Image
 
-from .._errors import KSPDError
-from .sets import as_sets, cosines
+from .._errors import require_format
 
-_TRIALS = 256
+FORMAT_VERSION = 1
+# A picture is seen at its own size, within these limits on its longer side. A small one is enlarged, at most to twice
+# its size, since SIFT finds little in fine print.
+QUERY_SIDES, STORED_SIDES = (480, 640), (400, 480)
+_MOST_OF_A_QUERY, _MOST_STORED = 1200, 512
+_MARGIN = 0.04  # SIFT finds nothing at the very edge of a picture.
+_PREVIEW = 64
+_LEVELS = 50  # A RootSIFT value rarely exceeds 0.3, so this fits it in four bits.
+_HEADER = struct.Struct("<HHHH4f")
+
+
+def _at_working_size(image: Image.Image, sides: tuple[int, int]) -> Image.Image:
+    scale = min(2, np.clip(max(image.size), *sides) / max(image.size))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.BICUBIC)
+
+
+def _detect(rgb: np.ndarray, most: int, margin: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    import cv2
+
+    grey = np.pad(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), margin, "edge")
+    found, descriptors = cv2.SIFT.create(most).detectAndCompute(grey, None)
+    if not found:
+        descriptors = np.zeros((0, 128), np.float32)
+    points = np.array([complex(*each.pt) for each in found], np.complex64) - complex(margin, margin)
+    frames = np.array([each.size * np.exp(1j * np.radians(each.angle)) for each in found], np.complex64)
+    # OpenCV's order depends on its threads, and it keeps more than `most` when they tie.
+    order = np.lexsort((np.angle(frames), points.imag, points.real, -np.array([each.response for each in found])))[
+        :most
+    ]
+    return points[order], frames[order], np.sqrt(descriptors / descriptors.sum(1, keepdims=True).clip(1))[order]
 
 
 @dataclass(frozen=True)
 class Keypoints:
-    """The matches that survive RANSAC. `len` is their count, which is the similarity.
+    """The local features of a picture. Positions and directions in the plane are complex numbers.
 
-    `first[i]` in the first map matches `second[i]` in the second. Both are (x, y), from 0 to 1.
+    Attributes:
+        points: (n,), in pixels of the working size.
+        frames: (n,). A frame's length is its keypoint's scale, and its angle the keypoint's orientation.
+        descriptors: (n, 128), at unit length.
+        size: The working size, as width and height.
+        pixels: Of a query, the picture at that size in RGB. Of a stored picture, a small RGBA copy of its object.
+        box: What all this covers of the picture: in pixels for a query, and otherwise in fractions of the sides.
     """
 
-    first: np.ndarray
-    second: np.ndarray
+    points: np.ndarray
+    frames: np.ndarray
+    descriptors: np.ndarray
+    size: tuple[int, int]
+    pixels: np.ndarray
+    box: tuple[float, ...]
 
-    def __len__(self) -> int:
-        return len(self.first)
+    def in_picture(self, fractions: np.ndarray) -> np.ndarray:
+        """Convert (x, y) from fractions of the working size to the units of `box`."""
+        start, end = np.reshape(self.box, (2, 2))
+        return start + fractions * (end - start)
+
+    @classmethod
+    def of_query(cls, picture: Image.Image, box: tuple[float, ...]) -> Self:
+        import cv2
+
+        picture = _at_working_size(picture, QUERY_SIDES)
+        pixels = np.asarray(picture)
+        smooth = cv2.GaussianBlur(pixels, (0, 0), max(picture.size) / 240)  # It will be sampled on a coarse grid.
+        return cls(*_detect(pixels, _MOST_OF_A_QUERY), picture.size, smooth, box)
+
+    @classmethod
+    def unpack(cls, content: bytes) -> Self:
+        """Read what `packed_keypoints` returned."""
+        version, count, width, height, *box = _HEADER.unpack_from(content)
+        require_format("An image's keypoints", version, FORMAT_VERSION)
+        file = io.BytesIO(content[_HEADER.size :])
+        points, frames = np.frombuffer(file.read(8 * count), "<f2").astype(np.float32).view(np.complex64).reshape(2, -1)
+        pairs = np.frombuffer(file.read(64 * count), np.uint8).reshape(count, 64)
+        descriptors = np.hstack([pairs >> 4, pairs & 15]).astype(np.float32)
+        descriptors /= np.linalg.norm(descriptors, axis=1, keepdims=True).clip(1)
+        with Image.open(io.BytesIO(file.read()), formats=["WEBP"]) as preview:
+            return cls(points, frames, descriptors, (width, height), np.asarray(preview.convert("RGBA")), tuple(box))
 
 
-def _centres(indices: Tensor, width: int) -> np.ndarray:
-    return torch.stack([indices % width, indices // width], 1).cpu().numpy() + 0.5
-
-
-def _ransac(z: np.ndarray, w: np.ndarray, tolerance: float) -> np.ndarray:
-    """Mark the most pairs that fit one motion `w = s·z + t` of the complex plane.
-
-    Any two pairs fit some motion, so it takes three. All trials run as one array, because
-    scikit-image's loop would take most of a re-ranker's time.
-    """
-    if len(z) > 2:
-        rng = np.random.default_rng(0)
-        i = rng.integers(len(z), size=(_TRIALS, 1))
-        j = (i + rng.integers(1, len(z), size=(_TRIALS, 1))) % len(z)
-        scale_and_rotation = (w[j] - w[i]) / (z[j] - z[i])
-        expected = w[i] + scale_and_rotation * (z - z[i])
-        fits = abs(expected - w) < tolerance
-        best = fits[fits.sum(1).argmax()]
-        if best.sum() > 2:
-            return best
-    return np.zeros(len(z), bool)
-
-
-def match_keypoints(a: Tensor, b: Tensor, max_distance: float = 0.5, tolerance: float = 1.0) -> Keypoints:
-    """Match the local descriptors of two feature maps, and keep the pairs that agree.
-
-    Two descriptors match if each is the other's nearest. RANSAC then keeps the largest set of
-    matches that one shift, scale and rotation explains.
-
-    Args:
-        a: One feature map, (C, H, W).
-        b: Another, with the same C.
-        max_distance: The largest cosine distance of a match.
-        tolerance: How far a match may lie from its expected place, in positions of `b`.
-
-    Returns:
-        An object whose `len` is the number of matches. Its arrays `first` and `second` have each
-        match's position in `a` and in `b`, as (x, y) from 0 to 1.
-
-    Raises:
-        KSPDError: If a map has a batch axis, or the channels differ.
-
-    Example:
-        >>> a = torch.randn(64, 7, 7)
-        >>> len(kr.match_keypoints(a, a[:, 2:, 2:]))
-        25
-    """
-    if a.ndim != 3 or b.ndim != 3:
-        raise KSPDError(f"match_keypoints takes two single maps (C, H, W), not {tuple(a.shape)} and {tuple(b.shape)}.")
-    similarity = cosines(*as_sets(a.detach(), b.detach()))
-    best, nearest = similarity.max(1)
-    mutual = similarity.argmax(0)[nearest] == torch.arange(len(nearest), device=a.device)
-    (kept,) = (mutual & (best >= 1 - max_distance)).nonzero(as_tuple=True)
-    first = _centres(kept, a.shape[2])
-    second = _centres(nearest[kept], b.shape[2])
-
-    as_complex = (1, 1j)
-    inliers = _ransac(first @ as_complex, second @ as_complex, tolerance)
-    size_of_a = (a.shape[2], a.shape[1])
-    size_of_b = (b.shape[2], b.shape[1])
-    return Keypoints(first[inliers] / size_of_a, second[inliers] / size_of_b)
+def packed_keypoints(cutout: Image.Image, box: tuple[float, ...]) -> bytes:
+    """Find the keypoints of an RGBA object, which is `box` in its picture. docs/formats.md describes the bytes."""
+    picture = _at_working_size(cutout.convert("RGB"), STORED_SIDES)
+    points, frames, descriptors = _detect(np.asarray(picture), _MOST_STORED, round(_MARGIN * max(picture.size)))
+    levels = np.rint(descriptors * _LEVELS).clip(0, 15).astype(np.uint8)
+    file = io.BytesIO()
+    file.write(_HEADER.pack(FORMAT_VERSION, len(points), *picture.size, *box))
+    file.write(np.concatenate([points, frames]).view(np.float32).astype("<f2").tobytes())
+    file.write((levels[:, :64] << 4 | levels[:, 64:]).tobytes())
+    width, height = (max(1, round(side * _PREVIEW / max(cutout.size))) for side in cutout.size)
+    cutout.resize((width, height), Image.Resampling.BOX).save(preview := io.BytesIO(), "WEBP", quality=95)
+    return file.getvalue() + preview.getvalue()

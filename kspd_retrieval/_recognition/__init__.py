@@ -1,6 +1,6 @@
 """Recognition, as functions of arrays: class statistics and neighbours in, labels and probabilities out."""
 
-from .calibration import FEWEST_IMAGES, PRECISION, UNKNOWN_SHARE, Calibration, Expected
+from .calibration import FEWEST_IMAGES, PRECISION, UNKNOWN_SHARE, Calibration, Expected, Source
 from .evidence import KEPT_CLASSES, MOST_QUERIES, Evidence, HeldOut, Images
 from .first_fit import chosen_and_fitted, fit_as_it_is
 from .holding_out import MOST_CROSS_VALIDATED, Fitting, cross_validate, validate
@@ -31,6 +31,7 @@ __all__ = [
     "Neighbours",
     "Rule",
     "Shortlist",
+    "Source",
     "calibration_error",
     "chosen_and_fitted",
     "cross_validate",

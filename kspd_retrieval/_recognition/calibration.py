@@ -16,19 +16,21 @@ UNKNOWN_SHARE = 0.05  # If no query is of an unknown class, this share of future
 ONLY_COPIES = 0.99999  # The threshold when the precision cannot be reached.
 _FEWEST_ANSWERS = 20  # Fewer can all be right by luck.
 
-# The normal prior of the sharpness and of the four biases. A few hundred queries outweigh it.
-_PRIOR_MEANS = np.array([16.0, 0.0, 0.0, 0.0, 0.0])
+# The normal prior of the sharpness, the four biases and the trust. A few hundred queries outweigh it.
+_PRIOR_MEANS = np.array([16.0, 0.0, 0.0, 0.0, 0.0, 16.0])
 # Those of added classes are held tighter, since a handful of such classes says little of the next one.
-_PRIOR_DEVIATIONS = np.array([16.0, 3.0, 0.5, 3.0, 0.5])
+_PRIOR_DEVIATIONS = np.array([16.0, 3.0, 0.5, 3.0, 0.5, 6.0])
 # What a class that was added from one image gains in cosine: at most a constant, and at most a quantile of the
 # held-out queries' leads. Each gave the best top-1 by itself: the first on birds50, the second on that and nyala.
 _MOST_GAIN, _LEAD_QUANTILE = 0.12, 0.2
-_LEAST_SHARPNESS = 4.0
+_LEAST = np.array([4.0, *[-np.inf] * 4, 1.0])
 _USUAL_UNKNOWN_COSINE = 0.3
 # A rule stays until a new fit gains this much log-likelihood: half the 95% point of χ² with five degrees of freedom.
 _CLEAR_GAIN = 5.5
+# Keypoints make a query several times as slow. They must add this much to the probability of the right answer.
+_WORTHWHILE = 0.03
 
-Source = Literal["held-out images", "own images", "too few images"]
+Source = Literal["held-out images", "own images", "synthetic views", "too few images"]
 
 
 class _Answers(NamedTuple):
@@ -75,6 +77,7 @@ def _with_unknown_share(weights: np.ndarray, stands_in: np.ndarray) -> np.ndarra
 def _shortlisted(evidence: Evidence, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
     """Return the scores of each query's best classes, best first, and their columns in the evidence."""
     scores = rule.sharpness * evidence.cosines + class_terms(evidence.sizes, evidence.is_learned) @ rule.biases
+    scores += rule.trust * evidence.support
     columns = np.argsort(-scores, axis=1, kind="stable")[:, :SHORTLIST]
     return np.take_along_axis(scores, columns, 1), columns
 
@@ -87,13 +90,14 @@ class _Likelihood:
         cells = np.arange(len(evidence))[:, None], columns
         self._exists = np.isfinite(scores)
         cosines = np.where(self._exists, evidence.cosines[cells], 0)
-        self._terms = np.dstack([cosines, class_terms(evidence.sizes[cells], evidence.is_learned[cells])])
+        of_classes = class_terms(evidence.sizes[cells], evidence.is_learned[cells])
+        self._terms = np.dstack([cosines, of_classes, evidence.support[cells]])
         self._is_true = (evidence.labels[cells] == evidence.truths[:, None]) & self._exists
         weights = _with_unknown_share(np.ones(len(evidence)), evidence.stands_in)
         self._weights = weights * effective_count(evidence.scenes, weights) / weights.sum()
 
     def __call__(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return it and its gradient, for the sharpness and the biases."""
+        """Return it and its gradient, for the sharpness, the biases and the trust."""
         scores = np.where(self._exists, self._terms @ parameters, -np.inf)
         normalisers = np.logaddexp.reduce(scores, axis=1, initial=0)
         errors = self._weights[:, None] * (self._is_true - np.exp(scores - normalisers[:, None]))
@@ -102,7 +106,7 @@ class _Likelihood:
 
 
 def _parameters(rule: Rule) -> np.ndarray:
-    return np.array([rule.sharpness, *rule.biases])
+    return np.array([rule.sharpness, *rule.biases, rule.trust])
 
 
 def _small_lead(evidence: Evidence) -> float:
@@ -125,27 +129,36 @@ def _fit_rule(evidence: Evidence, centre: np.ndarray | None) -> Rule:
     learned_sizes = evidence.sizes[evidence.is_learned]
     to_parameters[2, 3] = np.mean(learned_sizes**-0.5) if len(learned_sizes) else 0
     to_parameters[4, 0] = min(_MOST_GAIN, _small_lead(evidence))
+    to_parameters[5, 5] = evidence.support.any()
 
     def rule_at(steps: np.ndarray) -> Rule:
         """`steps` is the distance from the prior's mean, in standard deviations."""
-        sharpness, *biases = (to_parameters @ (_PRIOR_MEANS + steps * _PRIOR_DEVIATIONS)).tolist()
-        return Rule(sharpness, tuple(biases), centre)
+        sharpness, *biases, trust = (to_parameters @ (_PRIOR_MEANS + steps * _PRIOR_DEVIATIONS)).tolist()
+        return Rule(sharpness, tuple(biases), centre, trust)
 
     def loss(steps: np.ndarray, likelihood: _Likelihood) -> tuple[float, np.ndarray]:
         value, gradient = likelihood(_parameters(rule_at(steps)))
         return steps @ steps / 2 - value, steps - gradient @ to_parameters * _PRIOR_DEVIATIONS
 
     steps = np.zeros(len(_PRIOR_MEANS))
-    bounds: list[Any] = [((_LEAST_SHARPNESS - _PRIOR_MEANS[0]) / _PRIOR_DEVIATIONS[0], None), *[(None, None)] * 4]
+    bounds: list[Any] = [(least, None) for least in (_LEAST - _PRIOR_MEANS) / _PRIOR_DEVIATIONS]
     if evidence.is_known.any():
         contested = evidence.only(evidence.is_asked_for)
         for _ in range(2):  # The first fit's biases change the shortlists.
             steps = minimize(loss, steps, (_Likelihood(contested, rule_at(steps)),), jac=True, bounds=bounds).x
     if evidence.is_asked.any():  # How sure to be is decided by the real queries alone, among all their rivals.
-        bounds[2:] = [(step, step) for step in steps[2:]]
+        bounds[2:5] = [(step, step) for step in steps[2:5]]
         real = _Likelihood(evidence.at(evidence.weights > 0), rule_at(steps))
         steps = minimize(loss, steps, (real,), jac=True, bounds=bounds).x
     return rule_at(steps)
+
+
+def _chance_of_truth(evidence: Evidence, rule: Rule) -> np.ndarray:
+    """Return the probability that each query's right answer gets, which may be "none"."""
+    scores, columns = _shortlisted(evidence, rule)
+    chances = probabilities_of(scores, np.zeros(len(scores)))
+    is_true = np.take_along_axis(evidence.labels, columns, 1) == evidence.truths[:, None]
+    return np.where(evidence.is_known, chances.sum(1, where=is_true), 1 - chances.sum(1))
 
 
 def _still_fits(earlier: Rule, rule: Rule, evidence: Evidence) -> bool:
@@ -215,6 +228,8 @@ class Calibration:
         precision: The share of the answers that should be right.
         threshold: The lowest probability at which a result is `known`.
         origin: The DATA and the split of the held-out images, if it was fitted on any.
+        verified: The calibration for queries whose keypoints are compared, if that helps. Vectors have none.
+        tried_at: How many images the index had when keypoints were last tried.
     """
 
     source: Source
@@ -223,6 +238,8 @@ class Calibration:
     rule: Rule
     expected: Expected = Expected()
     origin: str | None = None
+    verified: "Calibration | None" = None
+    tried_at: int = 0
 
     @classmethod
     def fit(
@@ -252,6 +269,19 @@ class Calibration:
                 return kept
         return calibration
 
+    def with_keypoints(self, evidence: Evidence) -> Self:
+        """Add `verified`, if keypoints clearly make the truth more probable. `evidence` has their support."""
+        if evidence.is_asked.sum() < FEWEST_IMAGES or not evidence.support.any():
+            return self
+        verified = type(self).fit(evidence, self.source, self.precision, self.rule.centre)
+        without = _fit_rule(replace(evidence, support=np.zeros_like(evidence.support)), self.rule.centre)
+        measured = evidence.at(evidence.weights > 0)
+        gains = _chance_of_truth(measured, verified.rule) - _chance_of_truth(measured, without)
+        gain = estimate(gains / 2 + 0.5, measured.scenes, _with_unknown_share(measured.weights, measured.stands_in))
+        if gain.low > 0.5 and 2 * gain.mean - 1 >= _WORTHWHILE:
+            return replace(self, verified=replace(verified, origin=self.origin))
+        return self
+
     def _is_about_as_good_as(self, other: Self) -> bool:
         """Return whether its precision is within a point of the aim, and it may answer as many as `other`."""
         precision, answered, others = self.expected.precision, self.expected.answered, other.expected.answered
@@ -266,6 +296,8 @@ class Calibration:
     @property
     def shortfall(self) -> str | None:
         """Say why it cannot promise its precision, if it cannot."""
+        if self.verified:
+            return self.verified.shortfall
         if self.source == "too few images":
             return (
                 f"The index has too few images to calibrate. That takes {FEWEST_IMAGES} that its model has not "
@@ -283,5 +315,13 @@ class Calibration:
         )
 
     def summary(self) -> dict[str, Any]:
-        aim = {"calibrated_on": self.source, "precision": self.precision, "threshold": self.threshold}
+        """Describe how a picture is answered."""
+        if self.verified:
+            return self.verified.summary()
+        aim = {
+            "keypoints": self.rule.trust > 0,
+            "calibrated_on": self.source,
+            "precision": self.precision,
+            "threshold": self.threshold,
+        }
         return aim | {"expected": self.expected.summary()}

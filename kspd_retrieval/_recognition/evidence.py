@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from .._data import Sample, in_background
 from .._errors import require_format
+from .._files import digest_of
 from .rules import Rule
 from .scores import Classifier, ClassSums, Shortlist
 
@@ -21,42 +23,44 @@ _TEXT_FIELDS = ("labels", "truths")
 
 @dataclass(frozen=True)
 class Evidence:
-    """A row for each query. The first five arrays are (queries, KEPT_CLASSES), and the others (queries,).
+    """A row for each query. The first six arrays are (queries, KEPT_CLASSES), and the others (queries,).
 
     Attributes:
         labels, cosines: The query's nearest classes, and its cosines with their means. A missing one has -inf.
+        support: What keypoints say for those classes, from 0 to 1. It is 0 where they were not compared.
         sizes, is_learned: Those classes' numbers of images, and whether the model learned them.
         is_asked_for: Whether the class has queries of its own beside this one. A class that has none is only ever
             wrong, which says nothing of what its kind deserves.
         truths: The query's own class, or None if that is not among the classes.
         scenes: The query's scene, as a number.
+        digests: The digest of the query's file, or "" if that is not known.
         weights: How much the query counts in what is measured. With 0 it only helps to fit the biases.
         stands_in: Whether its class was taken away, so that it stands in for a query of an unknown class.
     """
 
     labels: np.ndarray
     cosines: np.ndarray
+    support: np.ndarray
     sizes: np.ndarray
     is_learned: np.ndarray
     is_asked_for: np.ndarray
     truths: np.ndarray
     scenes: np.ndarray
+    digests: np.ndarray
     weights: np.ndarray
     stands_in: np.ndarray
 
     @classmethod
-    def of(cls, shortlist: Shortlist, truths: np.ndarray, scenes: np.ndarray, learned: Collection[str | None]) -> Self:
-        """Describe queries whose `shortlist` has plain cosines."""
-        labels, count = shortlist.labels, len(truths)
-        cells = shortlist.scores.astype(np.float32), shortlist.sizes, _among(labels, learned), _among(labels, truths)
-        return cls(labels, *cells, truths, scenes, np.ones(count), np.zeros(count, bool))
+    def of(cls, shortlist: Shortlist, queries: "Images", learned: Collection[str | None]) -> Self:
+        """Describe queries whose `shortlist` has plain cosines, and whose labels are their truths."""
+        labels, cosines, count = shortlist.labels, shortlist.scores.astype(np.float32), len(queries.labels)
+        cells = np.zeros_like(cosines), shortlist.sizes, _among(labels, learned), _among(labels, queries.labels)
+        return cls(labels, cosines, *cells, *queries, np.ones(count), np.zeros(count, bool))
 
     @classmethod
     def nothing(cls) -> Self:
         cells, rows = np.empty((0, KEPT_CLASSES)), np.empty(0)
-        return cls.of(
-            Shortlist(cells.astype(object), cells, cells, rows, rows), rows.astype(object), rows.astype(int), ()
-        )
+        return cls.of(Shortlist(cells.astype(object), cells, cells, rows, rows), Images.of([], rows.astype(int)), ())
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -115,6 +119,12 @@ class Images(NamedTuple):
 
     labels: np.ndarray
     scenes: np.ndarray
+    digests: np.ndarray
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], scenes: np.ndarray) -> Self:
+        digests = [digest or "" for digest in in_background(digest_of, [sample.path for sample in samples])]
+        return cls(np.array([sample.label for sample in samples], object), scenes, np.array(digests, str))
 
     def asked(
         self, vectors: np.ndarray, is_asked: np.ndarray, is_stored: np.ndarray, learned: Collection[str | None]
@@ -130,7 +140,7 @@ class Images(NamedTuple):
         shortlist = Shortlist.joined([classifier.shortlist(classifier.scores(b), KEPT_CLASSES) for b in batches])
         truths = labels.copy()
         truths[~_among(labels, sums.labels)] = None
-        return Evidence.of(shortlist, truths, self.scenes[is_asked], learned)
+        return Evidence.of(shortlist, Images(truths, self.scenes[is_asked], self.digests[is_asked]), learned)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .._data import Sample, View, classes_of, size_for
+from .._data import Sample, announce_views, classes_of, size_for, views_of
 from .._distributed import Processes
 from .._embedding import (
     WHITENING,
@@ -25,15 +25,16 @@ from .._embedding import (
 from .._models import DEFAULT_HEAD, WHOLE_PICTURE, ImageSize, PooledNet, new_model
 from .holding_out import MOST_CROSS_VALIDATED, Fitting, cross_validate
 
-_FITTING = Fitting(flips=(False, True), whitening=WHITENING, unseen=False)
+_FITTING = Fitting(flips=(False, True), synthetic="auto", whitening=WHITENING, unseen=False)
 
 
 def _fit(runner: Runner, samples: Sequence[Sample], caches: MapCaches) -> Runner:
     """Fit the pools, the neck and the classifier. Return a runner that has the images' descriptors."""
     model = runner.model
     numbers = {name: number for number, name in enumerate(model.classes or classes_of(samples))}
-    views = [View(sample.path, flip) for flip in _FITTING.flips for sample in samples]
-    targets = np.tile([numbers[sample.label or ""] for sample in samples], len(_FITTING.flips))
+    views, owners = views_of(samples, _FITTING.flips, _FITTING.synthetic)
+    targets = np.array([numbers[sample.label or ""] for sample in samples])[owners]
+    announce_views(views)
 
     # Maps are large. They are kept only for the views that the choice and the pools have needed.
     maps, descriptors = caches.reading(runner, len(sample_for_pools(runner, views))), Cache(runner.processes)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data import Sample, Splits, View, classes_of, deal_folds, scene_numbers
+from .._data import Sample, Splits, ViewCount, classes_of, deal_folds, scene_numbers, views_of
 from .._embedding import Fold, LabelledFolds, Runner
 from .._models import fingerprint
 from .._search import Evaluation, embed_once, evaluation_of
@@ -23,9 +23,10 @@ _IMAGES_FOR_NEW_CLASSES = 2048
 
 
 class Fitting(NamedTuple):
-    """How the head was fitted: whether each view of an image is mirrored, and the arguments of `fit_to_classes`."""
+    """How the head was fitted: the arguments of `views_of`, and those of `fit_to_classes`."""
 
     flips: Sequence[bool]
+    synthetic: ViewCount
     whitening: float
     unseen: bool
 
@@ -40,10 +41,10 @@ class _Labelled(NamedTuple):
 
     @classmethod
     def read(cls, runner: Runner, samples: Sequence[Sample], fitting: Fitting) -> "_Labelled":
-        images = Images(np.array([sample.label for sample in samples], object), scene_numbers(samples))
+        images = Images.of(samples, scene_numbers(samples))
         classes, targets = np.unique(images.labels, return_inverse=True)
-        views = [View(sample.path, flip) for flip in fitting.flips for sample in samples]
-        heads = LabelledFolds.read(runner, views, targets, fitting.whitening, fitting.unseen)
+        views, owners = views_of(samples, fitting.flips, fitting.synthetic)
+        heads = LabelledFolds.read(runner, views, owners, targets, fitting.whitening, fitting.unseen)
         return cls(images, classes.tolist(), targets, heads)
 
     def stand_ins(self, asked: Sequence[np.ndarray]) -> Iterator[Evidence]:
@@ -65,6 +66,9 @@ def _evaluation(samples: Sequence[Sample], fold: Fold, is_asked: np.ndarray, cla
 
 def cross_validate(runner: Runner, samples: Sequence[Sample], fitting: Fitting) -> list[Evaluation]:
     """Set the model's `held_out`, and return an evaluation for each fold. There is none if no class has two scenes."""
+    if len(classes_of(samples)) == len(samples):
+        runner.model.held_out = None
+        return []
     model, labelled = runner.model, _Labelled.read(runner, samples, fitting)
     images = labelled.images
 
@@ -107,10 +111,10 @@ def validate(runner: Runner, splits: Splits, fitting: Fitting) -> None:
     samples, rows = embedded.among([*splits.train, *val])
     val_paths = {sample.path for sample in val}
     is_asked = np.array([sample.path in val_paths for sample in samples])
-    images = Images(np.array([sample.label for sample in samples], object), scene_numbers(samples))
+    images = Images.of(samples, scene_numbers(samples))
     parts = [images.asked(embedded.vectors_at(rows), is_asked, ~is_asked, learned)]
     if model.neck.projection is not None and not model.joins_orders:
         chosen = _some_classes(samples, is_asked)
-        labelled = _Labelled.read(runner, [samples[i] for i in chosen], fitting._replace(flips=[False]))
+        labelled = _Labelled.read(runner, [samples[i] for i in chosen], fitting._replace(flips=[False], synthetic=0))
         parts += labelled.stand_ins([is_asked[chosen]] * _CLASS_GROUPS)
     model.held_out = HeldOut.of(fingerprint(model), images, parts).as_bytes()

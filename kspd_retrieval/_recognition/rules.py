@@ -37,7 +37,8 @@ class Rule:
         sharpness · cos(q, m) + b₀ + b₂/√n           if the model learned the class
         sharpness · cos(q, m) + b₀ + b₁ + b₃/√n      if it did not
 
-    The default gives plain cosines. docs/mathematics.md has the reasons, under "Choosing a query's label".
+    It adds `trust` times the support that keypoints give the class. The default gives plain cosines.
+    docs/mathematics.md has the reasons, under "Choosing a query's label".
 
     Attributes:
         centre: What all the embeddings have in common, if that is much. It is subtracted from q and m.
@@ -46,6 +47,7 @@ class Rule:
     sharpness: float = 1.0
     biases: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
     centre: np.ndarray | None = None
+    trust: float = 0.0
 
     def prepared(self, vectors: np.ndarray) -> np.ndarray:
         """Return the queries, (queries, dim), as `layer` takes them."""

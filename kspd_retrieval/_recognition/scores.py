@@ -100,6 +100,12 @@ class Shortlist(NamedTuple):
     def joined(cls, parts: Sequence[Self]) -> Self:
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
+    def rescored(self, scores: np.ndarray) -> "Shortlist":
+        """Sort the classes by other scores, and keep as many as get a probability."""
+        order = np.argsort(-scores, axis=1, kind="stable")[:, :SHORTLIST]
+        labels, scores, sizes = (np.take_along_axis(array, order, 1) for array in (self.labels, scores, self.sizes))
+        return Shortlist(labels, scores, sizes, self.crowding, self.rival)
+
 
 class Classifier:
     """Scores the classes of `sums`. `learned` has the labels of those that the model was trained on."""

@@ -1,8 +1,8 @@
 """Turning finished results into HTML pages, plots and text tables. Nothing here runs a model."""
 
 from .figures import Figures, classes_section, counted, interval, meaning_of
-from .pages import Card, Row, Section, as_settings, gallery_page, sections_page
-from .pictures import as_jpeg, lit_uri
+from .pages import Card, Row, Section, as_settings, gallery_page, sections_page, views_section
+from .pictures import Sighted, as_jpeg, lit_uri
 from .tables import (
     LEAD_NOTE,
     SHOWN_METRICS,
@@ -15,6 +15,7 @@ from .tables import (
     image_count,
     isolated,
     verdict,
+    where_found,
 )
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PoolRow",
     "Row",
     "Section",
+    "Sighted",
     "aligned",
     "also_possible",
     "as_jpeg",
@@ -42,4 +44,6 @@ __all__ = [
     "meaning_of",
     "sections_page",
     "verdict",
+    "views_section",
+    "where_found",
 ]

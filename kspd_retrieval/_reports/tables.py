@@ -81,6 +81,13 @@ def verdict(result: Result) -> str:
     return f"unknown; the best guess is {guess}"
 
 
+def where_found(result: Result) -> str:
+    """A line on what keypoints found, or an empty string."""
+    if not (result.sighting and result.box):
+        return ""
+    return f"Found at {','.join(map(str, result.box))} by {len(result.sighting.points)} keypoints."
+
+
 def also_possible(result: Result) -> str:
     """A line with the other classes that have a probability of 1% or more, or an empty string."""
     others = [other for other in result.candidates[1:] if other.probability >= 0.01]

@@ -7,10 +7,13 @@ from .evaluation import Evaluation, embed_once, evaluation_of, measure
 from .explanation import Explanation, explain
 from .metrics import can_rank, count_positives, retrieval_metrics
 from .neighbours import inner_products, nearest
-from .rerank import require_reranker
+from .rerank import KEYPOINTS, require_reranker
 from .significance import Estimate, effective_count, estimate, paired_difference
+from .verification import WEIGHT_OF_SUPPORT, keypoints_of_query, keypoints_to_store
 
 __all__ = [
+    "KEYPOINTS",
+    "WEIGHT_OF_SUPPORT",
     "Estimate",
     "Evaluation",
     "Explanation",
@@ -22,6 +25,8 @@ __all__ = [
     "evaluation_of",
     "explain",
     "inner_products",
+    "keypoints_of_query",
+    "keypoints_to_store",
     "measure",
     "nearest",
     "paired_difference",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .._errors import KSPDError
 from .._models import Name
 from . import rerank
 from .metrics import KEPT_MATCHES, Ranking, Reorder, can_rank, rank, require_positives
+from .verification import WEIGHT_OF_SUPPORT, support_from_files
 
 _QUERIES_AT_ONCE = 128
 
@@ -124,6 +126,16 @@ def reordering(
             scores[i] = rerank.by_local_descriptors(name, maps, cosines[i])
         return np.argsort(-scores, axis=1, kind="stable")
 
+    def by_keypoints(queries: np.ndarray, neighbours: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+        scores = cosines.copy()
+        for i in progress(range(len(queries)), "Re-ranking"):
+            query, *candidates = (files[row] for row in [query_rows[queries[i]], *gallery_rows[neighbours[i]]])
+            scores[i] += WEIGHT_OF_SUPPORT * support(query, candidates)
+        return np.argsort(-scores, axis=1, kind="stable")
+
+    if name == rerank.KEYPOINTS:
+        files, support = [cast("Path", view.source) for view in views], support_from_files()
+        return Reorder(rerank.depth_of(name), by_keypoints)
     return Reorder(rerank.depth_of(name), by_maps if rerank.is_local(name) else by_vectors)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._data import ImageSource, View
 from .._embedding import Runner
-from .._matching import Keypoints, match_keypoints
 from .._models import PooledNet, Tensors, saliency
 from .._pooling import unit
 
@@ -21,12 +20,10 @@ class Explanation:
     Attributes:
         pixels: The crops that the model saw, of shape (2, H, W, 3).
         heat: How much each position adds to the similarity, from 0 to 1, of shape (2, h, w).
-        keypoints: The positions that correspond between the two, if they were asked for.
     """
 
     pixels: np.ndarray
     heat: np.ndarray
-    keypoints: Keypoints | None
 
 
 def _heat(model: PooledNet, pair: Tensors) -> Tensor:
@@ -50,9 +47,7 @@ def _heat(model: PooledNet, pair: Tensors) -> Tensor:
     return torch.cat(heats, 1).sum(1).clamp_min(0)
 
 
-def explain(
-    runner: Runner, query: ImageSource, matches: Sequence[ImageSource], keypoints: bool
-) -> list[Explanation | None]:
+def explain(runner: Runner, query: ImageSource, matches: Sequence[ImageSource]) -> list[Explanation | None]:
     """Return an explanation for each match, or None for a match that cannot be read.
 
     A position's heat is how much the similarity grows when its local descriptor is scaled up.
@@ -72,6 +67,5 @@ def explain(
         explanations[position - 1] = Explanation(
             pixels=np.stack(crops),
             heat=(heat / peaks).cpu().numpy(),
-            keypoints=match_keypoints(*pair["last_map"]) if keypoints else None,
         )
     return explanations

@@ -1,17 +1,16 @@
 """Re-ranks a query's first matches, its candidates, by a better score than the cosine alone.
 
 Some re-rankers need only the embeddings. The local ones compare the images' local descriptors, and
-so need their feature maps.
+so need their feature maps. Keypoints need the pictures themselves; see `verification.py`.
 """
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from .._errors import require_choice
-from .._matching import emd, match_kernel, match_keypoints, mmd
+from .._matching import emd, match_kernel, mmd
 from .._models import Tensors, on_grid_of, saliency
 from .reciprocal import CANDIDATES, by_reciprocal_neighbours
 
@@ -55,18 +54,14 @@ def _best_patches(outputs: Tensors) -> Tensor:
     return from_query + from_candidates
 
 
-def _keypoint_counts(query: Tensor, candidates: Tensor) -> Tensor:
-    return torch.tensor([float(len(match_keypoints(query, candidate))) for candidate in candidates])
-
-
 BY_VECTORS = {"reciprocal": by_reciprocal_neighbours, "qe": by_expansion}
 _BY_LAST_MAPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "keypoints": _keypoint_counts,
     "sum": match_kernel,
     "mmd": lambda query, maps: -mmd(query, maps),
     "emd": lambda query, maps: -emd(query, maps),
 }
-RERANKERS = (*BY_VECTORS, "patches", *_BY_LAST_MAPS)
+KEYPOINTS = "keypoints"
+RERANKERS = (*BY_VECTORS, "patches", KEYPOINTS, *_BY_LAST_MAPS)
 
 
 def require_reranker(name: str | None) -> None:
@@ -76,7 +71,7 @@ def require_reranker(name: str | None) -> None:
 
 def is_local(name: str | None) -> bool:
     """Return whether this re-ranker needs the images' feature maps."""
-    return name is not None and name not in BY_VECTORS
+    return name not in (None, KEYPOINTS, *BY_VECTORS)
 
 
 def depth_of(name: str | None) -> int:

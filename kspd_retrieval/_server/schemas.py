@@ -66,6 +66,21 @@ class Candidate(Schema):
     probability: float
 
 
+class Sighting(Schema):
+    """Where keypoints found a stored image in the query. A point is x and y."""
+
+    id: str
+    """The stored image."""
+    support: float
+    """How much of its object looks the same in the query, from 0 to 1."""
+    outline: list[tuple[float, float]]
+    """The object's four corners, in pixels of the upright query."""
+    points: list[tuple[float, float]]
+    """The keypoints that match, in the same pixels."""
+    stored_points: list[tuple[float, float]]
+    """Their partners in the stored image, as fractions of its width and height."""
+
+
 class Answer(Schema):
     """The class of a query, and its nearest images."""
 
@@ -86,6 +101,9 @@ class Answer(Schema):
     """The likeliest classes, the best first."""
     matches: list[FoundImage]
     """The nearest images, the best first."""
+    box: Sequence[int] | None
+    """Where keypoints found `label` in the query: left, top, right and bottom, in pixels. Null if they did not."""
+    sighting: Sighting | None
 
 
 class Explanation(Schema):
@@ -115,7 +133,7 @@ class Classes(Schema):
 
 
 class Expected(Schema):
-    """What was measured on held-out scenes. A figure is null if nothing could be measured."""
+    """What was measured on held-out scenes, or on synthetic views. A figure is null if nothing could be measured."""
 
     top1: float | None
     precision: float | None
@@ -131,7 +149,7 @@ class Expected(Schema):
 class Info(Schema):
     """The same facts as `kspd index info --json` prints.
 
-    `calibrated_on`, `precision`, `threshold` and `expected` are present only if the index has labels.
+    The fields from `keypoints` on are present only if the index has labels.
     """
 
     count: int
@@ -143,7 +161,10 @@ class Info(Schema):
     recall: float | None
     fingerprint: str
     format_version: int
+    keypoints: bool | None = None
+    """Whether they verify every answer."""
     calibrated_on: str | None = None
+    """One of "held-out images", "own images", "synthetic views" or "too few images"."""
     precision: float | None = None
     """The precision that was asked for."""
     threshold: float | None = None

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Form
 
 from .forms import BoxField, ImageField, only_fields, read_columns, read_upload
 from .refusals import no_picture
-from .schemas import Answer, Candidate, Explanation, FoundImage, file_name
+from .schemas import Answer, Candidate, Explanation, FoundImage, Sighting, file_name
 from .service import Service
 
 MAX_K = 1000
@@ -41,6 +41,8 @@ def search_routes(service: Service) -> APIRouter:
             confidence=result.confidence,
             candidates=list(map(Candidate.model_validate, result.candidates)),
             matches=list(map(FoundImage.of_match, result.matches)),
+            box=result.box,
+            sighting=Sighting.model_validate(result.sighting) if result.sighting else None,
         )
 
     @routes.post("/explain", dependencies=[only_fields("image", "id", "box")])

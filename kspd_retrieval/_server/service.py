@@ -149,7 +149,7 @@ class Service:
             embedding = await self._embed((model, await self._decode(upload, model.runner.preprocessing)))
             if not np.isfinite(embedding.vector).all():
                 raise RequestError("This image's embedding is not finite. Try another image.")
-            outcome = await self._search((embedding, options))
+            outcome = await self._search((replace(embedding, content=upload.content, box=upload.box), options))
             if isinstance(outcome, Result):
                 self._metrics.answers.labels(str(outcome.known).lower()).inc()
                 return outcome
@@ -174,7 +174,7 @@ class Service:
         pixels = await self._decode(upload, for_screen)
 
         def work() -> Highlighted | None:
-            (explanation,) = explain(runner, upload.picture(), [stored], keypoints=False)
+            (explanation,) = explain(runner, upload.picture(), [stored])
             if explanation is None:
                 return None
             query_heat, match_heat = explanation.heat

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Sample, View, balanced_batches, classes_of
+from .._data import Sample, View, balanced_batches, classes_of, views_of
 from .recipe import Recipe
 
 
@@ -31,30 +31,30 @@ class TrainingBatch:
 
 
 class Examples:
-    """The images of a training split.
+    """The images of a training split, and their synthetic views.
 
     Args:
         per_class: How many images of one class are placed together in a batch.
 
     Attributes:
-        views: The plain view of every image, followed by the mirrored ones if the recipe flips.
+        views: What `views_of` returns for the recipe.
         view_targets: The number of each view's class.
         steps: The number of steps in an epoch.
     """
 
     def __init__(self, samples: Sequence[Sample], recipe: Recipe, per_class: int) -> None:
         numbers = {name: number for number, name in enumerate(classes_of(samples))}
-        self._paths = [sample.path for sample in samples]
-        self._targets = np.array([numbers[sample.label or ""] for sample in samples])
-        self._flips = recipe.data.flips
+        self._flips, self._count = recipe.data.flips, len(samples)
+        self.views, owners = views_of(samples, self._flips, recipe.data.views)
+        self.view_targets = np.array([numbers[sample.label or ""] for sample in samples])[owners]
+        in_epoch = [i for i, view in enumerate(self.views) if not view.flip]
+        self._sources, self._targets = [self.views[i].source for i in in_epoch], self.view_targets[in_epoch]
         self._settings = recipe.train
         self._per_class = per_class
-        self.views = [View(path, flip) for flip in self._flips for path in self._paths]
-        self.view_targets = np.tile(self._targets, len(self._flips))
         self.steps = len(balanced_batches(self._targets, recipe.train.batch_size, per_class, [0]))
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._sources)
 
     def epoch(self, stage: int, epoch: int, crops: bool) -> list[TrainingBatch]:
         """The batches of one epoch of the phase numbered `stage`, with random crops if `crops`."""
@@ -65,8 +65,11 @@ class Examples:
         for images, image_seeds in zip(order, seeds.tolist(), strict=True):
             views = []
             for image, seed in zip(images.tolist(), image_seeds, strict=True):
-                flip = self._flips[seed % len(self._flips)]
-                views.append(View(self._paths[image], flip, seed if crops else None))
+                if image < self._count:
+                    flip = self._flips[seed % len(self._flips)]
+                    views.append(View(self._sources[image], flip, seed if crops else None))
+                else:  # A synthetic view is random already.
+                    views.append(View(self._sources[image]))
             targets = torch.from_numpy(self._targets[images])
             batches.append(TrainingBatch(views, targets, seed=image_seeds[0]))
         return batches

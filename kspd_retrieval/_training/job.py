@@ -78,7 +78,7 @@ class Job:
 
     def describing(self, descriptors: Cache) -> Runner:
         """A runner that computes each view's descriptor once. The pools must not change meanwhile."""
-        views = len(self.splits.train) * len(self.recipe.data.flips) + len(self.splits.val)
+        views = len(self.recipe.views_of(self.splits.train)) + len(self.splits.val)
         if not self.recipe.train.cache or self.model.joins_orders:
             return self.runner
         return cached(self.runner, ["descriptor"], descriptors, views)

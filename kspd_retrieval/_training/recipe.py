@@ -4,10 +4,12 @@ A stored run lacks the keys that are added later, and is read as having their de
 default of a new key must keep the released behaviour.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from .._data import Sample, View, views_of
 from .._embedding import WHITENING, Freedom
 from .._recognition import MOST_CROSS_VALIDATED, Fitting
 
@@ -42,6 +44,7 @@ class Data(Section):
     crop_pct: float | None = Field(default=None, gt=0, le=1)
     crop_mode: Literal["center", "squash", "border"] = "center"
     augment: Literal["crop", "flip", "none"] = "flip"
+    views: Count | Literal["auto"] = 0
     val_fraction: Share = 0.1
     workers: int | None = Field(default=None, ge=0, le=256)
     columns: dict[Literal["path", "label", "split", "id", "scene"], ColumnName] = {}
@@ -173,7 +176,10 @@ class Recipe(Section):
 
     @property
     def fitting(self) -> Fitting:
-        return Fitting(self.data.flips, self.train.whitening, self.data.protocol == "unseen")
+        return Fitting(self.data.flips, self.data.views, self.train.whitening, self.data.protocol == "unseen")
+
+    def views_of(self, samples: Sequence[Sample]) -> list[View]:
+        return views_of(samples, self.data.flips, self.data.views)[0]
 
     def cross_validates(self, images: int) -> bool:
         """Whether a run on this many images is measured by cross-validation, and so learns from them all."""

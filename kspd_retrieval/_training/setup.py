@@ -233,7 +233,7 @@ def build_runner(
             return runner
         runner = replace(runner, encoder=Encoder(model, precision, cut))
 
-    view_count = len(splits.train) * len(recipe.data.flips) + len(splits.val) + len(splits.test)
+    view_count = len(recipe.views_of(splits.train)) + len(splits.val) + len(splits.test)
     return caches.maps.reading(runner, view_count, _weights_of(recipe))
 
 
@@ -267,7 +267,7 @@ def images_per_class(objective: Objective, recipe: Recipe, splits: Splits) -> in
         return 1
     name = pair_losses[0]
     class_sizes = Counter(sample.label for sample in splits.train)
-    if max(class_sizes.values()) < 2:
+    if max(class_sizes.values()) < 2 and not recipe.data.views:
         raise KSPDError(
             f"No class has two images, so {name} has no positive pair to learn from. "
             f"Add images, or drop that loss with loss.metric.{name}.weight=0."

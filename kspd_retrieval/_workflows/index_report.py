@@ -1,12 +1,13 @@
 """Presenting an index's figures: those that it expects, and those of `kspd index evaluate`, as text and as a page."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._data import Synthetic
 from .._files import with_box
 from .._index import Assessment
 from .._recognition import Calibration, Expected, reliability
@@ -15,18 +16,21 @@ from .._reports import (
     Figures,
     Row,
     Section,
+    Sighted,
     as_settings,
     classes_section,
     counted,
     figure,
     isolated,
     sections_page,
+    views_section,
 )
 from .._search import estimate
 
 _PRECISIONS_SHOWN = (0.8, 0.9, 0.95, 0.99)
 _PAIRS_SHOWN = 10
 _PICTURES_SHOWN = 3
+_SIGHTINGS_SHOWN = 6
 
 
 class _Wording(NamedTuple):
@@ -117,6 +121,12 @@ def expectation_of(summary: Mapping[str, Any]) -> str:
         return f"{rule} That precision is not measured. Run `kspd index calibrate` with labelled photographs."
     kind = "calibration images" if summary["calibrated_on"] == "held-out images" else "own images that were held out"
     basis = f"Measured on {counted(expected.images, expected.scenes, kind)}."
+    if summary["calibrated_on"] == "synthetic views":
+        basis = (
+            f"Measured on {expected.images:,} synthetic views of the index's own pictures, and on no photograph. Real "
+            "figures may be far lower, most of all for things without print. To measure them, run "
+            "`kspd index calibrate` with labelled photographs."
+        )
     if summary["calibrated_on"] == "own images":
         basis += " It assumes that one query in twenty is of a class that the index lacks."
     return f"{rule}\n{Figures({name: each.mean for name, each in intervals.items()}, intervals, basis).as_text()}"
@@ -130,6 +140,28 @@ def _mistakes(assessment: Assessment, counted: np.ndarray) -> Mistakes:
     return dict(sorted(pairs.items(), key=lambda pair: -len(pair[1])))
 
 
+def _sighted(assessment: Assessment, position: int) -> Sighted | None:
+    if not (sighting := assessment.results[position].sighting):
+        return None
+    return Sighted(assessment.queries[position].path, assessment.sighted[sighting.id], sighting)
+
+
+def _sightings_section(assessment: Assessment) -> Section:
+    """Right answers, from the best supported to the least."""
+    found = {i: each.sighting.support for i, each in enumerate(assessment.results) if each.sighting}
+    right = sorted((i for i in found if assessment.right[i]), key=found.__getitem__, reverse=True)
+    cards = []
+    for i in right[:: 1 + len(right) // _SIGHTINGS_SHOWN]:
+        query, result = assessment.queries[i], assessment.results[i]
+        lines = [f"support {found[i]:.2f}, probability {result.probability:.0%}", query.path.name]
+        cards.append(Card(query.path, str(query.label), lines, is_query=True, sighted=_sighted(assessment, i)))
+    note = (
+        f"Keypoints found the best class in {len(found):,} of the {len(assessment.results):,} queries. These are right "
+        "answers, from the best supported to the least. The object is outlined, and dots mark the points that match."
+    )
+    return Section("What keypoints found", note, [Row("", cards)])
+
+
 def _mistake_row(assessment: Assessment, label: str, given: str, positions: list[int]) -> Row:
     """A few queries of the class `label`, followed by their matches in the class `given`."""
     cards = []
@@ -139,7 +171,7 @@ def _mistake_row(assessment: Assessment, label: str, given: str, positions: list
         result = assessment.results[position]
         outcome = "taken for" if result.known else "called unknown, with the best guess"
         lines = [f"{outcome} {isolated(given)} ({result.probability:.0%})", path.name]
-        cards.append(Card(path, label, lines, is_query=True))
+        cards.append(Card(path, label, lines, is_query=True, sighted=_sighted(assessment, position)))
         matched += [with_box(Path(match.path), match.box) for match in result.matches if match.label == given]
     distinct = list(dict.fromkeys(matched))
     cards += [Card(picture, given, [Path(picture).name]) for picture in distinct[:_PICTURES_SHOWN]]
@@ -198,7 +230,7 @@ def _verdict(assessment: Assessment) -> str:
     )
 
 
-def as_page(assessment: Assessment, settings: Mapping[str, object]) -> str:
+def as_page(assessment: Assessment, settings: Mapping[str, object], views: Sequence[Synthetic]) -> str:
     confused = _mistakes(assessment, assessment.in_index)
     accepted = _mistakes(assessment, ~assessment.in_index & assessment.answered)
 
@@ -209,6 +241,10 @@ def as_page(assessment: Assessment, settings: Mapping[str, object]) -> str:
     if accepted:
         heading = "Unknown classes that were taken for known ones"
         sections.append(_mistakes_section(heading, assessment, accepted))
+    if assessment.sighted:
+        sections.append(_sightings_section(assessment))
+    if views:
+        sections.append(views_section(views, "The index has few images of a class, and makes up for that with views."))
     guesses = np.array([result.label for result in assessment.results], object)
     sections.append(classes_section(*(labels[assessment.in_index].tolist() for labels in (assessment.labels, guesses))))
     note = "The index chose a label for each query. This page compares those labels with the true ones."

@@ -1,11 +1,13 @@
 """The HTML page of `kspd index query`, which shows each query beside its matches."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .._data import ImageSource
+from .._errors import KSPDError
 from .._index import BrowsableIndex, Match, Result
-from .._reports import Card, Row, also_possible, as_settings, gallery_page, isolated, verdict
+from .._reports import Card, Row, Sighted, also_possible, as_settings, gallery_page, isolated, verdict, where_found
 from .._search import Explanation, explain
 
 _MATCHES_EXPLAINED = 10
@@ -42,12 +44,16 @@ def results_page(
     """
     _, runner = index.model()
     matched = [index.images_of(result.matches) for result in results]
-    with_keypoints = rerank == "keypoints"
     rows = []
     for (file, query), result, pictures in zip(queries, results, matched, strict=True):
-        explanations = iter(explain(runner, query, pictures[:_MATCHES_EXPLAINED], with_keypoints))
+        explanations = iter(explain(runner, query, pictures[:_MATCHES_EXPLAINED]))
         folder_and_name = str(Path(*file.parts[-2:]))
-        cards = [Card(query, "Query", [folder_and_name], is_query=True)]
+        sighted = None
+        if result.sighting:
+            with suppress(KSPDError):  # The image may have been removed since.
+                sighted = Sighted(query, index.image(result.sighting.id), result.sighting)
+        lines = [folder_and_name, *([where_found(result)] if sighted else [])]
+        cards = [Card(query, "Query", lines, is_query=True, sighted=sighted)]
         for match, picture in zip(result.matches, pictures, strict=True):
             cards.append(_match_card(match, picture, next(explanations, None)))
         heading = isolated(file.name)
@@ -56,8 +62,8 @@ def results_page(
         rows.append(Row(heading, cards, also_possible(result)))
 
     note = about + _NOTE
-    if with_keypoints:
-        note += " Lines join the keypoints that match."
+    if any(result.sighting for result in results):
+        note += " Where keypoints found the best class in a query, it is outlined, and dots mark the points that match."
     if rerank:
         note += f" The matches are in the order of the re-ranker {rerank}."
     return gallery_page("Search results", note, rows, as_settings({"index": Path(index.name).name, **index.facts()}))

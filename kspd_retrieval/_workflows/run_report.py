@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._console import some
-from .._data import Sample, View, classes_of
+from .._data import Sample, Synthetic, View, classes_of
 from .._embedding import Choice, Runner, some_of
 from .._pooling import unit
-from .._reports import Card, Figures, Row, Section, classes_section, isolated, sections_page
+from .._reports import Card, Figures, Row, Section, classes_section, isolated, sections_page, views_section
 from .._search import Evaluation, nearest
 from .._training import PHASE_NAMES
 
@@ -229,6 +229,7 @@ class Run(NamedTuple):
     learned: Sequence[str]
     runner: Runner
     choice: Choice
+    views: Sequence[Synthetic]
 
 
 def as_page(run: Run, figures: Figures, evaluations: Sequence[Evaluation]) -> str:
@@ -236,6 +237,10 @@ def as_page(run: Run, figures: Figures, evaluations: Sequence[Evaluation]) -> st
     if run.choice.scores:
         table = [["candidate", "held out"], *([name, f"{score:.1%}"] for name, score in run.choice.scores.items())]
         sections.append(Section("Layers and focus", run.choice.summary, table=table))
+    if run.views:
+        classes = len({view.label for view in run.views})
+        note = f"The model also learned from {len(run.views):,} views of {classes:,} classes that have few images."
+        sections.append(views_section(run.views, note))
     if run.history:
         sections.append(_curves(run.history))
     if figures:

@@ -14,6 +14,7 @@ from .._data import (
     Sample,
     Splits,
     Transform,
+    announce_views,
     as_data,
     classes_of,
     hold_out,
@@ -21,6 +22,7 @@ from .._data import (
     queries_and_gallery_of,
     scene_numbers,
     scenes_of_queries,
+    views_to_fit,
 )
 from .._distributed import Processes
 from .._embedding import Cache, Choice, Runner
@@ -119,6 +121,7 @@ def _finish(job: Job, folder: Path) -> tuple[History, list[Evaluation]]:
     if weights is None:
         say(f"Training {_summary(job)}")
         say(_hardware(job))
+        announce_views(job.recipe.views_of(splits.train))
         history = job.run(folder, descriptors if has_folds else None)
     else:
         say(f"The run in {folder} has finished. Measuring its model again.")
@@ -166,7 +169,11 @@ def _measure(job: Job, choice: Choice, images: Splits, skipped: int, folder: Pat
             figures["skipped"] += skipped
         write_text(folder / _METRICS, json.dumps(figures, indent=2) + "\n")
         alone = Runner.of(job.model, Processes(processes.device))
-        run = Run(folder.name, summary, as_toml(job.recipe), history, classes_of(job.splits.train), alone, choice)
+        classes, views = (
+            classes_of(job.splits.train),
+            [v for _, v in views_to_fit(job.splits.train, job.recipe.data.views)],
+        )
+        run = Run(folder.name, summary, as_toml(job.recipe), history, classes, alone, choice, views)
         write_text(folder / _REPORT, as_page(run, figures, [final] if final else folds))
         return figures
 

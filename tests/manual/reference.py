@@ -16,7 +16,7 @@ from tests.manual.pages import ROOT
 _GENERATED = "<!-- `make reference` writes this page from the source. Do not edit it. -->"
 _SECTIONS = {
     "Training and measuring": ["train", "evaluate", "Data"],
-    "Searching": ["Index", "Result", "Match", "Candidate"],
+    "Searching": ["Index", "Result", "Match", "Candidate", "Sighting"],
     "Models": ["swap_pool", "fit_head", "save_model", "load_model"],
     "Pools": ["create_pool", "list_pools", "KSPDPool"],
     "Extending": ["Pool", "register_pool", "register_loss"],

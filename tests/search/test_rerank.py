@@ -79,6 +79,6 @@ def test_under_average_pooling_a_positions_heat_is_its_product_with_the_other_em
     pair = [Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((96, 96)) for _ in range(2)]
     maps = runner.collect([View(image) for image in pair], ["last_map"], "").tensors["last_map"]
     expected = torch.einsum("bchw,bc->bhw", maps, maps.mean((2, 3)).flip(0)).clamp_min(0)
-    (explanation,) = explain(runner, pair[0], pair[1:], keypoints=False)
+    (explanation,) = explain(runner, pair[0], pair[1:])
     np.testing.assert_allclose(explanation.heat, expected / expected.amax((1, 2), keepdim=True), atol=1e-5)
     assert explanation.heat.min() < 0.8

@@ -70,7 +70,7 @@ def test_a_fold_s_head_is_the_one_that_its_images_alone_would_give(frozen_run, l
     runner = Runner.of(kr.load_model(frozen_run), Processes.single("cpu"))
     views = [View(sample.path) for sample in read_data(lookalikes / "test").samples]
     targets, is_held = np.arange(40) // 10, np.arange(40) % 5 == 0
-    folds = LabelledFolds.read(runner, views, targets, whitening=4, unseen=False)
+    folds = LabelledFolds.read(runner, views, np.arange(len(views)) % len(targets), targets, whitening=4, unseen=False)
 
     sketches = runner.model.neck.sketch(runner.collect(views, ["descriptor"], "").tensors["descriptor"])
     rows = by_classes(moments_of((sketches[~is_held], torch.from_numpy(targets[~is_held])), 4), 16, 4, folds.emphasis)

@@ -41,7 +41,15 @@ function matchCard(match, query) {
   return card(match.id, match.label ?? match.path, note, () => openImage(match, query));
 }
 
+/** Draws what keypoints found over the photograph, or clears it. */
+function showSighting(sighting) {
+  $("sighting").style.display = sighting ? "" : "none";
+  $("outline").setAttribute("points", sighting?.outline.join(" ") ?? "");
+  $("points").setAttribute("d", sighting?.points.map((point) => `M${point}h0`).join("") ?? "");
+}
+
 function showAnswer(answer, query) {
+  showSighting(answer.sighting);
   const { heading, sentence } = inWords(answer);
   $("name").replaceChildren(...breakable(heading));
   $("chance").textContent = sentence;
@@ -61,6 +69,7 @@ async function search() {
   $("outcome").ariaBusy = "true";
   $("search-error").textContent = $("teach-error").textContent = "";
   $("retry").hidden = true;
+  showSighting(null);
   setState($("search-state"), "Searching…", true);
   const fields = { ...query, k: MATCHES, where: filter };
   const answer = await post("query", fields, signal).catch((error) => error);
@@ -93,6 +102,7 @@ $("photo").onload = $("photo").onerror = (event) => {
   if (!shown) return;
   const { naturalWidth, naturalHeight } = $("photo");
   $("frame").style.setProperty("--ratio", naturalWidth / naturalHeight);
+  $("sighting").setAttribute("viewBox", `0 0 ${naturalWidth} ${naturalHeight}`);
 };
 
 $("choose").onclick = $("invitation").onclick = () => $("file").click();
