@@ -102,9 +102,12 @@ def _sameness(query: Keypoints, stored: Keypoints, homography: np.ndarray) -> fl
     both, first, second = np.moveaxis(smooth(products, 3) + _NOISE, 2, 0)
     correlations = (both / np.sqrt(first * second)).clip(0, 1)
 
-    # A box's edges are its other faces, and a photograph's are its background.
+    # A box's edges are its other faces, and a photograph's are its background. And a thing that differs just at the
+    # query's centre is probably behind the object.
     rows, columns = (np.exp(-k * np.square((np.arange(n) + 0.5) / n - 0.5)) for k, n in ((5.5, height), (8, width)))
-    weights = np.outer(rows, columns)
+    cells = _xy(np.arange(width) + 1j * np.arange(height)[:, None])
+    in_query = cv2.perspectiveTransform(cells, to_query) / query.size
+    weights = np.outer(rows, columns) * np.exp(-8 * np.square(in_query - 0.5).sum(2).clip(0, 0.25))
     # What lies outside the query counts half: a close-up is not wrong, but a logo at the edge proves little.
     whole = (weights * (mask[..., 0] + of_object)).sum() / 2
     return float((weights * mask[..., 0] * correlations**3).sum() / max(whole, 1e-6))

@@ -29,6 +29,10 @@ _USUAL_UNKNOWN_COSINE = 0.3
 _CLEAR_GAIN = 5.5
 # Keypoints make a query several times as slow. They must add this much to the probability of the right answer.
 _WORTHWHILE = 0.03
+# What views cannot tell of photographs. These come from the training splits of cartons, grocery and birds50.
+_SHARPNESS_BY_VIEWS, _TRUST_BY_VIEWS = 8.0, 16.0
+_SUPPORT_OF_A_PHOTOGRAPH = 0.6  # Relative to a view's.
+_ODDS_AT_THE_LEVEL = 4.0  # They make the threshold of the default precision.
 
 Source = Literal["held-out images", "own images", "synthetic views", "too few images"]
 
@@ -153,6 +157,24 @@ def _fit_rule(evidence: Evidence, centre: np.ndarray | None) -> Rule:
     return rule_at(steps)
 
 
+def _rule_from_views(evidence: Evidence, centre: np.ndarray | None) -> Rule:
+    """Return a rule for photographs, from evidence on synthetic views. Only the classes' relative biases are fitted.
+
+    A view has its picture's own pixels, so a rule that fitted the views would name any bird by the nearest one. This
+    one wants a photograph to be as near to its class as the median view, with more support than the median stranger's.
+    """
+    fitted = _fit_rule(replace(evidence, support=np.zeros_like(evidence.support)), centre)
+    biases = np.array([0, *fitted.biases[1:]]) / fitted.sharpness
+    nearness = evidence.cosines + class_terms(evidence.sizes, evidence.is_learned) @ biases
+    level = np.median(nearness[evidence.is_known].max(1))
+    trust = _TRUST_BY_VIEWS * float(evidence.support.any())
+    strangers = np.where(np.isfinite(nearness), evidence.support, 0)[~evidence.is_known].max(1)
+    of_a_stranger = _SUPPORT_OF_A_PHOTOGRAPH * np.median(strangers) if len(strangers) else 0
+    biases *= _SHARPNESS_BY_VIEWS
+    biases[0] = np.log(_ODDS_AT_THE_LEVEL) - _SHARPNESS_BY_VIEWS * level - trust * of_a_stranger
+    return Rule(_SHARPNESS_BY_VIEWS, tuple(biases.tolist()), centre, trust)
+
+
 def _chance_of_truth(evidence: Evidence, rule: Rule) -> np.ndarray:
     """Return the probability that each query's right answer gets, which may be "none"."""
     scores, columns = _shortlisted(evidence, rule)
@@ -251,15 +273,20 @@ class Calibration:
         earlier: "Calibration | None" = None,
     ) -> Self:
         """Fit it. The `earlier` rule and threshold stay unless the evidence clearly speaks against them."""
-        rule = _fit_rule(evidence, centre)
+        is_synthetic = source == "synthetic views"
+        rule = _rule_from_views(evidence, centre) if is_synthetic else _fit_rule(evidence, centre)
+        if is_synthetic or (earlier and earlier.source == "synthetic views"):
+            earlier = None
         if earlier and _still_fits(earlier.rule, rule, evidence):
             rule = earlier.rule
         least = min(0.5, precision)  # An answer that is more likely wrong than right counts only if that was asked for.
+        guess = max(2 * precision - 1, least)  # If the probabilities are spread evenly, those above it have that mean.
         if evidence.is_asked.sum() < FEWEST_IMAGES:
-            # If the probabilities are spread evenly, those above 2p - 1 have the mean p.
-            return cls("too few images", precision, max(2 * precision - 1, least), rule)
+            return cls("too few images", precision, guess, rule)
 
         answers = _Answers.of(evidence, rule)
+        if is_synthetic:
+            return cls(source, precision, guess, rule, Expected.of(answers, guess))
         sufficient = answers.probabilities[answers.precisions() >= precision]
         threshold = min(max(least, float(sufficient[-1])), ONLY_COPIES - 1e-6) if len(sufficient) else ONLY_COPIES
         calibration = cls(source, precision, threshold, rule, Expected.of(answers, threshold))
@@ -274,7 +301,8 @@ class Calibration:
         if evidence.is_asked.sum() < FEWEST_IMAGES or not evidence.support.any():
             return self
         verified = type(self).fit(evidence, self.source, self.precision, self.rule.centre)
-        without = _fit_rule(replace(evidence, support=np.zeros_like(evidence.support)), self.rule.centre)
+        blind = replace(evidence, support=np.zeros_like(evidence.support))
+        without = type(self).fit(blind, self.source, self.precision, self.rule.centre).rule
         measured = evidence.at(evidence.weights > 0)
         gains = _chance_of_truth(measured, verified.rule) - _chance_of_truth(measured, without)
         gain = estimate(gains / 2 + 0.5, measured.scenes, _with_unknown_share(measured.weights, measured.stands_in))
