@@ -2,7 +2,7 @@
 
 make gpu-report > report.md
 
-The weights are random, and the photographs are cut from scikit-image's, which changes no speed. It does change the
+The weights are random, and the photographs are cut from scikit-learn's, which changes no speed. It does change the
 errors and the cosines: with a network, add --pretrained. `--device cpu --images 32` tries the report itself.
 """
 
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from skimage import data
+from sklearn.datasets import load_sample_images
 
 from benchmarks.measuring import print_table
 
@@ -30,7 +30,7 @@ PACKAGES = {"torch", "triton", "timm", "faiss-gpu", "faiss-cpu", "pillow"}
 
 def write_photographs(folder: Path, count: int) -> None:
     """Write JPEG files of ImageNet's usual size. There are 256 pictures, each under several names."""
-    rng, originals = random.Random(0), [Image.fromarray(load()) for load in (data.astronaut, data.chelsea, data.coffee)]
+    rng, originals = random.Random(0), list(map(Image.fromarray, load_sample_images().images))
     files: list[Path] = []
     for number in range(count):
         files.append(file := folder / f"class{number % min(CLASSES, count // 4)}" / f"{number}.jpg")

@@ -42,11 +42,10 @@ app = App(
 
 _SPLIT_TO_COMPARE = "Use only this split, as if DATA had no others. The pools are measured on images held out from it."
 _YOUR_OWN = """
-The search results are in {out}/results.html. The training report is {out}/run/report.html.
-To do the same with your own photographs, put each class in a sub-folder of photos/, and run:
+The answers are in {out}/results.html, and the figures and the synthetic views in {out}/evaluation.html.
+To do the same with your own pictures, put each class in a sub-folder of photos/, and run:
 
-  kspd train cpu data.root=photos --out runs/photos
-  kspd index build indexes/photos photos --model runs/photos
+  kspd index build indexes/photos photos
   kspd index query indexes/photos query.jpg --html results.html
 
 To search the demo's index in your browser:
@@ -61,7 +60,7 @@ def _own_command() -> str:
 
 @app.command
 def demo(*, out: str | None = None, device: Device = None) -> None:
-    """Train, measure, index and search on bundled photographs. It takes a minute or two.
+    """Recognise look-alike cartons from one picture of each, all of which it draws. It takes a minute.
 
     Example: `kspd demo --out kspd-demo`
 

@@ -85,7 +85,7 @@ def where_found(result: Result) -> str:
     """A line on what keypoints found, or an empty string."""
     if not (result.sighting and result.box):
         return ""
-    return f"Found at {','.join(map(str, result.box))} by {len(result.sighting.points)} keypoints."
+    return f"{len(result.sighting.points)} keypoints match, at {','.join(map(str, result.box))}."
 
 
 def also_possible(result: Result) -> str:

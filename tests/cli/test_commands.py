@@ -90,11 +90,13 @@ def test_a_comparison_runs_a_damaged_trial_again(kspd, photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_trains_searches_and_leaves_its_pages(kspd, pretrained, drawn_plots, tmp_path):
+def test_the_demo_tells_look_alikes_apart_and_leaves_its_pages(kspd, pretrained, drawn_plots, tmp_path):
     status, out, _ = kspd("demo", "--out", tmp_path)
     assert status == 0 and "results.html" in out
-    assert json.loads((tmp_path / "run/metrics.json").read_text())["top1"] > 0.85
-    assert (tmp_path / "results.html").read_text().count("<img") > 25
+    figures = kr.Index.open(tmp_path / "index").evaluate(tmp_path / "photos")
+    assert figures["top1"] == 1 and figures["unknown_auroc"] > 0.95
+    assert (tmp_path / "results.html").read_text().count("with the keypoints that match") >= 6
+    assert "Synthetic views" in (tmp_path / "evaluation.html").read_text()
 
 
 def test_compare_on_one_split_never_reads_the_others(kspd, photos, tmp_path):

@@ -22,11 +22,15 @@ def labels_of(numbers):
     return np.array([f"class{number}" for number in numbers], object)
 
 
+def images_of(numbers, scenes):
+    return Images(labels_of(numbers), scenes, np.full(len(numbers), ""))
+
+
 def evidence_of(noise, seed=0, each=40, learned=()):
     """Ten images of each class are stored, and the others are asked for."""
     numbers = np.tile(np.arange(CLASSES), 10 + each)
     is_asked = np.arange(len(numbers)) >= 10 * CLASSES
-    images = Images(labels_of(numbers), np.arange(len(numbers)))
+    images = images_of(numbers, np.arange(len(numbers)))
     vectors = np.vstack([around(numbers[~is_asked], 0, noise), around(numbers[is_asked], seed + 1, noise)])
     asked = images.asked(vectors, is_asked, ~is_asked, learned)
     return Evidence.joined([asked, asked.as_unknown()])
@@ -91,14 +95,14 @@ def test_a_calibration_stays_until_the_evidence_speaks_against_it():
 
 def test_a_class_that_lost_its_asked_images_is_not_given_away_by_its_size():
     numbers = np.repeat(range(60), 3)
-    images, noise = Images(labels_of(numbers), np.arange(180)), around(np.arange(1000, 1180))
+    images, noise = images_of(numbers, np.arange(180)), around(np.arange(1000, 1180))
     parts = [images.asked(noise, is_asked, ~is_asked, ()) for is_asked in (np.arange(180) % 9 == n for n in range(9))]
     assert Calibration.fit(Evidence.joined(parts), "own images", 0.9).expected.top1.mean < 0.06
 
 
 def test_held_out_predictions_are_stored_whole_and_follow_a_merge():
     evidence, numbers = evidence_of(1, each=2), np.arange(CLASSES)
-    stored = HeldOut.parse(HeldOut.of("print", Images(labels_of(numbers), numbers), [evidence]).as_bytes())
+    stored = HeldOut.parse(HeldOut.of("print", images_of(numbers, numbers), [evidence]).as_bytes())
     for name, array in vars(evidence).items():
         np.testing.assert_array_equal(getattr(stored.evidence, name), array)
 
