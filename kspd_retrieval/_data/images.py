@@ -228,6 +228,7 @@ def shape_of(source: Path | bytes) -> tuple[int, int] | None:
 
 def read_in_frame(source: ImageSource, min_side: int) -> tuple[Image.Image, PixelBox]:
     """Like `read_image`, but also return what the picture covers of the whole upright image, in that one's pixels."""
+    source = bytes(source) if isinstance(source, bytearray | memoryview) else source
     picture = read_image(source, min_side)
     left, top, size = 0, 0, picture.size
     if isinstance(source, Region):

@@ -104,7 +104,7 @@ def views_to_fit(samples: Sequence[Sample], each: ViewCount = "auto") -> list[tu
             members[label].append(position)
     classes = list(members.values())
     if each == "auto":
-        classes = classes[:MOST_CLASSES_VIEWED]
+        classes = sorted(classes, key=len)[:MOST_CLASSES_VIEWED] if len(classes) > MOST_CLASSES_VIEWED else classes
         # Among classes of many photographs, more views would outweigh those.
         most = _MOST_OF_A_CLASS if are_a_catalogue(samples) else _FEWEST_OF_A_CLASS
         each = min(most, _MOST_VIEWS // max(1, len(classes)))

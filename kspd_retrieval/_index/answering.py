@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._console import warn
 from .._data import ImageSource
-from .._matching import Alignment
+from .._recognition import Rule, Shortlist
 from .._search import KEYPOINTS, WEIGHT_OF_SUPPORT
+from .._search.rerank import depth_of
 from .naming import Recogniser, leaving_out
-from .records import Record
+from .records import Filter, Record
 from .results import Match, Result, results_of, with_sighting
 from .search import Request, reordered
 from .store import Found, Store
-from .verifying import DEPTH, Verifier, nearest_of_classes, worth_verifying
+from .verifying import DEPTH, Alignments, Verifier, nearest_of_classes, worth_verifying
 
 _UNTRIED_TRUST = 16.0  # For `rerank="keypoints"` in an index that is not calibrated for them.
 
@@ -58,42 +60,70 @@ def answer(store: Store, recogniser: Recogniser, asked: Asked, request: Request)
     return Answered(results, support)
 
 
-def _reranked(matches: list[Match], found: dict[str, Alignment], k: int) -> list[Match]:
-    scores = [
-        match.score + WEIGHT_OF_SUPPORT * (found[match.id].support if match.id in found else 0) for match in matches
-    ]
-    return reordered(matches, range(len(matches)), np.array(scores))[:k]
+def _reranked(matches: list[Match], found: Alignments, k: int) -> list[Match]:
+    positions, scores = [], []
+    for position, match in enumerate(matches[: depth_of(KEYPOINTS)]):
+        if match.id in found:
+            positions.append(position)
+            scores.append(match.score + WEIGHT_OF_SUPPORT * (each.support if (each := found[match.id]) else 0))
+        else:
+            warn(f"{match.path} has gone or changed. This match is not re-ranked, and keeps its rank.")
+    return reordered(matches, positions, np.array(scores))[:k]
+
+
+def _references(store: Store, asked: Asked, labels: np.ndarray, only: Filter) -> list[dict[str, str]]:
+    """Return for each query the image to compare it with, for each of its `labels` that is not None."""
+    references = []
+    for i, row in enumerate(labels):
+        wanted = set(row) - {None}
+        neighbours = zip(asked.neighbours.labels[i][::-1], asked.neighbours.ids[i][::-1], strict=True)
+        met = {label: id for label, id in neighbours if label in wanted}
+        own = asked.own[i] if asked.own else None
+        references.append(met | nearest_of_classes(store, asked.vectors[i], sorted(wanted - met.keys()), only, own))
+    return references
+
+
+def _due(shortlist: Shortlist, rule: Rule) -> np.ndarray:
+    return np.where(worth_verifying(shortlist.scores / rule.sharpness), shortlist.labels, None)
+
+
+def _cells(support: list[dict[str, float]], shortlist: Shortlist) -> np.ndarray:
+    rows = zip(support, shortlist.labels, strict=True)
+    return np.array([[of_query.get(label, 0) for label in labels] for of_query, labels in rows])
 
 
 def _verified(store: Store, recogniser: Recogniser, asked: Asked, request: Request) -> Answered:
     namer, calibration = recogniser.verified_namer, recogniser.calibration.verified or recogniser.calibration
-    left_out = leaving_out(store, asked.own)
-    shortlist = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, bool(request.only), DEPTH)
-    is_due = worth_verifying(shortlist.scores / calibration.rule.sharpness)
-    references = [
-        nearest_of_classes(store, vector, labels[due].tolist(), request.only, asked.own[i] if asked.own else None)
-        for i, (vector, labels, due) in enumerate(zip(asked.vectors, shortlist.labels, is_due, strict=True))
-    ]
+    rule, left_out = calibration.rule, leaving_out(store, asked.own)
+    shortlist = rivals = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, bool(request.only), DEPTH)
+    references = _references(store, asked, _due(shortlist, rule), request.only)
+    if request.only:  # A class that may not be named still counts against a look-alike, and so do its keypoints.
+        rivals = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, False, DEPTH)
+        is_excluded = (rivals.labels[:, :, None] != shortlist.labels[:, None, :]).all(2)
+        others = _references(store, asked, np.where(is_excluded, _due(rivals, rule), None), Filter())
+        references = [own | other for own, other in zip(references, others, strict=True)]
+
     matches, ids = asked.matches, [set(each.values()) for each in references]
     if request.rerank == KEYPOINTS:
-        ids = [each | {match.id for match in found} for each, found in zip(ids, matches, strict=True)]
+        for each, found in zip(ids, matches, strict=True):
+            each.update(match.id for match in found[: depth_of(KEYPOINTS)])
     alignments = list(Verifier(store).alignments(asked.pictures, ids))  # type: ignore[arg-type]
     if request.rerank == KEYPOINTS:
         matches = [_reranked(*pair, request.k) for pair in zip(matches, alignments, strict=True)]
 
     support = [
-        {label: found[id].support for label, id in of_query.items() if id in found}
+        {label: each.support for label, id in of_query.items() if (each := found.get(id))}
         for of_query, found in zip(references, alignments, strict=True)
     ]
-    cells = np.array(
-        [[each.get(label, 0) for label in row] for each, row in zip(support, shortlist.labels, strict=True)]
-    )
-    if calibration.rule.trust:
-        scores = shortlist.scores + calibration.rule.trust * cells
-    else:  # Nothing has measured how sure keypoints may make it. So they only count against the other classes.
-        scores = shortlist.scores + _UNTRIED_TRUST * (cells - cells.max(1, keepdims=True))
-    results = results_of(matches, shortlist.rescored(scores), calibration)
+    cells = _cells(support, shortlist)
+    # Where nothing has measured how sure keypoints may make an answer, they only count against the other classes.
+    trust, level = (rule.trust, 0) if rule.trust else (_UNTRIED_TRUST, cells.max(1, keepdims=True))
+    if request.only:
+        against = rivals.scores + trust * (_cells(support, rivals) - level)
+        shortlist = shortlist._replace(rival=np.fmax(shortlist.rival, np.where(is_excluded, against, -np.inf).max(1)))
+    results = results_of(matches, shortlist.rescored(shortlist.scores + trust * (cells - level)), calibration)
     for i, result in enumerate(results):
-        if (id := references[i].get(result.label or "")) in alignments[i]:
-            results[i] = with_sighting(result, id, alignments[i][id])
+        id = references[i].get(result.label or "", "")
+        if alignment := alignments[i].get(id):
+            results[i] = with_sighting(result, id, alignment)
     return Answered(results, support)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._data import is_catalogue
 from .._embedding import some_of
+from .._files import digest_of
 from .._recognition import FEWEST_IMAGES, Calibration, Evidence, Source
 from .given_queries import GivenQueries
 from .own_queries import centre_of, own_evidence
@@ -41,7 +42,9 @@ class _Trial:
         store = self._store
         if self._given is None:
             records = [record for record in store.find("digest", digests) if not record.removed]
-            records = [record for record in records if store.has_image(record)]
+            records = [
+                each for each in records if store.has_image(each) and digest_of(store.image_of(each)) == each.digest
+            ]
             vectors = store.vectors([record.id for record in records])
             return {
                 str(record.digest): _Query(store.image_of(record), vector, record.label)
@@ -81,13 +84,15 @@ class _Trial:
         support = np.zeros_like(evidence.support)
         for digest, of_query, found in zip(queries, references, self._verifier.alignments(pictures, ids), strict=True):
             for label, id in of_query.items():
-                if id in found:
-                    support[(evidence.digests == digest)[:, None] & (evidence.labels == label)] = found[id].support
+                if alignment := found.get(id):
+                    support[(evidence.digests == digest)[:, None] & (evidence.labels == label)] = alignment.support
         return replace(evidence, support=support * is_due)
 
-    def run(self, calibration: Calibration) -> Calibration:
+    def run(self, calibration: Calibration, earlier: Calibration | None) -> Calibration:
         whole = self._whole
         asked = some_of(sorted(set(whole.digests[whole.is_asked].tolist()) - {""}), _QUERIES_TRIED)
+        if earlier and earlier.verified and len(self._queries(asked)) < max(FEWEST_IMAGES, len(asked) // 2):
+            return replace(calibration, verified=earlier.verified)  # The files may be on a disk that is not mounted.
         known = set(whole.digests[whole.is_known].tolist())
         probe = self.supported([digest for digest in asked if digest in known][:_PROBED], only_truths=True)
         if (probe.support > _SOME_SUPPORT).sum() < _MATCHED:
@@ -131,8 +136,10 @@ def fit_calibration(
     source: Source = "own images" if not given else "synthetic views" if given.is_synthetic else "held-out images"
     calibration = Calibration.fit(evidence, source, precision, centre, earlier)
     calibration = replace(calibration, origin=given.origin if given else None)
+    if calibration.source == "too few images" and earlier and earlier.source == "synthetic views":
+        return earlier  # New views could not be drawn, for want of the model or the files.
     if verifier is None or calibration.source == "too few images":
         return calibration
     if earlier and not earlier.verified and earlier.source == source and count < 2 * earlier.tried_at:
         return replace(calibration, tried_at=earlier.tried_at)
-    return _Trial(verifier, store, evidence, given, copies or {}).run(replace(calibration, tried_at=count))
+    return _Trial(verifier, store, evidence, given, copies or {}).run(replace(calibration, tried_at=count), earlier)

@@ -57,6 +57,7 @@ class GivenQueries:
         digests: Of their files, or empty. The copy of each is the document of that name, of the kind "calibration".
         sources: For a synthetic view, the digest of the index's image that it shows. It is empty for a photograph.
         drawn_at, is_of_studio: Of synthetic views: how many images the index had, and whether most were cut out.
+        props: The digests of the images that their clutter is made of, with spaces between.
     """
 
     origin: str
@@ -67,6 +68,7 @@ class GivenQueries:
     sources: np.ndarray
     drawn_at: int = 0
     is_of_studio: bool = False
+    props: str = ""
 
     @classmethod
     def of(cls, origin: str, samples: Sequence[Sample], vectors: np.ndarray) -> Self:

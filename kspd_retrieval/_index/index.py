@@ -103,7 +103,7 @@ class Index:
         self._name, self._device = store.name, device
         self._open: Store | None = store
         self._model = IndexModel(store, model, device)
-        self._upkeep = upkeep.Upkeep(store)
+        self._upkeep = upkeep.Upkeep(store, self._model)
         self._patience: float | None = None
         self._cached_recogniser: tuple[object, Recogniser] | None = None
 
@@ -332,7 +332,7 @@ class Index:
         if not listing.vectors:  # Their owner would have to embed all the images again.
             building.refit_if_outgrown(store, processes)
             if changes.added or changes.updated:
-                processes.from_main(upkeep.describe_further, store, self._model, sync.embedded)
+                processes.from_main(upkeep.describe_further, store, self._model, sync.written)
         processes.from_main(upkeep.catch_up, store, None if listing.vectors else self._model)
         if changes.added and (advice := processes.from_main(store.read, advice_on, store)):
             warn(advice)
@@ -400,7 +400,8 @@ class Index:
         """
         label = teaching.checked_label(label)
         with self._store.writing(self._patience):
-            teaching.relabel(self._store, str(id), label)
+            id = teaching.relabel(self._store, str(id), label)
+        upkeep.describe_further(self._store, self._model, [id])
         self._upkeep.after_small_change()
 
     def rename(self, old: str, new: str) -> int:
@@ -425,7 +426,7 @@ class Index:
             raise KSPDError("A label cannot be blank. Give the class's present label, and then its new one.")
         with self._store.writing(self._patience):
             count = teaching.rename(self._store, old_label, new_label)
-        upkeep.catch_up(self._store)
+        upkeep.catch_up(self._store, self._model)
         return count
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
@@ -453,7 +454,7 @@ class Index:
         if count == 1:
             self._upkeep.after_small_change()
         else:
-            upkeep.catch_up(self._store)
+            upkeep.catch_up(self._store, self._model)
         return count
 
     def rebuild(
@@ -540,7 +541,8 @@ class Index:
         with store.writing(self._patience):
             if store.state.settings.model != settings.model:
                 raise KSPDError("The index was rebuilt with another model meanwhile. Nothing was changed. Try again.")
-            keep_queries(store, given, copies)
+            if listing:
+                keep_queries(store, given, copies)
             previous = Calibrated.read(store)
             keep_calibration(store, calibration, previous.generation + 1)
         upkeep.suit_keypoints(store, verifier, previous.verifies)

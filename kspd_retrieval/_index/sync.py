@@ -46,7 +46,7 @@ class _Matcher:
         stamps: The files' stamps, taken before any is read. A file that cannot be found has none.
         records: The result, by the image's path.
         claimed: The ids of the records that DATA still lists, or whose ids it now gives to other images.
-        displaced: The removed images whose ids DATA now gives to other images.
+        displaced, replaced: The removed images, and the others, whose ids DATA now gives to other images.
         roots: The spellings of DATA's path that are known.
     """
 
@@ -60,6 +60,7 @@ class _Matcher:
         self.records: dict[Path, Record] = {}
         self.claimed: dict[str, Sample] = {}
         self.displaced: list[Record] = []
+        self.replaced: list[Record] = []
         self.roots = {str(listing.root), os.path.realpath(listing.root)}
         self.digest_of = functools.cache(self._digest)
         self._real_path = functools.cache(os.path.realpath)
@@ -142,7 +143,9 @@ class _Matcher:
         is_replaced = listed_as is None and not owner.picture and self._is_earlier_state(owner, sample)
         if owner.removed:
             self.displaced.append(owner)
-        elif not gets_another_id and not is_replaced:
+        elif is_replaced:
+            self.replaced.append(owner)
+        elif not gets_another_id:
             raise KSPDError(
                 f"The id {sample.id!r} of {sample.path} already names {owner.path or 'an added photograph'}, "
                 "which is not from this DATA. Nothing was changed. Give it another id, or remove that image first."
@@ -174,10 +177,14 @@ class Sync:
     def __init__(self, store: Store, listing: Listing, label: str | None = None, overwrite: bool = False) -> None:
         self._store, self._listing, self._label, self._overwrite = store, listing, label, overwrite
         self.changes = Changes()
-        self.embedded: list[str] = []  # The ids of the images that `put` has stored.
         self._unembedded: dict[Path, _Step] = {}
         self._edits: list[_Step] = []
         self._pruned: list[Record] = []
+
+    @property
+    def written(self) -> list[str]:
+        """The ids of the images that have been stored or changed."""
+        return [step.new.id for step in self._edits]
 
     def plan(self, prune: bool = False) -> list[Sample]:
         """Work out every change without making any, and return the samples that must be embedded."""
@@ -241,19 +248,17 @@ class Sync:
             step.new = replace(step.new, digest=self._matcher.digest_of(path))
             self._count(step)
             self._edits.append(step)
-            self.embedded.append(step.new.id)
         self._store.put(self._rebased(steps, needs_vector=True), vectors[list(wanted.values())])
 
     def finish(self) -> Changes:
         """Delete the records that were pruned, and those that got another id."""
         store = self._store
-        written = {step.new.id for step in self._edits}
         former = [step.old.id for step in self._edits if step.old]
         current = {record.id: record for record in store.find("id", [record.id for record in self._pruned])}
         pruned = [record.id for record in self._pruned if current.get(record.id) == record]
-        store.delete({*former, *pruned} - written)
+        store.delete({*former, *pruned}.difference(self.written))
         replaced = [step.old for step in self._edits if step.old and step.old.digest != step.new.digest]
-        forget(store, [*replaced, *self._pruned])
+        forget(store, [*replaced, *self._pruned, *self._matcher.replaced])
         self.changes.removed = len(pruned)
 
         may_have_labels = self._label or self._listing.columns or any(sample.label for sample in self._listing.samples)

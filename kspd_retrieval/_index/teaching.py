@@ -128,12 +128,13 @@ def image_with(store: Store, id: str) -> Record:
     raise NoSuchImageError(f"No image has the id {id!r}. It may have been removed.")
 
 
-def relabel(store: Store, id: str, label: str | None) -> None:
+def relabel(store: Store, id: str, label: str | None) -> str:
     old = image_with(store, id)
     listed = old.listed or (
         Listed(old.label, {}) if old.path else None
     )  # Without one, it would not count as corrected.
     store.put([replace(old, label=label, listed=listed, generation=Calibrated.read(store).generation)])
+    return old.id
 
 
 def _images_at(store: Store, path: Path) -> list[Record]:

@@ -25,7 +25,7 @@ from .model import IndexModel
 from .naming import Calibrated, keep_calibration, stored_calibration
 from .store import State, Store
 from .verifying import Verifier
-from .views import keep_synthetic_queries, keep_views, queries_are_due
+from .views import keep_synthetic_queries, keep_views, lacking_views, queries_are_due
 
 QUICK_UP_TO = 2048  # The upkeep of an index of this many images is over sooner than a process could start.
 _SECONDS_AFTER_A_FAILURE = 60
@@ -49,11 +49,12 @@ def suit_keypoints(store: Store, verifier: Verifier, verified_before: bool) -> N
     """Store every image's keypoints if the stored calibration uses them, and otherwise give their space back."""
     verifies = store.read(Calibrated.read, store).verifies
     if verifies or verified_before:
-        images = store.read(lambda: {each.id: each.digest for page in store.pages() for each in page})
+        images = store.read(lambda: {each.id: each for page in store.pages() for each in page})
         if verifies:
             verifier.keep(list(images))
-        else:
-            store.write(store.put_documents, "keypoints", dict.fromkeys(filter(None, images.values())))
+        else:  # Those of a missing file could not be found again.
+            digests = [each.digest for each in images.values() if each.digest and store.has_image(each)]
+            store.write(store.put_documents, "keypoints", dict.fromkeys(digests))
 
 
 def recalibrate(store: Store, cause: str = "has changed many of its images", like: Calibrated | None = None) -> None:
@@ -102,15 +103,16 @@ def catch_up(store: Store, model: IndexModel | None = None) -> bool:
 
 
 def describe_further(store: Store, model: IndexModel, ids: Sequence[str]) -> None:
-    """Give new images their synthetic views and their keypoints, if they need any."""
+    """Give new or newly labelled images their synthetic views and their keypoints, if they need any."""
 
-    def needs() -> tuple[Runner, str, bool]:
-        name = store.state.settings.model
-        return model.runner(name), name, Calibrated.read(store).verifies
+    def needs() -> tuple[Runner | None, str, bool]:
+        name, needs_views = store.state.settings.model, model.is_available and lacking_views(store, ids)
+        return model.runner(name) if needs_views else None, name, Calibrated.read(store).verifies
 
     try:
         runner, name, verifies = store.read(needs)
-        keep_views(store, runner, name, ids)
+        if runner:
+            keep_views(store, runner, name, ids)
         if verifies:
             Verifier(store).keep(ids)
     except KSPDError as error:
@@ -124,8 +126,8 @@ def _is_quick(store: Store) -> bool:
 class Upkeep:
     """Starts the upkeep of one store, at most one process at a time."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, model: IndexModel) -> None:
+        self._store, self._model = store, model
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
@@ -138,6 +140,8 @@ class Upkeep:
             if status is None or (status and time.monotonic() < self._started + _SECONDS_AFTER_A_FAILURE):
                 return
             needs_optimizing, needs_calibrating = self._store.read(_due, self._store)
+            if needs_calibrating and not self._store.folder:  # Another process would not have the model.
+                draw_due_queries(self._store, self._model)
             if (needs_optimizing or needs_calibrating) and self._store.read(_is_quick, self._store):
                 catch_up(self._store)
                 needs_optimizing = needs_calibrating = False

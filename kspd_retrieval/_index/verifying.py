@@ -24,6 +24,9 @@ _QUERIES_AT_ONCE = 16
 _IMAGES_AT_ONCE = 128
 _MOST_REMEMBERED = 2048
 
+Alignments = dict[str, Alignment | None]
+"""By the images' ids. None means that an image was not found. One that could not be read is left out."""
+
 
 def worth_verifying(cosines: np.ndarray) -> np.ndarray:
     """Mark the cells of `cosines`, (queries, classes), that keypoints could still make the best."""
@@ -70,8 +73,8 @@ class Verifier:
         packed |= {record.id: stored[record.digest] for record in records if record.digest in stored}
         return {id: Keypoints.unpack(content) for id, content in packed.items() if content}
 
-    def alignments(self, pictures: Sequence[ImageSource], ids: Sequence[set[str]]) -> Iterator[dict[str, Alignment]]:
-        """Yield for each picture those of its `ids` that are found in it."""
+    def alignments(self, pictures: Sequence[ImageSource], ids: Sequence[set[str]]) -> Iterator[Alignments]:
+        """Yield for each picture where its `ids` are in it."""
         for batch in progress(list(batches(range(len(pictures)), _QUERIES_AT_ONCE)), "Verifying"):
             stored = self._keypoints({id for i in batch for id in ids[i]})
             asked = [i for i in batch if ids[i] & stored.keys()]
@@ -80,7 +83,7 @@ class Verifier:
             pairs = [(queries[i], stored[id]) for i, id in cells]
             found = dict(zip(cells, in_background(lambda pair: align(*pair), pairs), strict=True))
             for i in batch:
-                yield {id: alignment for id in ids[i] if (alignment := found.get((i, id)))}
+                yield {id: found[i, id] for id in ids[i] & stored.keys()}
 
     def keep(self, ids: Sequence[str]) -> None:
         """Store the keypoints that these images lack. Writers wait only while a batch is written."""

@@ -34,7 +34,7 @@ def _stage(store: Store) -> Stage:
     return Stage(tuple((store.image_of(record), record.label) for record in store.sample(_PROPS)))
 
 
-def _lacking_views(store: Store, ids: Collection[str] | None) -> list[Record]:
+def lacking_views(store: Store, ids: Collection[str] | None) -> list[Record]:
     """Return those of the images, or of all, whose class has few and is new to the head."""
     if store.count_classes() > ALL_SCORED_UP_TO:
         return []
@@ -52,14 +52,14 @@ def keep_views(store: Store, runner: Runner, model: str, ids: Collection[str] | 
     """Give views to those of the images that need them. `runner` is for this process alone, and runs `model`."""
 
     def plan() -> tuple[list[Record], np.ndarray, list[View]]:
-        records = _lacking_views(store, ids)
+        records = lacking_views(store, ids)
         each = min(_MOST_OF_AN_IMAGE, _MOST_VIEWS // max(1, len(records)))
         if not records or each < _FEWEST_OF_AN_IMAGE:
             return [], np.empty(0), []
         stage = _stage(store)
         views = [
-            View(Synthetic(store.image_of(record), record.label, stage, int(str(record.digest)[:8], 16) + turn))
-            for record in records
+            View(Synthetic(picture, record.label, stage, int(str(record.digest)[:8], 16) + turn))
+            for record, picture in zip(records, map(store.image_of, records), strict=True)
             for turn in range(each)
         ]
         return records, store.vectors([record.id for record in records]), views
@@ -111,15 +111,15 @@ def _as_query(view: Synthetic) -> bytes | None:
 def keep_synthetic_queries(store: Store, runner: Runner, model: str) -> None:
     """Draw harsh views of a sample of the images, and keep them as the index's calibration images."""
 
-    def plan() -> tuple[list[Record], list[Synthetic], int]:
+    def plan() -> tuple[list[Record], list[Synthetic], int, str]:
         records = [record for record in store.sample(_MOST_QUERIES) if record.label and record.digest]
         count = np.clip(_QUERIES_OF_AN_IMAGE * len(records), _FEWEST_QUERIES, _MOST_QUERIES) if records else 0
         stage, pictures = _stage(store), {record.id: store.image_of(record) for record in records}
         shown = [records[i % len(records)] for i in range(count)]
         views = [Synthetic(pictures[each.id], each.label, stage, i, is_harsh=True) for i, each in enumerate(shown)]
-        return shown, views, store.count()
+        return shown, views, store.count(), " ".join(each.digest or "" for each in store.sample(_PROPS))
 
-    records, views, count = store.read(plan)
+    records, views, count, props = store.read(plan)
     drawn = {i: content for i, content in enumerate(in_background(_as_query, views)) if content}
     if not drawn:
         return
@@ -134,6 +134,7 @@ def keep_synthetic_queries(store: Store, runner: Runner, model: str) -> None:
         vectors=found.tensors["embedding"].numpy(),
         sources=np.array([records[i].digest for i in drawn]),
         drawn_at=count,
+        props=props,
         is_of_studio=bool(np.mean([views[i].stage.cutout(views[i].picture).is_cut for i in drawn]) > 0.5),
     )
     with store.writing():
@@ -150,5 +151,8 @@ def forget(store: Store, records: Sequence[Record]) -> None:
         return
     store.put_documents("views", dict.fromkeys(digests))
     store.put_documents("keypoints", dict.fromkeys(digests))
-    if (given := GivenQueries.read(store)) and (is_gone := np.isin(given.sources, list(digests))).any():
+    given = GivenQueries.read(store)
+    if given and digests.intersection(given.props.split()):  # It may be in any view. The next calibration draws others.
+        keep_queries(store, None, {})
+    elif given and (is_gone := np.isin(given.sources, list(digests))).any():
         keep_queries(store, given.at(np.flatnonzero(~is_gone)), {})

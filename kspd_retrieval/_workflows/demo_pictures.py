@@ -93,10 +93,7 @@ def in_a_shop(flavour: Flavour, seed: int) -> Image.Image:
     for face, corners in ((flank, side), (_front(flavour), front)):
         _paste(shop, face, (corners * turn + centre).view(float).reshape(4, 2))
 
-    light = np.linspace(rng.uniform(0.7, 1.05), rng.uniform(0.7, 1.05), shop.width)[:, None] * (
-        1,
-        0.95,
-        rng.uniform(0.78, 0.95),
-    )
+    brightness = np.linspace(rng.uniform(0.7, 1.05), rng.uniform(0.7, 1.05), shop.width)
+    light = np.outer(brightness, (1, 0.95, rng.uniform(0.78, 0.95)))
     pixels = np.asarray(shop.filter(ImageFilter.GaussianBlur(0.7))) * light + rng.normal(0, 3, (*_SHOP[::-1], 1))
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

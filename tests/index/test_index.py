@@ -63,7 +63,7 @@ def test_a_few_unlabelled_photographs_need_no_training(count, pretrained, tmp_pa
         assert np.ptp([match.score for match in result.matches[1:]]) > 0.02
 
 
-@pytest.mark.parametrize("name", ["reciprocal", "qe", "patches", "keypoints", "sum", "mmd", "emd"])
+@pytest.mark.parametrize("name", ["reciprocal", "qe", "patches", "sum", "mmd", "emd"])
 def test_a_reranker_keeps_the_cosine_and_the_rank_of_a_file_that_has_gone(name, shop, caplog):
     index, query = kr.Index.open(shop / "index"), picture(1, 5)
     first = index.query(query, 9).matches

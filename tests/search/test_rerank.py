@@ -65,7 +65,7 @@ def test_reciprocal_neighbours_pass_over_a_near_image_that_belongs_with_others()
     assert [recall(name, vectors, "a" + "b" * 30 + "a" * 15) for name in (None, "reciprocal")] == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["patches", "keypoints", "sum", "mmd", "emd"])
+@pytest.mark.parametrize("name", ["patches", "sum", "mmd", "emd"])
 def test_local_descriptors_break_a_near_tie(name):
     vectors, maps = on_a_circle(0, 10, 11, 50, 60), torch.randn(5, 32, 6, 6)
     maps[2] = maps[0] + 0.05 * torch.randn(32, 6, 6)

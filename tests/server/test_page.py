@@ -1,11 +1,15 @@
 """The page, in a real browser."""
 
 import base64
+import io
 import re
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+import kspd_retrieval as kr
+from kspd_retrieval._workflows.demo_pictures import FLAVOURS, pack_shot
 from tests.browsers import chromium
 from tests.serving import TOKEN, Server, jpeg
 
@@ -128,3 +132,29 @@ def test_dropping_pasting_boxing_and_filtering(page, server):
 def test_the_api_s_docs_need_no_other_host(page, server):
     page.goto(f"{server.url}/docs")
     expect(page.get_by_text("/v1/query")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_the_outline_lies_on_the_object_with_and_without_a_box(page, model_folder, tmp_path):
+    for flavour in FLAVOURS[:3]:
+        (tmp_path / "pictures" / flavour.label).mkdir(parents=True)
+        pack_shot(flavour).reduce(3).save(tmp_path / "pictures" / flavour.label / "front.png")
+    kr.Index.build(tmp_path / "index", tmp_path / "pictures", model_folder).close()
+    photo = Image.new("RGB", (800, 600), "#556")
+    photo.paste(pack_shot(FLAVOURS[1]).crop((120, 20, 320, 420)), (280, 100))
+    photo.save(content := io.BytesIO(), "JPEG")
+
+    with Server(tmp_path / "index") as server:
+        for fields in ({}, {"box": "200,50,600,560"}):
+            assert server.query(content.getvalue(), **fields).json()["box"] == pytest.approx(
+                [280, 100, 480, 500], abs=9
+            )
+        page.goto(server.link)
+        choose(page, content.getvalue())
+        expect(page.locator("#name")).to_have_text(FLAVOURS[1].label)
+        frame, outline = (page.locator(id).bounding_box() for id in ("#photo", "#outline"))
+        shares = [(outline["x"] - frame["x"]) / frame["width"], outline["height"] / frame["height"]]
+        assert shares == pytest.approx([280 / 800, 400 / 600], abs=0.04)
+        choose(page, jpeg(0))
+        expect(page.locator("#name")).to_have_text("Unknown")
+        expect(page.locator("#sighting")).to_be_hidden()
