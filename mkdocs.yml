@@ -37,6 +37,7 @@ nav:
       - pools.md
       - indexes.md
       - recognition.md
+      - catalogue.md
       - audit.md
       - serving.md
       - milvus.md

@@ -3,7 +3,7 @@
 python -m benchmarks.boxes INDEX DATA CATALOGUE
 
 CATALOGUE has one picture of each class, on white. SIFT finds it in each test photograph, and the box is drawn around
-its outline there. That needs `pip install opencv-python-headless`.
+its outline there.
 """
 
 import argparse

@@ -12,7 +12,7 @@ from benchmarks.runs import FROZEN, given_settings, job_of, lead, percent
 from kspd_retrieval._embedding import some_of
 from kspd_retrieval._search.evaluation import embed_once, reordering
 from kspd_retrieval._search.metrics import rank
-from kspd_retrieval._search.rerank import RERANKERS
+from kspd_retrieval._search.rerank import KEYPOINTS, RERANKERS
 
 QUERIES = 500
 METRICS = ("recall@1", "map@r")
@@ -34,7 +34,7 @@ def main() -> None:
         return [name, *(lead(reranked, plain, metric) for metric in METRICS), f"{each:.1f}"]
 
     first = ["none", *(percent(plain.metrics[metric]) for metric in METRICS), ""]
-    print_table(["re-ranker", "recall@1", "MAP@R", "ms a query"], [first, *map(row, RERANKERS)])
+    print_table(["re-ranker", "recall@1", "MAP@R", "ms a query"], [first, *(row(name) for name in RERANKERS if name != KEYPOINTS)])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._console import warn
 from .._data import ImageSource
-from .._recognition import Rule, Shortlist
+from .._recognition import Shortlist
 from .._search import KEYPOINTS, WEIGHT_OF_SUPPORT
 from .._search.rerank import depth_of
 from .naming import Recogniser, leaving_out
@@ -71,20 +71,18 @@ def _reranked(matches: list[Match], found: Alignments, k: int) -> list[Match]:
     return reordered(matches, positions, np.array(scores))[:k]
 
 
-def _references(store: Store, asked: Asked, labels: np.ndarray, only: Filter) -> list[dict[str, str]]:
-    """Return for each query the image to compare it with, for each of its `labels` that is not None."""
+def _references(
+    store: Store, asked: Asked, labels: np.ndarray, is_due: np.ndarray, only: Filter
+) -> list[dict[str, str]]:
+    """Return for each query the image to compare it with, for each of its `labels` that is due."""
     references = []
     for i, row in enumerate(labels):
-        wanted = set(row) - {None}
+        wanted = set(row[is_due[i]])
         neighbours = zip(asked.neighbours.labels[i][::-1], asked.neighbours.ids[i][::-1], strict=True)
         met = {label: id for label, id in neighbours if label in wanted}
         own = asked.own[i] if asked.own else None
         references.append(met | nearest_of_classes(store, asked.vectors[i], sorted(wanted - met.keys()), only, own))
     return references
-
-
-def _due(shortlist: Shortlist, rule: Rule) -> np.ndarray:
-    return np.where(worth_verifying(shortlist.scores / rule.sharpness), shortlist.labels, None)
 
 
 def _cells(support: list[dict[str, float]], shortlist: Shortlist) -> np.ndarray:
@@ -96,17 +94,19 @@ def _verified(store: Store, recogniser: Recogniser, asked: Asked, request: Reque
     namer, calibration = recogniser.verified_namer, recogniser.calibration.verified or recogniser.calibration
     rule, left_out = calibration.rule, leaving_out(store, asked.own)
     shortlist = rivals = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, bool(request.only), DEPTH)
-    references = _references(store, asked, _due(shortlist, rule), request.only)
+    is_due = worth_verifying(shortlist.scores / rule.sharpness)
+    references = _references(store, asked, shortlist.labels, is_due, request.only)
     if request.only:  # A class that may not be named still counts against a look-alike, and so do its keypoints.
         rivals = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, False, DEPTH)
         is_excluded = (rivals.labels[:, :, None] != shortlist.labels[:, None, :]).all(2)
-        others = _references(store, asked, np.where(is_excluded, _due(rivals, rule), None), Filter())
+        is_due = worth_verifying(rivals.scores / rule.sharpness) & is_excluded
+        others = _references(store, asked, rivals.labels, is_due, Filter())
         references = [own | other for own, other in zip(references, others, strict=True)]
 
     matches, ids = asked.matches, [set(each.values()) for each in references]
     if request.rerank == KEYPOINTS:
-        for each, found in zip(ids, matches, strict=True):
-            each.update(match.id for match in found[: depth_of(KEYPOINTS)])
+        for wanted, nearest in zip(ids, matches, strict=True):
+            wanted.update(match.id for match in nearest[: depth_of(KEYPOINTS)])
     alignments = list(Verifier(store).alignments(asked.pictures, ids))  # type: ignore[arg-type]
     if request.rerank == KEYPOINTS:
         matches = [_reranked(*pair, request.k) for pair in zip(matches, alignments, strict=True)]

@@ -132,7 +132,15 @@ def test_the_focus_turns_to_an_object_that_moves_and_away_from_its_place():
 
 
 @pytest.mark.parametrize(("backbone", "focus"), [("test_resnet", True), ("test_resnet", False), ("test_vit", True)])
-def test_each_candidate_is_scored_on_the_descriptors_that_its_model_would_give(backbone, focus, photos):
+def test_each_candidate_is_scored_on_the_descriptors_that_its_model_would_give(backbone, focus, photos, monkeypatch):
+    def with_fixed_signs(matrix, eigh=torch.linalg.eigh, **options):
+        """Rounding decides the sign of a principal direction, and the kernel depends on it."""
+        values, vectors = eigh(matrix, **options)
+        largest = vectors.gather(-2, vectors.abs().argmax(-2, keepdim=True))
+        return torch.return_types.linalg_eigh((values, vectors * largest.sign()))
+
+    monkeypatch.setattr(torch.linalg, "eigh", with_fixed_signs)
+
     def create(**settings):
         torch.manual_seed(0)
         options = {"head": "joined", "img_size": (96, 64), "pool_options": {"reduce_to": 16}}

@@ -149,12 +149,12 @@ def test_an_index_without_a_stored_calibration_answers_as_it_will_with_one(build
 
 
 def test_a_slow_recalibration_does_not_replace_a_newer_one(build, write_classes, tmp_path, monkeypatch):
-    index, on_own_images = build(np.repeat(range(6), 8)), upkeep.on_own_images
+    index, fit = build(np.repeat(range(6), 8)), upkeep.fit_calibration
 
     def overtaken(*arguments):
         kr.Index.open(tmp_path / "index").calibrate(write_classes(tmp_path / "held.npz", [*range(6)] * 6, seed=2))
-        return on_own_images(*arguments)
+        return fit(*arguments)
 
-    monkeypatch.setattr(upkeep, "on_own_images", overtaken)
+    monkeypatch.setattr(upkeep, "fit_calibration", overtaken)
     index.remove(label="class0")
     assert index.info()["calibrated_on"] == "held-out images"

@@ -204,7 +204,7 @@ def test_a_second_build_does_not_advise_deleting_the_first(shop, run):
 
 def test_a_large_index_leaves_its_upkeep_to_another_process(index, tmp_path, write, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kspd_retrieval._index.upkeep.catch_up", lambda store: None)
+        patch.setattr("kspd_retrieval._index.upkeep.catch_up", lambda *_: None)
         index.add(write(tmp_path / "more.npz", range(300, 2400)))
     (old_snapshot,) = tmp_path.glob("index/snapshot-*")
     index.remove("/photos/0.jpg")

@@ -34,7 +34,7 @@ def test_embed_uses_the_model_that_load_model_gives(backbone, kspd, photos, tmp_
 
 
 def test_an_index_gives_a_backbone_that_head_too(backbone, photos, tmp_path):
-    kr.Index.build(tmp_path / "index", photos / "test", backbone)
+    kr.Index.build(tmp_path / "index", photos / "train/class0", backbone)
     assert kr.load_model(tmp_path / "index").head == kr.load_model(backbone).head
 
 

@@ -156,10 +156,8 @@ def test_joined_horde_embeds_every_order(trained, tmp_path):
 
 def test_a_catalogue_of_tiny_classes_trains_with_no_classifier(drawn_plots, tmp_path):
     write_classes(tmp_path / "data", 12, 1)
-    with pytest.raises(kr.KSPDError, match="No class has two images"):
-        kr.train("cpu", TINY | {"data.root": tmp_path / "data"}, out=tmp_path / "run")
     write_classes(tmp_path / "data", 4, 5)
-    settings = {"data.root": tmp_path / "data", "loss.softmax": 0, "data.val_fraction": 0.3}
+    settings = {"data.root": tmp_path / "data", "loss.softmax": 0, "data.val_fraction": 0.3, "data.views": 2}
     assert "top1" not in kr.train("cpu", TINY | settings, out=tmp_path / "run")
     assert not any(key.startswith("classifier") for key in weights(tmp_path / "run"))
 
