@@ -49,7 +49,12 @@ def ours(index: Path, data: str, backbone: str, splits: Splits) -> np.ndarray:
     with kr.Index.open(index) if index.exists() else kr.Index.build(index, data, backbone, split="train") as built:
         runner = Runner.of(kr.load_model(index), PROCESSES)
         vectors = np.concatenate([rows for _, rows in embed_samples(runner, splits.test, [])])
-        named = [result.label == each.label for result, each in zip(built.search(vectors), splits.test, strict=True)]
+        results = (
+            built.query_many([each.path for each in splits.test])
+            if built.info()["keypoints"]
+            else built.search(vectors)
+        )
+        named = [result.label == each.label for result, each in zip(results, splits.test, strict=True)]
     return np.stack([named, is_right(runner.model, vectors, splits)])
 
 

@@ -100,11 +100,9 @@ def built(folder: Path, pictures: Sequence[Sample]) -> kr.Index:
 
 
 def after_adding(half: Path, others: Sequence[Sample], queries: Sequence[Sample]) -> np.ndarray:
-    """An index would fit its head again at the 32nd picture. That is turned off, to measure adding alone."""
-    from kspd_retrieval._index import head
-
-    head.REFITS_UP_TO = 0
+    """An index would fit its head again at the 32nd picture. It is given its own model, to measure adding alone."""
     with kr.Index.open(half).copy(half.with_name("grown")) as index:
+        index.rebuild(half)
         for each in others:
             index.add_image(each.path, each.label)
     return answers(kr.Index.open(half.with_name("grown")), queries)

@@ -34,7 +34,10 @@ def main() -> None:
         return [name, *(lead(reranked, plain, metric) for metric in METRICS), f"{each:.1f}"]
 
     first = ["none", *(percent(plain.metrics[metric]) for metric in METRICS), ""]
-    print_table(["re-ranker", "recall@1", "MAP@R", "ms a query"], [first, *(row(name) for name in RERANKERS if name != KEYPOINTS)])
+    print_table(
+        ["re-ranker", "recall@1", "MAP@R", "ms a query"],
+        [first, *(row(name) for name in RERANKERS if name != KEYPOINTS)],
+    )
 
 
 if __name__ == "__main__":

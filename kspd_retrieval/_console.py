@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -15,6 +15,8 @@ from tqdm import tqdm
 T = TypeVar("T")
 _LOGGER = logging.getLogger("kspd_retrieval")
 _RECORDED: ContextVar[dict[str, None] | None] = ContextVar("warnings", default=None)
+ORIGIN = ContextVar("origin", default="Python")  # Who is acting, for the history of an index.
+_IS_QUIET = ContextVar("quiet", default=False)
 _MOST_RECORDED = 1000
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
@@ -29,25 +31,36 @@ def is_main() -> bool:
 
 
 def say(message: str) -> None:
-    if is_main():
+    if is_main() and not _IS_QUIET.get():
         tqdm.write(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
-    if is_main():
+    if is_main() and not _IS_QUIET.get():
         _LOGGER.warning(printable(message))
         if (recorded := _RECORDED.get()) is not None and len(recorded) < _MOST_RECORDED:
             recorded[printable(message)] = None
 
 
 @contextmanager
-def recording_warnings() -> Iterator[None]:
-    """Remember the warnings of this block, for the pages that it writes."""
-    token = _RECORDED.set({})
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _RECORDED.reset(token)
+        variable.reset(token)
+
+
+def quietly() -> AbstractContextManager[None]:
+    """Print no message in this block, whose work the user did not ask for by name."""
+    return setting(_IS_QUIET, True)
+
+
+@contextmanager
+def recording_warnings() -> Iterator[None]:
+    """Remember the warnings of this block, for the pages that it writes."""
+    with setting(_RECORDED, {}):
+        yield
 
 
 def recorded_warnings() -> list[str]:

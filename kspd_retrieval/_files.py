@@ -48,10 +48,17 @@ def file_of(path: StrPath) -> Path:
     return Path(_BOX.sub("", os.fspath(path)))
 
 
+def is_address(path: StrPath) -> bool:
+    """Return whether it names an index in Milvus. As a `Path`, such an address has lost one of its slashes."""
+    return str(path).lower().startswith("milvus:")
+
+
 def absolute(path: StrPath) -> Path:
     """Return the path absolute and without `..`. Links stay, so that the user recognises it."""
     if not isinstance(path, str | os.PathLike):
         raise KSPDError(f"A path must be a str or a pathlib.Path, not {path!r:.80}.")
+    if is_address(path):
+        return Path(path)
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 

@@ -15,14 +15,17 @@ from typing import NoReturn
 import torch
 from cyclopts import CycloptsError
 
-from .._console import is_main, printable, recording_warnings
+from .._console import ORIGIN, is_main, printable, recording_warnings, setting
 from .._distributed import leave_group, use_every_core
 from .._errors import KSPDError, is_out_of_memory
 from .commands import app
 from .index import index
+from .keeping import classes, export, history, rename, retrain, rollback, undo
 from .serve import serve
 
 atexit.register(gc.freeze)  # Collecting torch's objects on the way out would take a second.
+for command in (classes, rename, history, undo, export, retrain, rollback):
+    index.command(command)
 app.command(index)
 app.command(serve)
 
@@ -51,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     use_every_core()
     torch.backends.cudnn.allow_tf32 = False  # So that fp32 means fp32. The library leaves this to its caller.
     try:
-        with recording_warnings():
+        with recording_warnings(), setting(ORIGIN, os.environ.get("KSPD_ORIGIN") or "command line"):
             app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except SystemExit:  # After SIGTERM, all processes stop at the same step.

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from .._console import say, warn
+from .._console import say, some, warn
 from .query import query
 from .shared import (
     AS_USUAL,
@@ -27,7 +27,9 @@ index = App(
     help="Build, change and search an index of images.\n\nExample: `kspd index build indexes/photos photos`",
 )
 
-Data = Annotated[str, Parameter(help="A folder of images, a CSV table, or the .npz that `kspd embed` wrote.")]
+Data = Annotated[
+    str, Parameter(help="A folder of images, a CSV table, another index, or a .npz or .npy file of vectors.")
+]
 _PRESETS = (
     "The search method: auto, exact, half, hnsw, ivf-sq, ivf-pq, or a FAISS factory string. "
     "Milvus takes only auto, exact and hnsw."
@@ -125,21 +127,6 @@ def remove(folder: Folder, /, *paths: str, id: list[str] | None = None, label: l
 
     with Index(folder) as opened:
         say(f"Removed {opened.remove(*paths, id=id, label=label):,}.")
-
-
-@index.command
-def rename(folder: Folder, old: str, new: str, /) -> None:
-    """Give a class another label. In later DATA, the old label stands for the new one.
-
-    Example: `kspd index rename indexes/photos Royal-Gala Gala`
-
-    Args:
-        old: The class's label.
-        new: Its new label. If a class already has it, the two are merged.
-    """
-    from .._index import Index
-
-    say(f"Renamed {old} to {new} in {Index(folder).rename(old, new):,} images.")
 
 
 @index.command
@@ -269,8 +256,8 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
     facts = Index.open(folder, device="cpu").info()
     if facts["missing"]:
         warn(
-            f"The files of {facts['missing']:,} of the {facts['count']:,} images are missing. Searching works, "
-            "but they cannot be shown, or embedded by another model. "
+            f"The files of {facts['missing']:,} of the {facts['count']:,} images are missing: "
+            f"{some(facts['missing_files'])}. Searching works, but they cannot be shown, or embedded by another model. "
             "Put them back, or `kspd index add` them from where they are."
         )
     if json:
@@ -281,7 +268,7 @@ def info(folder: Folder, /, *, json: Json = False) -> None:
             show(f"{name:16}{value:.1%} of the true neighbours are found")
         elif name == "keypoints":
             show(f"{name:16}{'verify every answer' if value else 'are not used'}")
-        elif name not in ("recall", "precision", "threshold", "expected"):
+        elif name not in ("missing_files", "recall", "precision", "threshold", "expected"):
             show(f"{name:16}{value}")
     if "expected" in facts:
         show(f"\n{expectation_of(facts)}")

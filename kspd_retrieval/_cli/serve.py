@@ -17,6 +17,7 @@ def serve(
     max_megabytes: float = 32,
     max_megapixels: float = 64,
     max_queue: int = 64,
+    keep_queries: float | None = None,
 ) -> None:
     """Serve an index over HTTP, with a search page and a JSON API.
 
@@ -32,6 +33,7 @@ def serve(
         max_megabytes: The size of the largest upload.
         max_megapixels: The size of the largest image.
         max_queue: How many requests may be in progress at once. Further ones get the status 503.
+        keep_queries: Keep each query's picture for this many days, for review. The oldest go first past 1 GB.
     """
     try:
         from .. import _server
@@ -43,4 +45,4 @@ def serve(
 
     limits = _server.Limits(max_megabytes, max_megapixels, max_queue)
     index = BrowsableIndex(folder, device, model=model)
-    _server.serve(index, host, port, public_read, allow_host or [], limits)
+    _server.serve(index, host, port, public_read, allow_host or [], limits, keep_queries)

@@ -17,6 +17,7 @@ from .doubts import (
     why_no_classes,
     without_copies,
 )
+from .exported import EMBEDDINGS, classes_in_export, export_around, write_export
 from .holding_out import deal_folds, hold_out
 from .images import (
     MAX_PIXELS,
@@ -40,7 +41,8 @@ from .protocols import (
     split_by_protocol,
     warn_if_disjoint,
 )
-from .sample import Dataset, Sample, as_label, as_text, classes_of, labelled, require_printable
+from .python_data import cache_folder, cached_file
+from .sample import ClassTable, Dataset, Sample, as_label, as_text, classes_of, labelled, require_printable
 from .sampler import balanced_batches
 from .scenes import (
     Scenes,
@@ -66,18 +68,22 @@ from .synthetic import (
     is_catalogue,
     views_to_fit,
 )
+from .tables import FORMER, read_classes, write_table
 from .threads import in_background
 from .walking import COPIES
 
 __all__ = [
     "COPIES",
+    "EMBEDDINGS",
     "FEW_IMAGES",
+    "FORMER",
     "MAX_PIXELS",
     "MOST_CLASSES_VIEWED",
     "PROTOCOLS",
     "Augmentation",
     "Batch",
     "BatchSource",
+    "ClassTable",
     "Data",
     "DataSource",
     "Dataset",
@@ -102,12 +108,16 @@ __all__ = [
     "as_label",
     "as_text",
     "balanced_batches",
+    "cache_folder",
+    "cached_file",
+    "classes_in_export",
     "classes_of",
     "copies_among",
     "copies_note",
     "cut_out",
     "deal_folds",
     "describe_scenes",
+    "export_around",
     "find_scenes",
     "fit_to_measure",
     "has_roles",
@@ -122,6 +132,7 @@ __all__ = [
     "only_split",
     "part_of",
     "queries_and_gallery_of",
+    "read_classes",
     "read_data",
     "read_image",
     "read_in_frame",
@@ -144,4 +155,6 @@ __all__ = [
     "why_no_classes",
     "why_unreadable",
     "without_copies",
+    "write_export",
+    "write_table",
 ]

@@ -159,10 +159,10 @@ def _as_file(image: Any, digest_counts: Counter[str | None]) -> Path:
     # The suffix is only for people who look at the cache. A file's format is read from its content.
     suffix = ".jpg" if content.startswith(b"\xff\xd8") else ".png"
     name = f"{digest}-{digest_counts[digest]}{suffix}"
-    return _cached(Path("images", str(digest)[:2], name), content)
+    return cached_file(Path("images", str(digest)[:2], name), content)
 
 
-def _cached(name: Path, content: bytes) -> Path:
+def cached_file(name: Path, content: bytes) -> Path:
     file = cache_folder() / name
     if not file.exists():
         with atomically(file) as partial:
@@ -203,4 +203,4 @@ def as_table(data: Any) -> Path:
         for image, label in progress(examples, "Reading the dataset", len(dataset)):
             writer.writerow([_as_file(image, digest_counts), label, split])
     content = text.getvalue().encode(errors="backslashreplace")
-    return _cached(Path(_TABLES, f"{digest_of(content)}.csv"), content)
+    return cached_file(Path(_TABLES, f"{digest_of(content)}.csv"), content)

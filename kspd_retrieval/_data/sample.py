@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -52,6 +52,20 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class ClassTable:
+    """Each class's columns, by its label, and for each `former` label the present one."""
+
+    columns: Mapping[str, Mapping[str, str]]
+    former: Mapping[str, str] = field(default_factory=dict)
+
+    def former_labels(self) -> dict[str, list[str]]:
+        by_class: dict[str, list[str]] = {}
+        for former, label in sorted(self.former.items()):
+            by_class.setdefault(label, []).append(former)
+        return by_class
+
+
+@dataclass(frozen=True)
 class Dataset:
     """The list of images that was read from DATA.
 
@@ -62,6 +76,8 @@ class Dataset:
         roles: For "path", "label" and so on, the table's columns that supply it.
         notes: Warnings for the user about how DATA was read.
         drop_copies: Whether to leave out val and test images that are copies of training images.
+        class_table: The classes' records, if DATA is an index or an export.
+        owned: If DATA is an index, the images of which it has the only copy.
     """
 
     root: Path
@@ -72,6 +88,8 @@ class Dataset:
     roles: Mapping[str, list[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()
     drop_copies: bool = False
+    class_table: ClassTable | None = None
+    owned: Collection[Path] = ()
 
     def split(self, name: str | None) -> list[Sample]:
         return [sample for sample in self.samples if sample.split == name]

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 from .._console import say, warn
 from .._errors import KSPDError, require_choice, require_count, unknown
-from .._files import StrPath, absolute
+from .._files import StrPath, absolute, is_address
+from .._models import CATALOGUE
 from . import images, tables
+from .exported import EMBEDDINGS, export_around, read_export
 from .folder import read_folder
 from .layouts import read_layout
 from .python_data import as_table, is_from_python
@@ -71,7 +73,13 @@ def list_data(source: DataSource) -> Dataset:
     """List the images of DATA as `read_data` does, but print nothing."""
     data = as_data(source)
     root = absolute(data)
-    if root.is_dir():
+    if is_address(root) or (root / CATALOGUE).is_file():
+        from .._index import dataset_of_index
+
+        dataset = dataset_of_index(root)
+    elif export := export_around(root) if root.name != EMBEDDINGS else None:
+        dataset = read_export(export)
+    elif root.is_dir():
         dataset = read_layout(root) or with_tables_inside(read_folder(root, data.depth), data.columns)
     elif not root.exists():
         raise KSPDError(f"{data} does not exist. {_KINDS}")

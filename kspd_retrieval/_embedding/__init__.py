@@ -18,6 +18,7 @@ from .fitting import (
 from .folds import Fold, LabelledFolds, UnlabelledFolds
 from .labelled_fit import fit_to_classes, sample_of_classes
 from .moments import principal_directions
+from .own_vectors import OwnVectors
 from .runner import Outputs, Runner, join_rows, split_rows
 from .samples import embed_samples, unreadable
 from .vectors import Chunk, VectorFile, unit_vectors, write_vectors
@@ -35,6 +36,7 @@ __all__ = [
     "LabelledFolds",
     "MapCaches",
     "Outputs",
+    "OwnVectors",
     "Runner",
     "UnlabelledFolds",
     "VectorFile",

@@ -143,6 +143,12 @@ class VectorFile:
                     stamped[path] = stamp
             return cls(file, samples, str(arrays["fingerprint"]), stamped)
 
+    @property
+    def dim(self) -> int:
+        with _reading(self.file), zipfile.ZipFile(self.file) as archive, archive.open("embeddings.npy") as stream:
+            np.lib.format.read_magic(stream)
+            return np.lib.format.read_array_header_1_0(stream)[0][-1]
+
     def chunks(self, dim: int) -> Iterator[Chunk]:
         """Yield the samples in chunks, with their vectors (n, dim) at unit length."""
         with (

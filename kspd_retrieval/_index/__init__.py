@@ -8,9 +8,11 @@ of embeddings. To name a query means to choose its class.
 """
 
 from .browsing import BrowsableIndex
+from .classes import as_class_table
 from .evaluation import Assessment
-from .index import Index
-from .records import Record, parse_where
+from .index import Index, dataset_of_index
+from .listing import vectors_in
+from .records import Record, checked_label, parse_where
 from .results import Candidate, Match, Result, Sighting
 from .search import Box, Embedding, ModelChangedError, parse_box, regions
 from .teaching import NoSuchImageError
@@ -28,7 +30,11 @@ __all__ = [
     "Record",
     "Result",
     "Sighting",
+    "as_class_table",
+    "checked_label",
+    "dataset_of_index",
     "parse_box",
     "parse_where",
     "regions",
+    "vectors_in",
 ]

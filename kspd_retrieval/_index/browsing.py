@@ -2,20 +2,25 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .._data import DataSource, Sample, Synthetic
 from .._embedding import Runner
+from .._errors import RequestError
+from .._files import digest_of
 from .evaluation import Assessment
 from .index import Index, reads
 from .listing import Listing
-from .model import fingerprint_in
+from .model import fingerprint_in, has_no_model
+from .naming import add_sampled_queries
 from .records import Record
 from .results import Match
 from .search import images_of
-from .store import Page
-from .teaching import image_with
+from .store import Page, Settings
+from .teaching import Photograph, image_with
+from .undoing import change_to_undo
 from .views import some_views
 
 _SMALL_CLASS = 200
@@ -29,6 +34,41 @@ class BrowsableIndex(Index):
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def folder(self) -> Path | None:
+        return self._store.folder
+
+    @property
+    def given_model(self) -> str | None:
+        """What another process must be given as --model."""
+        return None if self.folder or not isinstance(self._model.given, str | Path) else str(self._model.given)
+
+    def settings(self) -> Settings:
+        return self._settings()
+
+    @reads
+    def has_model(self) -> bool:
+        return not has_no_model(self._store)
+
+    def undo_quickly(self, change: str | None) -> dict[str, Any]:
+        """Like `undo`, but refuse a change of the model, which takes long."""
+        undone = self._store.read(change_to_undo, self._store, change)
+        if "model" in undone.details:
+            raise RequestError(f"The change {undone.id} gave the index another model. Roll that back instead.")
+        return self.undo(undone.id)
+
+    def expire(self) -> None:
+        self._upkeep.expire()
+
+    def teach_queries(self, contents: Sequence[bytes], sampled: Sequence[bytes], label: str) -> list[str]:
+        """Add photographs as one change. Those that are also in `sampled` are a random sample of the queries."""
+        what = "a kept query" if len(contents) == 1 else f"{len(contents):,} kept queries"
+        if sampled:
+            self._store.write(add_sampled_queries, self._store, [str(digest_of(content)) for content in sampled])
+        return self._add_photographs(
+            [Photograph.of(each, label, None, None) for each in contents], f"Added {what} as {label!r}"
+        )
 
     @reads
     def model(self) -> tuple[str, Runner]:
@@ -83,7 +123,8 @@ class BrowsableIndex(Index):
 
     @reads
     def columns(self, name: str | None = None) -> Collection[str]:
-        return self._store.columns(name)
+        classes = self._classes()
+        return self._store.columns(name) | (classes.columns if name is None else classes.values(name))
 
     @reads
     def labelled_images(self) -> tuple[list[Sample], dict[Path, np.ndarray]]:

@@ -1,26 +1,26 @@
-"""Builds, copies and rebuilds an index, in either store.
+"""Builds and copies an index, in either store.
 
 Each fills a draft, which no reader sees, and then publishes it under the index's name. A draft is stored as it grows,
 so the same command continues it after a failure. Every process embeds, and only the main one writes.
 """
 
 import json
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from .._console import progress, say, some, warn
-from .._data import Sample, model_for, scene_in
+from .._console import progress, say, warn
+from .._data import Sample, model_for
 from .._distributed import Processes
-from .._embedding import UNFITTED, Chunk, Runner, embed_samples
+from .._embedding import UNFITTED, Runner, embed_samples
 from .._errors import KSPDError
-from .._files import delete, file_of
+from .._files import delete
 from .._models import (
     DEFAULT_BACKBONE,
+    NO_MODEL,
     ImageSize,
     ModelSource,
     PooledNet,
@@ -29,27 +29,39 @@ from .._models import (
     names_backbone,
     save_model,
 )
-from .given_queries import GivenQueries, keep_queries
-from .head import HELD_BACK, Fit, Fitted, due_refit, hold_back, with_splits
+from .given_queries import GivenQueries
+from .head import HELD_BACK, Fit, Fitted, Seen, due_refit, hold_back
+from .history import mirror_history, pictures
 from .listing import Listing
-from .model import IndexModel, documents_of, fingerprint_in, kept_model, name_of, trained_labels
+from .model import (
+    NO_MODEL_NAME,
+    IndexModel,
+    copy_model,
+    documents_of,
+    fingerprint_in,
+    former_model,
+    kept_model,
+    name_of,
+    trained_labels,
+)
 from .naming import Calibrated
-from .records import Record
-from .store import DisturbedError, Settings, State, Store, batches
+from .store import Settings, State, Store, batches
 from .sync import Sync, in_chunks
 from .upkeep import recalibrate, suit_keypoints
 from .verifying import Verifier
 from .views import forget, keep_synthetic_queries, keep_views, queries_are_due
 
 IMAGES_IN_A_COMMIT = 256
-_TRIES_TO_REPLACE = 5
+
+Known = Mapping[Path, np.ndarray]
+"""Embeddings that need not be computed again."""
 
 
-class _NoLongerDue(KSPDError):
+class NoLongerDue(KSPDError):
     """Someone else gave the index a new model while a refit waited for the draft."""
 
 
-class _Draft:
+class Draft:
     """A draft of `store`, which only the main process has. Its methods return what can be sent to the others."""
 
     store: Store
@@ -62,7 +74,7 @@ class _Draft:
         self.store = self._stack.enter_context(self._of.drafting(json.dumps(request)))
         self._stack.push(self._discard_if_cheap)
         if self._only_while and self._of.read(due_refit, self._of) != self._only_while:
-            raise _NoLongerDue
+            raise NoLongerDue
         if not self.store.exists():
             return None
         with self.store.reading():
@@ -111,8 +123,12 @@ class _Draft:
             documents["fitted"] = fitted.as_document()
         self.store.write(self.store.put_documents, "index", documents)
 
+    def create_without_model(self, dim: int, preset: str) -> None:
+        self.store.create(Settings(NO_MODEL_NAME, dim, preset))
+        self.store.write(self.store.put_documents, "index", {"trained": b"[]"})
 
-def _model_for(
+
+def model_and_fit(
     source: ModelSource | None, image_size: ImageSize | None, samples: Sequence[Sample]
 ) -> tuple[PooledNet, Fit | None]:
     """Load a copy of MODEL. For a plain backbone, also return the fit that its head needs."""
@@ -125,18 +141,18 @@ def _model_for(
     return model, Fit(name, image_size, samples)
 
 
-def _runner_for(
-    draft: _Draft,
+def runner_for(
+    draft: Draft,
     request: object,
     model: PooledNet,
     preset: str,
     samples: Sequence[Sample],
     fit: Fit | None,
     processes: Processes,
-) -> tuple[Runner, Mapping[Path, np.ndarray]]:
+) -> tuple[Runner, Known]:
     """Begin a draft. Return the runner of its model, and the embeddings that fitting its head has already given."""
     interrupted = processes.from_main(draft.claim, request, name_of(model))
-    known: Mapping[Path, np.ndarray] = {}
+    known: Known = {}
     if fit and interrupted and (folder := processes.from_main(draft.folder_with, interrupted)):
         model = load_model(folder)
     elif fit:
@@ -157,18 +173,23 @@ def _require_absent(store: Store) -> None:
         )
 
 
-def _draw_views(draft: Store, runner: Runner) -> None:
+def draw_views(draft: Store, runner: Runner) -> None:
     """`runner` has the draft's model."""
-    alone, name = Runner.of(runner.model, Processes(runner.processes.device)), draft.read(_facts, draft)[0].model
+    alone, name = Runner.of(runner.model, Processes(runner.processes.device)), draft.read(facts_of, draft)[0].model
     keep_views(draft, alone, name)
     if draft.read(queries_are_due, draft):
         keep_synthetic_queries(draft, alone, name)
 
 
+def _note_what_is_seen(draft: Store) -> None:
+    seen = Seen.of(record for page in draft.pages() for record in page)
+    draft.put_documents("index", {Seen.name_for(draft.state.settings.model): seen.as_document()})
+
+
 def _finish(store: Store, draft: Store, runner: Runner | None = None) -> None:
     draft.optimize()
     if runner:
-        _draw_views(draft, runner)
+        draw_views(draft, runner)
     with draft.reading():
         needs_calibrating = not Calibrated.read(draft).generation and draft.count_classes()
     if needs_calibrating:
@@ -185,25 +206,32 @@ def build(
     preset: str,
     image_size: ImageSize | None,
     processes: Processes,
-) -> PooledNet:
-    """Do what `Index.build` describes, and return the index's model."""
+    known: Known | None = None,
+) -> PooledNet | None:
+    """Do what `Index.build` describes, and return the index's model, if it has one."""
     processes.from_main(_require_absent, store)
-    fit = None
+    model = fit = runner = None
     if listing.vectors is None:
-        model, fit = _model_for(source, image_size, listing.samples)
+        model, fit = model_and_fit(source, image_size, listing.samples)
     elif image_size is not None:
         raise KSPDError(
             f"{listing.root} contains embeddings, so an image size has no effect. Leave the image size out."
         )
-    else:
+    elif listing.vectors.fingerprint != NO_MODEL or source is not None:
         model = model_of_embeddings(source, listing.vectors.fingerprint)
         listing.require_model(name_of(model))
-    store.require_preset(preset, len(listing.samples), model.embedding_size)
+    dim = model.embedding_size if model else listing.vectors.dim  # type: ignore[union-attr]
+    store.require_preset(preset, len(listing.samples), dim)
 
-    say(f"Indexing {len(listing.samples):,} images.")
+    say(f"Indexing {len(listing.samples):,} {'images' if model else 'vectors'}.")
     with ExitStack() as stack:
-        draft = _Draft(store, stack)
-        runner, known = _runner_for(draft, listing.name, model, preset, listing.samples, fit, processes)
+        draft = Draft(store, stack)
+        if model:
+            runner, of_the_fit = runner_for(draft, listing.name, model, preset, listing.samples, fit, processes)
+            known = known or of_the_fit
+        else:
+            processes.from_main(draft.claim, listing.name, dim)
+            processes.from_main(draft.create_without_model, dim, preset)
         sync = Sync(draft.store if processes.is_main else store, listing, overwrite=True)
 
         def plan() -> list[Sample]:
@@ -218,35 +246,32 @@ def build(
             draft.store.write(sync.finish)
             if not draft.store.read(draft.store.count):
                 raise KSPDError(f"None of the images in {listing.root} could be read, so no index was built.")
+            draft.store.write(_note_what_is_seen, draft.store)
             _finish(store, draft.store, None if listing.vectors else runner)
 
         pending = processes.from_main(plan)
-        chunks: Iterable[Chunk] = embed_samples(runner, pending, [], known)
-        if listing.vectors:
-            chunks = listing.vectors.chunks(model.embedding_size)
+        chunks = listing.vectors.chunks(dim) if listing.vectors else embed_samples(runner, pending, [], known or {})  # type: ignore[arg-type]
         for samples, vectors in in_chunks(chunks, IMAGES_IN_A_COMMIT):
             if processes.is_main:
                 draft.store.write(sync.put, samples, vectors)
                 draft.holds_embeddings |= listing.vectors is None and len(samples) >= IMAGES_IN_A_COMMIT
         processes.from_main(finish)
-    return runner.model
+    return runner.model if runner else None
 
 
-def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
+def mirror(store: Store, draft: Store, is_same_model: bool) -> State:
     """Make the draft hold what the store holds. Under another model, it must already have every image's vector."""
     ids: set[str] = set()
-    pictures: set[str] = set()
+    used: set[str] = set()
     verifies = Calibrated.read(store).verifies
     with draft.writing():
         had = {record.id: record for removed in (False, True) for page in draft.pages(removed) for record in page}
         had_pictures = {record.picture for record in had.values()} if is_same_model else set()
         for page in progress([*store.pages(), *store.pages(removed=True)], "Copying"):
-            for name in {record.picture for record in page if record.picture}:
-                pictures.add(name)
-                if name not in had_pictures:
-                    with suppress(FileNotFoundError):  # It is missing from the original too.
-                        picture = store.picture(name)
-                        draft.put_pictures({name: picture.read_bytes() if isinstance(picture, Path) else picture})
+            names = {record.picture for record in page if record.picture}
+            used |= names
+            for name, content in pictures(store, {name for name in names if name not in had_pictures}):
+                draft.put_pictures({name: content})
             ids.update(record.id for record in page)
             changed = [record for record in page if had.get(record.id) != record]
             if is_same_model:
@@ -259,165 +284,40 @@ def _mirror(store: Store, draft: Store, is_same_model: bool) -> State:
                 draft.put(changed)
         draft.delete(had.keys() - ids)
         draft.put_pictures(
-            {record.picture: None for record in had.values() if record.picture and record.picture not in pictures}
+            {record.picture: None for record in had.values() if record.picture and record.picture not in used}
         )
-        draft.put_documents("class", dict.fromkeys(draft.documents("class")) | store.documents("class"))
+        for kind in ("class", "former"):
+            draft.put_documents(kind, dict.fromkeys(draft.documents(kind)) | store.documents(kind))
+        mirror_history(store, draft)
         forget(draft, list(had.values()))
         if (given := GivenQueries.read(store)) and (is_same_model or not given.is_synthetic):
-            for names in batches(given.pictures, 64):
-                draft.put_documents("calibration", store.documents("calibration", names))
+            for digests in batches(given.pictures, 64):
+                draft.put_documents("calibration", store.documents("calibration", digests))
         draft.put_documents("index", store.documents("index", [HELD_BACK]))
         if is_same_model:
             draft.put_documents("views", store.documents("views"))
+            for name in filter(None, [former_model(store), None if draft.folder else store.state.settings.model]):
+                copy_model(store, draft, name)
             trained = json.dumps(trained_labels(store)).encode()
             draft.put_documents("index", store.documents("index") | {"trained": trained})
     return store.state
 
 
-def _facts(store: Store) -> tuple[Settings, int]:
+def facts_of(store: Store) -> tuple[Settings, int]:
     return store.state.settings, store.count()
 
 
 def copy(store: Store, model: IndexModel, target: Store, preset: str) -> None:
     _require_absent(target)
-    settings, count = store.read(_facts, store)
+    settings, count = store.read(facts_of, store)
     target.require_preset(preset, count, settings.dim)
     with ExitStack() as stack:
-        draft = _Draft(target, stack)
+        draft = Draft(target, stack)
         draft.claim(store.name, settings.model)
-        if target.folder:
+        if target.folder and settings.model != NO_MODEL_NAME:
             draft.create(store.read(model.load, settings.model), preset)
         else:
             draft.store.create(replace(settings, preset=preset))
-        if store.read(_mirror, store, draft.store, True).settings.model != settings.model:
+        if store.read(mirror, store, draft.store, True).settings.model != settings.model:
             raise KSPDError(f"{store.name} got another model while it was being copied. Try again.")
         _finish(target, draft.store)
-
-
-def _unembedded(store: Store, draft: Store | None, scratch: Path) -> dict[Path, list[Record]]:
-    """Return the images whose vectors the draft lacks, by file. Pictures that are not files go to `scratch`."""
-    images: dict[Path, list[Record]] = {}
-    for page in store.pages():
-        done = draft.read(draft.find, "id", [record.id for record in page]) if draft else []
-        embedded = {_image_in(record) for record in done if not record.removed}
-        for record in page:
-            if _image_in(record) not in embedded:
-                images.setdefault(store.file_of(record, scratch), []).append(record)
-    _require_no_problems([f"{path} has gone" for path in images if not file_of(path).is_file()])
-    return images
-
-
-def _image_in(record: Record) -> object:
-    return record.id, record.digest or (record.path, record.stamp)
-
-
-def _require_no_problems(problems: Sequence[str]) -> None:
-    if problems:
-        raise KSPDError(
-            f"A new model must embed every image again, but: {some(problems)}. "
-            "Nothing was changed. Restore these images, or remove them from the index with "
-            "`kspd index remove` or `kspd index add --prune`."
-        )
-
-
-def _embed_into(
-    draft: _Draft, runner: Runner, images: Mapping[Path, list[Record]], known: Mapping[Path, np.ndarray]
-) -> None:
-    problems: list[str] = []
-    chunks = embed_samples(
-        runner, list(map(Sample, images)), problems, {path: known[path] for path in known.keys() & images}
-    )
-    for samples, vectors in in_chunks(chunks, IMAGES_IN_A_COMMIT):
-        if runner.processes.is_main:
-            records = [record for sample in samples for record in images[sample.path]]
-            repeated = np.repeat(vectors, [len(images[sample.path]) for sample in samples], 0)
-            draft.store.write(draft.store.put, records, repeated)
-            draft.holds_embeddings |= len(samples) >= IMAGES_IN_A_COMMIT
-        _require_no_problems(problems)
-    _require_no_problems(problems)
-
-
-def rebuild(
-    store: Store,
-    source: ModelSource | None,
-    preset: str | None,
-    image_size: ImageSize | None,
-    processes: Processes,
-    only_while: Fitted | None = None,
-) -> PooledNet | None:
-    """Do what `Index.rebuild` describes, and return the new model, if any. `only_while` is a refit's `due_refit`."""
-    if source is None and image_size is not None:
-        raise KSPDError("Another image size needs a new model. Name the backbone too, with --model.")
-    settings, count = processes.from_main(store.read, _facts, store)
-    settings = replace(settings, preset=preset or settings.preset)
-
-    with ExitStack() as stack:
-        draft, scratch = _Draft(store, stack, only_while), Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = alone = None
-        if source is not None:
-            images = processes.from_main(store.read, _unembedded, store, None, scratch)
-            samples = [Sample(path, first.label, scene=scene_in(first.meta)) for path, (first, *_) in images.items()]
-            model, fit = _model_for(source, image_size, processes.from_main(store.read, with_splits, store, samples))
-            store.require_preset(settings.preset, count, model.embedding_size)
-            runner, known = _runner_for(draft, "rebuild", model, settings.preset, samples, fit, processes)
-            if draft.holds_embeddings:
-                images = processes.from_main(lambda: store.read(_unembedded, store, draft.store, scratch))
-            _embed_into(draft, runner, images, known)
-            model = runner.model
-            alone = Runner.of(model, Processes(processes.device))
-        else:
-            store.require_preset(settings.preset, count, settings.dim)
-            if processes.is_main:
-                draft.claim("rebuild", settings.model)
-                draft.store.create(settings)
-        processes.from_main(_replace, store, draft, alone, scratch)
-    return model
-
-
-def refit_if_outgrown(store: Store, processes: Processes) -> bool:
-    """Fit the head again if that is due, and return whether all went well. The images are stored either way."""
-    try:
-        if due := processes.from_main(store.read, due_refit, store):
-            say(f"The index has outgrown the {due.images:,} images that its head was fitted to, and fits it again.")
-            rebuild(store, due.backbone, None, due.image_size, processes, due)
-    except _NoLongerDue:
-        pass
-    except KSPDError as error:
-        if processes.count > 1:  # The others may not have met the error, and would wait for ever.
-            raise KSPDError(f"The change is stored, but the head could not be fitted again. {error}") from error
-        warn(f"The change is stored, but the index keeps its old head for now. {error}")
-        return False
-    return True
-
-
-def _replace(store: Store, draft: _Draft, runner: Runner | None, scratch: Path) -> None:
-    """Let the draft catch up with the store, and take its place. Writers wait only for the last catching up."""
-
-    def catch_up() -> State:
-        if runner:
-            _embed_into(draft, runner, _unembedded(store, draft.store, scratch), {})
-        elif store.state.settings.model != draft.store.state.settings.model:
-            raise KSPDError(f"{store.name} got another model meanwhile. Try again.")
-        return _mirror(store, draft.store, is_same_model=runner is None)
-
-    def calibrate(runner: Runner) -> Calibrated:
-        given = GivenQueries.read(store)
-        if given and not given.is_synthetic:
-            draft.store.write(keep_queries, draft.store, given.embedded_again(store, runner), {})
-        _draw_views(draft.store, runner)
-        recalibrate(draft.store, "has a new model", like=Calibrated.read(store))
-        return Calibrated.read(store)
-
-    draft.store.read(draft.store.count)
-    mirrored = store.read(catch_up)
-    draft.store.optimize()
-    calibrated = store.read(calibrate, runner) if runner else None
-    for _ in range(_TRIES_TO_REPLACE):
-        with suppress(DisturbedError), store.writing():
-            if store.state != mirrored:
-                mirrored = catch_up()
-            if runner and Calibrated.read(store) != calibrated:
-                calibrated = calibrate(runner)
-            store.publish(draft.store, replacing=mirrored)
-            return
-    raise KSPDError(f"{store.name} keeps changing, so it was not replaced. Repeat the command when it is quieter.")

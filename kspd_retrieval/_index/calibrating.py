@@ -12,7 +12,8 @@ from .._embedding import some_of
 from .._files import digest_of
 from .._recognition import FEWEST_IMAGES, Calibration, Evidence, Source
 from .given_queries import GivenQueries
-from .own_queries import centre_of, own_evidence
+from .naming import sampled_queries
+from .own_queries import centre_of, own_evidence, sampled_evidence
 from .records import Filter
 from .store import Store
 from .verifying import Verifier, nearest_of_classes, worth_verifying
@@ -112,7 +113,7 @@ def fit_calibration(
     verifier: Verifier | None = None,
     copies: Mapping[str, bytes] | None = None,
 ) -> Calibration:
-    """Calibrate on the images that the index was given for that, or else on its own, or else on synthetic views.
+    """Calibrate on the images that the index was given for that, or else on sampled queries, its own images or views.
 
     Studio pictures say nothing of how a photograph fares, so for them the views come before the index's own images.
 
@@ -125,10 +126,16 @@ def fit_calibration(
     if given and given.is_synthetic and not is_catalogue(count, store.count_classes()):
         given = None
     evidence, centre = Evidence.nothing(), None
-    if given:
+    is_sampled = False
+    if (not given or given.is_synthetic) and len(sampled_queries(store)) >= FEWEST_IMAGES:
+        centre = centre_of(store, earlier)
+        is_sampled = _is_enough(evidence := sampled_evidence(store, centre))
+    if is_sampled:
+        given = None
+    elif given:
         centre = centre_of(store, earlier)
         evidence = given.evidence(store, centre)
-    if not given or not _is_enough(evidence) or (given.is_synthetic and not given.is_of_studio):
+    if not is_sampled and (not given or not _is_enough(evidence) or (given.is_synthetic and not given.is_of_studio)):
         own, own_centre = own_evidence(store, earlier)
         if _is_enough(own) or not _is_enough(evidence):
             given, evidence, centre = None, own, own_centre

@@ -77,8 +77,11 @@ class GivenQueries:
 
     @classmethod
     def read(cls, store: Store) -> Self | None:
-        if not (document := store.documents("index", [DOCUMENT]).get(DOCUMENT)):
-            return None
+        document = store.documents("index", [DOCUMENT]).get(DOCUMENT)
+        return cls.parse(document) if document else None
+
+    @classmethod
+    def parse(cls, document: bytes) -> Self:
         with np.load(io.BytesIO(document)) as stored:
             return cls(**{name: value if value.ndim else value.item() for name, value in stored.items()})
 

@@ -4,8 +4,8 @@ import hashlib
 import json
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -28,6 +28,7 @@ from .._models import ImageSize, PooledNet
 from .._recognition import MOST_CROSS_VALIDATED, HeldOut, chosen_and_fitted
 from .model import learned_classes
 from .own_queries import hold_out_from
+from .records import Record, tag
 from .store import Store
 
 REFITS_UP_TO = 2048  # Images. Fitting to this many takes a few minutes on a CPU.
@@ -120,6 +121,10 @@ class Fitted(NamedTuple):
             return cls(max(len(samples), sum(HeldOut.parse(model.held_out).class_sizes.values())))
         return None
 
+    def again(self, model: PooledNet, samples: Sequence[Sample]) -> "Fitted | None":
+        """Return the record of the same kind of fit, to other images."""
+        return Fitted.of(model, samples, Fit(str(self.backbone), self.image_size, samples))
+
     @classmethod
     def read(cls, store: Store) -> Self | None:
         document = store.documents("index", ["fitted"]).get("fitted")
@@ -127,6 +132,37 @@ class Fitted(NamedTuple):
 
     def as_document(self) -> bytes:
         return json.dumps(self._asdict()).encode()
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The images that a model may have learned from: those that the index held when it got the model."""
+
+    tags: frozenset[int]
+
+    @staticmethod
+    def _tag(record: Record) -> int:
+        return tag("seen", record.digest or record.id)
+
+    @staticmethod
+    def name_for(model: str) -> str:
+        return f"seen by {model}"
+
+    @classmethod
+    def of(cls, records: Iterable[Record]) -> Self:
+        return cls(frozenset(map(cls._tag, records)))
+
+    @classmethod
+    def read(cls, store: Store, model: str | None = None) -> Self | None:
+        name = cls.name_for(model or store.state.settings.model)
+        document = store.documents("index", [name]).get(name)
+        return None if document is None else cls(frozenset(np.frombuffer(document, "<i8").tolist()))
+
+    def as_document(self) -> bytes:
+        return np.array(sorted(self.tags), "<i8").tobytes()
+
+    def __contains__(self, record: Record) -> bool:
+        return self._tag(record) in self.tags
 
 
 def _outside(sizes: Mapping[str | None, int] | Mapping[str, int], learned: set[str | None]) -> int:

@@ -2,40 +2,45 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from .._console import warn
-from .._data import DataSource, ImageSource, Sample
+from .._console import some, warn
+from .._data import Dataset, DataSource, ImageSource, Sample, as_text
 from .._distributed import Processes
-from .._embedding import Runner, embed_samples
-from .._errors import KSPDError, require_between
-from .._files import StrPath, absolute
+from .._embedding import OwnVectors, Runner, embed_samples
+from .._errors import KSPDError, RequestError, require_between
+from .._files import StrPath, absolute, is_address, require_unused
 from .._models import ImageSize, ModelSource, Tensors
 from .._recognition import PRECISION
 from .._search import KEYPOINTS
-from . import building, evaluation, teaching, upkeep
+from . import building, evaluation, exporting, rebuilding, retraining, teaching, undoing, upkeep
 from .answering import Asked, answer
 from .calibrating import fit_calibration
+from .classes import Classes, as_class_table, rename, set_classes, with_every_class
 from .folder import FolderStore
-from .given_queries import keep_queries
+from .given_queries import GivenQueries
 from .head import advice_on, hold_back
+from .history import Journal, expire, history_of
 from .listing import Listing
-from .model import IndexModel, fingerprint_in
+from .model import IndexModel, fingerprint_in, has_no_model
 from .naming import Calibrated, Recogniser, keep_calibration, stored_calibration
-from .records import Filter, Names, Where, as_names
-from .results import Changes, Result, matches_of
+from .records import Filter, Names, Where, as_names, checked_label
+from .results import Changes, Result, matches_of, with_columns
 from .search import (
     Box,
     Query,
     Request,
     as_vectors,
     embed,
+    explain_why_none_pass,
     own_records,
     picture_of,
     regions,
@@ -51,12 +56,12 @@ from .verifying import Verifier
 P = ParamSpec("P")
 T = TypeVar("T")
 AnyIndex = TypeVar("AnyIndex", bound="Index")
-_FILES_CHECKED = 10_000
+_FILES_CHECKED, _FILES_NAMED = 10_000, 100
 
 
 def open_store(index: StrPath, device: str | None = None) -> Store:
     """Return the store for `index`, which is a folder or `milvus://HOST:PORT/NAME`."""
-    if not str(index).lower().startswith("milvus:"):
+    if not is_address(index):
         return FolderStore(absolute(index), device)
     try:
         from .milvus import MilvusStore
@@ -64,7 +69,12 @@ def open_store(index: StrPath, device: str | None = None) -> Store:
         raise KSPDError(
             f"An index in Milvus needs {error.name}. Install it with: pip install 'kspd-retrieval[milvus]'"
         ) from error
-    return MilvusStore(str(index))
+    return MilvusStore(index.as_posix().replace(":/", "://", 1) if isinstance(index, Path) else str(index))
+
+
+def dataset_of_index(root: Path) -> Dataset:
+    with closing(open_store(root, "cpu")) as store:
+        return store.read(exporting.as_dataset, store, root)
 
 
 def reads(method: Callable[Concatenate[AnyIndex, P], T]) -> Callable[Concatenate[AnyIndex, P], T]:
@@ -106,6 +116,7 @@ class Index:
         self._upkeep = upkeep.Upkeep(store, self._model)
         self._patience: float | None = None
         self._cached_recogniser: tuple[object, Recogniser] | None = None
+        self._cached_classes: tuple[object, Classes] | None = None
 
     @classmethod
     def build(
@@ -123,7 +134,9 @@ class Index:
 
         Args:
             path: A new folder, or a Milvus address.
-            data: The images: DATA, or a `.npz` file that `kspd embed` wrote with `model`.
+            data: The images: DATA, or a `.npz` file that `kspd embed` wrote with `model`. Or vectors of your own, for
+                an index with no model: an array (n, dim), or a mapping or `.npz` file with `embeddings`, and perhaps
+                `ids`, `labels` and columns.
             model: MODEL, by default ResNet-18. For a plain backbone, a head is chosen and fitted
                 to these images and their labels, as `train` does on a frozen backbone.
             preset: The search method: "auto", "exact", "half", "hnsw", "ivf-sq", "ivf-pq", or a
@@ -206,6 +219,18 @@ class Index:
             raise KSPDError(f"The index {self._name} has been closed. Open it again with Index.open.")
         return store
 
+    @contextmanager
+    def _changing(self, action: str, description: str = "", undoes: str | None = None) -> Iterator[Journal]:
+        with self._store.writing(self._patience):
+            yield Journal(self._store, action, description, undoes)
+        self._upkeep.expire()
+
+    def _classes(self) -> Classes:
+        revision, cached = self._store.state.revision, self._cached_classes
+        if cached is None or cached[0] != revision:
+            cached = self._cached_classes = revision, Classes.read(self._store)
+        return cached[1]
+
     def _recogniser(self) -> Recogniser:
         """Return what names the queries of the store's present state."""
         revision, cached = self._store.state.revision, self._cached_recogniser
@@ -225,7 +250,7 @@ class Index:
 
         Returns:
             A dictionary with the keys of `kspd index info --json`. Among them are the `count` of
-            images, how many of their files are `missing`, the number of `labels`, and the
+            images, how many of their files are `missing` and up to 100 `missing_files`, the number of `labels`, and the
             embedding's size `dim`.
 
         Raises:
@@ -240,12 +265,13 @@ class Index:
         settings, count = store.state.settings, store.count()
         if self._model.is_available:
             self._model.runner(settings.model)
-        checked = store.sample(_FILES_CHECKED)
-        missing = sum(not store.has_image(record) for record in checked)
+        checked = [] if has_no_model(store) else store.sample(_FILES_CHECKED)
+        missing = sorted(str(store.image_of(record)) for record in checked if not store.has_image(record))
         preset, recall = store.search_method()
         facts = {
             "count": count,
-            "missing": round(missing * count / max(1, len(checked))),
+            "missing": round(len(missing) * count / max(1, len(checked))),
+            "missing_files": missing[:_FILES_NAMED],
             "labels": store.count_classes(),
             "dim": settings.dim,
             "preset": preset,
@@ -294,7 +320,11 @@ class Index:
             Changes(added=6, updated=0, removed=0, kept=0, conflicts=[], skipped=[])
         """
         store, processes = self._store, Processes.launched(self._device)
-        listing, label = Listing.read(data, split), teaching.checked_label(label)
+        listing, label = Listing.read(data, split), checked_label(label)
+        if isinstance(listing.vectors, OwnVectors) and not listing.vectors.has_ids:
+            raise KSPDError("These vectors would get the ids 0, 1 and so on again. Give `embeddings` with their `ids`.")
+        if listing.root.resolve() == absolute(self._name).resolve():
+            raise KSPDError(f"{self._name} cannot be added to itself. Give other DATA.")
 
         def rehearse() -> Changes:
             sync = Sync(store, listing, label, overwrite)
@@ -308,7 +338,8 @@ class Index:
         with ExitStack() as writing:
 
             def begin() -> tuple[list[Sample], Settings]:
-                writing.enter_context(store.writing(self._patience))
+                shown = listing.root.name if isinstance(data, str | os.PathLike) else "a dataset"
+                sync.writer = writing.enter_context(self._changing("add", f"Added {as_text(shown)}"))
                 pending = sync.plan(prune)
                 if pending and not listing.vectors:
                     self._model.runner(store.state.settings.model)  # A wrong model must stop it before any change.
@@ -330,7 +361,7 @@ class Index:
                     sync.put(samples, vectors)
             changes = processes.from_main(sync.finish)
         if not listing.vectors:  # Their owner would have to embed all the images again.
-            building.refit_if_outgrown(store, processes)
+            rebuilding.refit_if_outgrown(store, processes)
             if changes.added or changes.updated:
                 processes.from_main(upkeep.describe_further, store, self._model, sync.written)
         processes.from_main(upkeep.catch_up, store, None if listing.vectors else self._model)
@@ -367,22 +398,26 @@ class Index:
             >>> index.add_image("query.jpg", "Pink-Lady", id="shelf-7", meta={"store": "north"})
             'shelf-7'
         """
-        store, photograph = self._store, teaching.Photograph.of(image, label, id, meta)
+        return self._add_photographs([teaching.Photograph.of(image, label, id, meta)])[0]
+
+    def _add_photographs(self, photographs: Sequence[teaching.Photograph], description: str = "") -> list[str]:
+        store = self._store
         while True:
-            settings, vector = self._embed_one(photograph.content)  # Other writers need not wait for this.
-            with store.writing(self._patience):
+            settings, vectors = self._embed(
+                [each.content for each in photographs]
+            )  # Other writers need not wait for this.
+            with self._changing("teach", description) as journal:
                 if store.state.settings.model != settings.model:
                     continue
-                id = teaching.add_image(store, photograph, vector)
-            upkeep.describe_further(store, self._model, [id])
+                ids = [teaching.add_image(journal, *pair) for pair in zip(photographs, vectors, strict=True)]
+            upkeep.describe_further(store, self._model, ids)
             self._upkeep.after_small_change()
-            return id
+            return ids
 
     @reads
-    def _embed_one(self, image: ImageSource) -> tuple[Settings, np.ndarray]:
+    def _embed(self, images: Sequence[ImageSource]) -> tuple[Settings, np.ndarray]:
         settings = self._store.state.settings
-        vectors, _ = embed([image], self._model, settings)
-        return settings, vectors[0]
+        return settings, embed(images, self._model, settings)[0]
 
     def relabel(self, id: str, label: str | None) -> None:
         """Correct an image's label. A later `add` does not undo it.
@@ -398,9 +433,9 @@ class Index:
             >>> best = index.query("query.jpg").matches[0]
             >>> index.relabel(best.id, "Royal-Gala")
         """
-        label = teaching.checked_label(label)
-        with self._store.writing(self._patience):
-            id = teaching.relabel(self._store, str(id), label)
+        label = checked_label(label)
+        with self._changing("relabel") as journal:
+            id = teaching.relabel(journal, str(id), label)
         upkeep.describe_further(self._store, self._model, [id])
         self._upkeep.after_small_change()
 
@@ -409,7 +444,7 @@ class Index:
 
         Args:
             old: The class's label.
-            new: Its new label. If a class already has it, the two are merged.
+            new: Its new label. If a class already has it, the two are merged, and that one's columns win.
 
         Returns:
             The number of images that got the new label.
@@ -421,18 +456,70 @@ class Index:
             >>> index.rename("Royal-Gala", "Gala")
             12
         """
-        old_label, new_label = teaching.checked_label(old), teaching.checked_label(new)
+        old_label, new_label = checked_label(old), checked_label(new)
         if not old_label or not new_label:
-            raise KSPDError("A label cannot be blank. Give the class's present label, and then its new one.")
-        with self._store.writing(self._patience):
-            count = teaching.rename(self._store, old_label, new_label)
-        upkeep.catch_up(self._store, self._model)
+            raise RequestError("A label cannot be blank. Give the class's present label, and then its new one.")
+        with self._changing("rename") as journal:
+            count = rename(journal, old_label, new_label)
+        self._upkeep.after_small_change()
         return count
+
+    def set_classes(self, table: StrPath | Mapping[str, Mapping[str, object]]) -> int:
+        """Set the classes' columns. They come back in `Result.meta`, and `where` can filter on them.
+
+        Classes and columns that the table lacks stay as they are. An empty cell takes a value away.
+
+        Args:
+            table: A table with a column `label` and one row for each class, or a mapping from labels to columns.
+
+        Returns:
+            The number of classes in the table.
+
+        Raises:
+            KSPDError: If the table cannot be read, or lists a class twice.
+
+        Example:
+            >>> index.set_classes({"Pink-Lady": {"price": "3.20"}})
+            1
+            >>> index.query("query.jpg").meta
+            {'price': '3.20'}
+        """
+        given, store = as_class_table(table), self._store
+        names = repr(next(iter(given.columns))) if len(given.columns) == 1 else f"{len(given.columns):,} classes"
+        with self._changing("classes", f"Set the columns of {names}") as journal:
+            labels, sizes = set_classes(journal, store, given), store.class_sizes()
+        if empty := [label for label in labels if label not in sizes]:
+            warn(f"No image has these labels yet. Their columns are kept: {some(empty)}.")
+        return len(labels)
+
+    @reads
+    def classes(self) -> list[dict[str, Any]]:
+        """List the classes, in the order of their labels.
+
+        Returns:
+            For each, its `label`, the `count` of its images, its columns as `meta`, and its `former_labels`.
+
+        Example:
+            >>> index.classes()[0]
+            {'label': 'Golden-Delicious', 'count': 12, 'meta': {}, 'former_labels': []}
+        """
+        sizes = self._store.class_sizes()
+        table = with_every_class(self._classes().table, sizes)
+        former, labels = table.former_labels(), sorted(table.columns, key=lambda label: (label.casefold(), label))
+        return [
+            {
+                "label": label,
+                "count": sizes.get(label, 0),
+                "meta": dict(table.columns[label]),
+                "former_labels": former.get(label, []),
+            }
+            for label in labels
+        ]
 
     def remove(self, *paths: StrPath, id: Names | None = None, label: Names | None = None) -> int:
         """Remove images from the index. Your own files are not deleted.
 
-        A later `add` leaves them out. To bring them back, give it `overwrite=True`.
+        A later `add` leaves them out. To bring them back, call `undo`, or give it `overwrite=True`.
 
         Args:
             paths: Image files, or folders of them.
@@ -449,13 +536,142 @@ class Index:
             >>> index.remove(label="Royal-Gala")
             12
         """
-        with self._store.writing(self._patience):
-            count = teaching.remove(self._store, paths, as_names(id), as_names(label))
+        with self._changing("remove") as journal:
+            count = teaching.remove(journal, paths, as_names(id), as_names(label))
         if count == 1:
             self._upkeep.after_small_change()
         else:
             upkeep.catch_up(self._store, self._model)
         return count
+
+    @reads
+    def history(self) -> list[dict[str, Any]]:
+        """List the changes of the last 30 days, the newest first.
+
+        Returns:
+            For each, its `id`, `time`, `origin`, `action`, `description`, the number of `images` that it changed,
+            whether it is `undone`, and the id of the change that it `undoes`, if any.
+
+        Example:
+            >>> _ = index.remove(label="Royal-Gala")
+            >>> index.history()[0]["description"]
+            "Removed 12 images of 'Royal-Gala'"
+        """
+        return [change.summary(is_undone) for change, is_undone in history_of(self._store)]
+
+    def undo(self, change: str | None = None) -> dict[str, Any]:
+        """Take a change back. What later changes have touched stays as it is.
+
+        Args:
+            change: Its id. The default is the last change that is not undone, so each call goes one further back.
+                To do a change again, undo its undoing.
+
+        Returns:
+            That change, as `history` lists it.
+
+        Raises:
+            KSPDError: If there is no such change, or later ones have replaced all of it.
+
+        Example:
+            >>> _ = index.remove(label="Royal-Gala")
+            >>> index.undo()["action"], len(index)
+            ('remove', 60)
+        """
+        store, ids = self._store, None
+        undone = store.read(undoing.change_to_undo, store, None if change is None else str(change))
+        if "model" in undone.details:
+            rebuilding.rollback(store, self._model, Processes.single(self._device), undone)
+            return undone.summary(is_undone=True)
+        with self._changing("undo", undoes=undone.id) as journal:
+            undoing.change_to_undo(store, undone.id)  # Another writer may have been quicker.
+            if "precision" in undone.details:
+                undoing.undo_calibration(journal, self._model, undone)
+            else:
+                ids = undoing.undo_contents(journal, self._model, undone)
+        if ids is None:
+            upkeep.draw_due_queries(store, self._model)
+            like = store.read(Calibrated.read, store)._replace(precision=undone.details["precision"], is_held_out=False)
+            upkeep.recalibrate(store, like=like)
+        else:
+            upkeep.describe_further(store, self._model, ids)
+            self._upkeep.after_small_change()
+        return undone.summary(is_undone=True)
+
+    def clear_history(self) -> int:
+        """Delete the history now, with the removed photographs that it keeps. Nothing in it can be undone afterwards.
+
+        Returns:
+            The number of changes that it had.
+
+        Example:
+            >>> index.clear_history()
+            0
+        """
+        return expire(self._store, everything=True)
+
+    def export(self, folder: StrPath) -> int:
+        """Write the images, the tables, the vectors, a FAISS index and the model to a new folder, which is DATA.
+
+        Args:
+            folder: A new or empty folder.
+
+        Returns:
+            The number of images.
+
+        Raises:
+            KSPDError: If `folder` is in use, or the index is empty.
+
+        Example:
+            >>> index.export("exported")
+            60
+        """
+        require_unused(target := absolute(folder))
+        return self._store.read(exporting.export, self._store, self._model, target)
+
+    def retrain(self, recipe: StrPath | None = None, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Learn from all that the index holds, and switch to the new model if it is no worse.
+
+        The two are compared on scenes that neither has learned from. Others may search and teach meanwhile.
+
+        Args:
+            recipe: As for `kr.train`. By default the head is fitted again, on the index's own backbone.
+            overrides: Keys of that recipe with new values.
+
+        Returns:
+            A dictionary with the `top1` of the `old` and the `new` model, the new one's `lead` as `mean`, `low` and
+            `high`, the numbers of `queries` and `scenes`, and whether it was `promoted`.
+
+        Raises:
+            KSPDError: If too few photographs are new to the present model, or an image has gone.
+
+        Example:
+            >>> _ = index.calibrate("photos/test")
+            >>> sorted(index.retrain())
+            ['lead', 'new', 'old', 'promoted', 'queries', 'scenes']
+        """
+        processes = Processes.launched(self._device)
+        if processes.count > 1:
+            raise KSPDError("Retraining runs in one process. For more, `kspd train` on the index, and then `rebuild`.")
+        if overrides and recipe is None:
+            raise KSPDError("Settings need a recipe. Name one, such as cpu.")
+        self._upkeep.wait()
+        return retraining.retrain(self._store, self._model, recipe, overrides, processes)
+
+    def rollback(self) -> None:
+        """Return to the model before the present one. Every image and label stays, and is embedded again.
+
+        Raises:
+            KSPDError: If the index has had no other model, or an image has gone.
+
+        Example:
+            >>> before = index.info()["fingerprint"]
+            >>> index.rebuild("resnet18", image_size=64)
+            >>> index.rollback()
+            >>> index.info()["fingerprint"] == before
+            True
+        """
+        self._upkeep.wait()
+        rebuilding.rollback(self._store, self._model, Processes.launched(self._device))
 
     def rebuild(
         self, model: ModelSource | None = None, *, preset: str | None = None, image_size: ImageSize | None = None
@@ -478,9 +694,8 @@ class Index:
             >>> index.info()["preset"]
             'hnsw'
         """
-        store = self._store
-        if new_model := building.rebuild(store, model, preset, image_size, Processes.launched(self._device)):
-            self._model.given = None if store.folder else new_model
+        succession = rebuilding.Succession(self._model)
+        rebuilding.rebuild(self._store, model, preset, image_size, Processes.launched(self._device), succession)
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
         """Copy the index, with its ids, corrections and calibration. Nothing is embedded again.
@@ -538,11 +753,10 @@ class Index:
             upkeep.draw_due_queries(store, self._model)
         settings, verifier = self._settings(), Verifier(store)
         calibration, given, copies = store.read(evaluation.calibrate, store, self._model, listing, precision, verifier)
-        with store.writing(self._patience):
+        with self._changing("calibrate", f"Calibrated for a precision of {100 * precision:g}%") as journal:
             if store.state.settings.model != settings.model:
                 raise KSPDError("The index was rebuilt with another model meanwhile. Nothing was changed. Try again.")
-            if listing:
-                keep_queries(store, given, copies)
+            undoing.replace_queries(journal, given if listing else GivenQueries.read(store), copies)
             previous = Calibrated.read(store)
             keep_calibration(store, calibration, previous.generation + 1)
         upkeep.suit_keypoints(store, verifier, previous.verifies)
@@ -718,7 +932,8 @@ class Index:
                 `queries` is an array of vectors.
         """
         store = self._store
-        settings = store.state.settings
+        settings, records = store.state.settings, self._classes()
+        request = replace(request, only=records.widened(request.only)) if request.only else request
         maps: Tensors = {}
         if origins is None:
             vectors = as_vectors(queries, settings.dim)
@@ -728,6 +943,8 @@ class Index:
         own = own_records(store, origins or [None] * len(vectors), vectors) if request.exclude_self else []
         found, neighbours = search(store, vectors, request, own)
         matches = matches_of(found)
+        if request.only and matches and not any(matches) and store.count():
+            explain_why_none_pass(store, request.only, records)
 
         for i, candidates in enumerate(matches if request.rerank not in (None, KEYPOINTS) else []):
             if candidates and maps:
@@ -742,4 +959,5 @@ class Index:
         recogniser = self._recogniser()
         verifies = origins is not None and (recogniser.calibration.verified or request.rerank == KEYPOINTS)
         pictures = list(map(picture_of, queries)) if verifies else []
-        return answer(store, recogniser, Asked(vectors, pictures, own, matches, neighbours), request).results
+        results = answer(store, recogniser, Asked(vectors, pictures, own, matches, neighbours), request).results
+        return with_columns(results, records.table.columns)

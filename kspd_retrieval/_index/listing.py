@@ -1,15 +1,30 @@
 """Reads DATA into the list of images that an index adds, or is calibrated or measured on."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from .._console import say
-from .._data import Dataset, DataSource, Sample, as_data, as_label, read_data, require_real_classes
-from .._embedding import VectorFile
+from .._data import (
+    ClassTable,
+    Dataset,
+    DataSource,
+    Sample,
+    as_data,
+    as_label,
+    classes_in_export,
+    export_around,
+    read_data,
+    require_real_classes,
+)
+from .._embedding import OwnVectors, VectorFile
 from .._errors import KSPDError
-from .._files import absolute
+from .._files import StrPath, absolute
+from .._models import NO_MODEL
 from .model import fingerprint_in
 
 
@@ -21,14 +36,17 @@ class Listing:
         root: The absolute path of DATA.
         split: The split that was chosen, or None for all of DATA.
         columns: The names of the columns, if DATA is a table.
-        vectors: The file to read the embeddings from, if DATA is a `.npz` file.
+        vectors: Where to read the embeddings, if DATA has them in place of images.
+        classes, owned: See `Dataset`.
     """
 
     root: Path
     split: str | None
     samples: Sequence[Sample]
     columns: Sequence[str] = ()
-    vectors: VectorFile | None = None
+    vectors: VectorFile | OwnVectors | None = None
+    classes: ClassTable | None = None
+    owned: Collection[Path] = ()
 
     @classmethod
     def read(cls, data: DataSource, split: str | None, measured: bool = False) -> Self:
@@ -38,21 +56,24 @@ class Listing:
             measured: Whether the labels will be used to measure accuracy. DATA must then pass
                 `require_real_classes`.
         """
-        data = as_data(data)
-        root = absolute(data)
-        vectors = None
-        if root.suffix.lower() == ".npz" and not root.is_dir():
-            if split is not None:
-                raise KSPDError(f"{data} has no splits. Choose the split when you write it with `kspd embed`.")
+        root = absolute(data) if isinstance(data, str | os.PathLike) else Path("an array")
+        vectors: VectorFile | OwnVectors | None = OwnVectors.in_data(
+            root if isinstance(data, str | os.PathLike) else data
+        )
+        if not vectors and root.suffix.lower() == ".npz" and not root.is_dir():
             vectors = VectorFile.read(root)
             normal = [replace(sample, label=as_label(sample.label or "")) for sample in vectors.samples]
             vectors = replace(vectors, samples=normal)
-            dataset = Dataset(root, vectors.samples, [])
+        if vectors:
+            if split is not None:
+                raise KSPDError(f"{root} has no splits. Choose the split when you write it with `kspd embed`.")
+            export = export_around(root)
+            dataset = Dataset(root, vectors.samples, [], class_table=classes_in_export(export) if export else None)
         else:
-            dataset = read_data(data, split)
+            root, dataset = absolute(data := as_data(data)), read_data(data, split)
         if measured:
             require_real_classes(dataset)
-        return cls(root, split, dataset.samples, dataset.columns, vectors)
+        return cls(root, split, dataset.samples, dataset.columns, vectors, dataset.class_table, dataset.owned)
 
     @classmethod
     def of_queries(cls, data: object, split: str | None, preferred: Sequence[str] = ("test", "val")) -> Self:
@@ -65,19 +86,19 @@ class Listing:
             raise KSPDError(
                 f"The split {split!r} was given without DATA to take it from. Give a folder, a table or a .npz file."
             )
-        data = as_data(data)
         listing = cls.read(data, split, measured=True)
         if split is not None:
             return listing
 
+        shown = data if isinstance(data, str | os.PathLike) else "the dataset"
         queries = [sample for sample in listing.samples if sample.role in ("query", "both")]
         if queries:
-            say(f"Using the queries of {data}.")
+            say(f"Using the queries of {shown}.")
             return replace(listing, split="query", samples=queries)
         for name in preferred:
             samples = [sample for sample in listing.samples if sample.split == name]
             if samples:
-                say(f"Using the {name} split of {data}.")
+                say(f"Using the {name} split of {shown}.")
                 return replace(listing, split=name, samples=samples)
         return listing
 
@@ -95,8 +116,20 @@ class Listing:
 
     def require_model(self, name: str) -> None:
         """Raise if DATA is embeddings, and they are not from the model that an index calls `name`."""
+        if self.vectors and NO_MODEL == self.vectors.fingerprint != fingerprint_in(name):
+            raise KSPDError(
+                f"{self.root} holds vectors of your own, which only an index with no model takes. "
+                "Build one from them, and leave --model out."
+            )
         if self.vectors and self.vectors.fingerprint != fingerprint_in(name):
             raise KSPDError(
                 f"{self.root} was written by another model than the index's. "
                 "Build with the --model that wrote it, or embed again with the index itself as MODEL."
             )
+
+
+def vectors_in(file: StrPath) -> np.ndarray:
+    """Return the rows of a `.npy` or `.npz` file, at unit length."""
+    vectors = Listing.read(file, None).vectors
+    assert vectors
+    return np.concatenate([rows for _, rows in vectors.chunks(vectors.dim)])

@@ -1,6 +1,7 @@
 """Keeps, checks and loads the model that embeds an index's images. A store knows only its name."""
 
 import json
+import tempfile
 import threading
 import zlib
 from pathlib import Path
@@ -8,11 +9,29 @@ from zipfile import BadZipFile
 
 from .._distributed import Processes
 from .._embedding import Runner
-from .._errors import KSPDError
-from .._models import HELD_OUT, ModelSource, PooledNet, classes_in, fingerprint, load_model, model_of_embeddings
+from .._errors import KSPDError, RequestError
+from .._models import (
+    HELD_OUT,
+    NO_MODEL,
+    ModelSource,
+    PooledNet,
+    classes_in,
+    fingerprint,
+    load_model,
+    model_of_embeddings,
+    save_model,
+)
 from .._recognition import HeldOut
 from .records import migrated_label
 from .store import Store
+
+NO_MODEL_NAME = f"model-{NO_MODEL}"
+FORMER_MODEL = "former model"
+_BYTES_IN_A_DOCUMENT = 2**26
+
+
+def has_no_model(store: Store) -> bool:
+    return store.state.settings.model == NO_MODEL_NAME
 
 
 def name_of(model: PooledNet) -> str:
@@ -66,6 +85,45 @@ def kept_model(path: Path, name: str) -> PooledNet:
     return model
 
 
+def former_model(store: Store) -> str | None:
+    """Return the name of the model that the store holds for a rollback."""
+    return store.documents("index", [FORMER_MODEL]).get(FORMER_MODEL, b"").decode() or None
+
+
+def _parts_of(store: Store, name: str) -> dict[str, str]:
+    """Return the documents in which the store holds a model, each with the file that it is a part of."""
+    return json.loads(store.documents("model", [name]).get(name, b"{}"))
+
+
+def hold_model(store: Store, model: PooledNet) -> None:
+    """Keep a model in documents: the one before the present, and in a store without a folder the present one too."""
+    name, parts = name_of(model), dict[str, str]()
+    with tempfile.TemporaryDirectory() as scratch:
+        save_model(model, scratch)
+        for file in sorted(Path(scratch).iterdir()):
+            with file.open("rb") as stream:
+                while content := stream.read(_BYTES_IN_A_DOCUMENT):
+                    parts[part := f"{name} {len(parts)}"] = file.name
+                    store.put_documents("model", {part: content})
+    store.put_documents("model", {name: json.dumps(parts).encode()})
+
+
+def copy_model(store: Store, draft: Store, name: str) -> bool:
+    """Return whether the store holds that model."""
+    if (parts := _parts_of(store, name)) and not _parts_of(draft, name):
+        for part in (*parts, name):
+            draft.put_documents("model", store.documents("model", [part]))
+    return bool(parts)
+
+
+def held_model(store: Store, name: str) -> PooledNet:
+    with tempfile.TemporaryDirectory() as scratch:
+        for part, file in _parts_of(store, name).items():
+            with Path(scratch, Path(file).name).open("ab") as stream:
+                stream.write(store.documents("model", [part]).get(part, b""))
+        return kept_model(Path(scratch), name)
+
+
 class IndexModel:
     """The model of one store. `given` is the one that the user named, which a store without a folder needs."""
 
@@ -77,11 +135,18 @@ class IndexModel:
 
     @property
     def is_available(self) -> bool:
-        return bool(self._store.folder) or self.given is not None
+        """Call it inside a block of the store."""
+        store = self._store
+        is_at_hand = store.folder or self.given is not None or _parts_of(store, store.state.settings.model)
+        return bool(is_at_hand) and not has_no_model(store)
 
     def load(self, name: str) -> PooledNet:
         """Load the model `name` afresh. Raises if it is damaged, or if the given one is another."""
         store = self._store
+        if name == NO_MODEL_NAME:
+            raise RequestError("This index was built from vectors, and has no model to embed an image. Give vectors.")
+        if not store.folder and _parts_of(store, name):  # A server may still name the model before it.
+            return held_model(store, name)
         if not self.is_available:
             raise KSPDError(f"{store.name} holds no model. Use --model to name the one that embedded its images.")
         if self.given is not None:

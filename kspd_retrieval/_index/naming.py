@@ -10,6 +10,7 @@ import numpy as np
 
 from .._data import is_catalogue
 from .._recognition import (
+    FEWEST_IMAGES,
     PRECISION,
     SHORTLIST,
     Calibration,
@@ -38,6 +39,19 @@ _CHANGED_SHARE = 0.05
 _CHANGED_SHARE_IF_COSTLY = 0.25
 
 
+_SAMPLED, _MOST_SAMPLED = "sampled queries", 2048
+
+
+def sampled_queries(store: Store) -> list[str]:
+    """Return the digests of the images that were a random sample of the queries. A new model has learned them."""
+    return list(json.loads(store.documents("index", [_SAMPLED]).get(_SAMPLED, b"[]")))
+
+
+def add_sampled_queries(store: Store, digests: Sequence[str]) -> None:
+    latest = list(dict.fromkeys([*sampled_queries(store), *digests]))[-_MOST_SAMPLED:]
+    store.put_documents("index", {_SAMPLED: json.dumps(latest).encode()})
+
+
 class Calibrated(NamedTuple):
     """When an index was calibrated. `generation` counts its calibrations, and `images` is how many it then had."""
 
@@ -47,6 +61,7 @@ class Calibrated(NamedTuple):
     is_held_out: bool = False
     is_of_earlier_format: bool = False
     verifies: bool = False
+    sampled: int = 0
 
     @classmethod
     def read(cls, store: Store) -> Self:
@@ -57,12 +72,14 @@ class Calibrated(NamedTuple):
         fields = stored["fields"]
         is_held_out = fields["source"] == "held-out images"
         kind = is_held_out, "adjustments" in fields, bool(fields.get("verified"))
-        return cls(stored["generation"], stored["count"], fields["precision"], *kind)
+        return cls(stored["generation"], stored["count"], fields["precision"], *kind, stored.get("sampled", 0))
 
     def is_outdated(self, store: Store) -> bool:
         """Return whether the index first has labels, or has changed much since."""
         if not self.generation:
             return store.count_classes() > 0
+        if not self.is_held_out and len(sampled_queries(store)) >= max(FEWEST_IMAGES, 1.25 * self.sampled):
+            return True
         count = store.count()
         # An image that was pruned leaves no record, and shows only in the count.
         changed = max(store.count(self.generation), abs(count - self.images))
@@ -100,6 +117,7 @@ def _fields_of(calibration: Calibration) -> dict[str, Any]:
 
 def keep_calibration(store: Store, calibration: Calibration, generation: int) -> None:
     document = {"fields": _fields_of(calibration), "generation": generation, "count": store.count()}
+    document["sampled"] = len(sampled_queries(store))
     store.put_documents("index", {"calibration": json.dumps(document).encode(), "damping": None})
 
 

@@ -29,7 +29,7 @@ from .._recognition import (
     Rule,
 )
 from .model import brought_evidence
-from .naming import Namer, shares_of_classes
+from .naming import Namer, sampled_queries, shares_of_classes
 from .records import Filter, Record, label_tag
 from .store import Found, Store
 
@@ -89,8 +89,8 @@ def _without_scenes(store: Store, vectors: np.ndarray, records: Sequence[Record]
     return nearest.without(found_scenes == scenes[:, None]).at(np.s_[:, :NEIGHBOURS])
 
 
-def _of_own_images(store: Store, namer: Namer, sizes: Mapping[str, int]) -> list[Evidence]:
-    """Ask for a sample of the images of the classes in `sizes`."""
+def _of_own_images(store: Store, namer: Namer, sizes: Mapping[str, int], only: Collection[str] = ()) -> list[Evidence]:
+    """Ask for a sample of the images of the classes in `sizes`, or `only` for those that have these digests."""
     records = images_of_classes(store, sizes, min(_MOST_IMAGES, _MOST_VALUES // store.state.settings.dim))
     labels, vectors = np.array([each.label for each in records], object), store.vectors([each.id for each in records])
     with tempfile.TemporaryDirectory() as scratch:
@@ -102,16 +102,29 @@ def _of_own_images(store: Store, namer: Namer, sizes: Mapping[str, int]) -> list
     nearest = _without_scenes(store, vectors, records, scenes)
     shortlist = namer.shortlist(store, vectors, nearest, left_out, length=KEPT_CLASSES)
 
-    is_new = np.array([each.images < sizes[each.label] and each.label not in namer.learned for each in left_out])
+    digests = np.array([record.digest or "" for record in records], str)
+    is_new = np.isin(digests, list(only)) if only else np.array([label not in namer.learned for label in labels])
+    is_new &= [each.images < sizes[each.label] for each in left_out]
     taken = Counter(labels.tolist())
     weights = np.array([sizes[label] / taken[label] for label in labels])
     weights *= sum(sizes.values()) / weights.sum()
-    digests = np.array([record.digest or "" for record in records], str)
     unknown = Evidence.of(shortlist, Images(labels, scenes, digests), namer.peers).as_unknown()
     truths = labels.copy()
     truths[~is_new] = None
     asked = Evidence.of(shortlist, Images(truths, scenes, digests), namer.peers)
+    if only:
+        return [asked.at(is_new), unknown.at(is_new)]
     return [replace(asked, weights=weights).at(is_new), unknown]
+
+
+def sampled_evidence(store: Store, centre: np.ndarray | None) -> Evidence:
+    """Ask for the images that were a random sample of a server's queries, before people labelled them."""
+    digests = sampled_queries(store)
+    labels = {record.label for record in store.find("digest", digests) if not record.removed}
+    sizes = {label: size for label, size in store.class_sizes().items() if label in labels}
+    if not sizes:
+        return Evidence.nothing()
+    return Evidence.joined(_of_own_images(store, Namer(store, Rule(centre=centre)), sizes, digests))
 
 
 def _covered(brought: HeldOut, sizes: Mapping[str, int], learned: Collection[str | None]) -> dict[str, int]:

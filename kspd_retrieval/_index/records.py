@@ -2,16 +2,15 @@
 
 import functools
 import hashlib
-import json
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import NamedTuple, Self
 
 from .._console import printable
-from .._data import as_label, as_text
+from .._data import as_label, as_text, require_printable
 from .._errors import KSPDError, RequestError
 from .._files import file_of, unicode_forms
 
@@ -80,26 +79,17 @@ class Record:
         return tags + [column_tag(name, value) for name, value in self.meta.items()]
 
 
-@dataclass(frozen=True)
-class ClassRecord:
-    """What an index knows of a class, besides its images.
+def checked_text(what: str, value: object) -> str:
+    """Return a user's value as text. `what` names it in the error message."""
+    if isinstance(value, Collection) and not isinstance(value, str):
+        raise KSPDError(f"{what} must be one text or number, not {value!r}.")
+    text = "" if value is None else as_text(str(value))
+    require_printable(what, text)
+    return text
 
-    Attributes:
-        meta: The class's own columns.
-        former_labels: The labels that it had before. In DATA they stand for this class.
-    """
 
-    label: str
-    meta: Mapping[str, str] = field(default_factory=dict)
-    former_labels: tuple[str, ...] = ()
-
-    @classmethod
-    def parse(cls, label: str, document: bytes) -> Self:
-        fields = json.loads(document)
-        return cls(label, fields["meta"], tuple(fields["former_labels"]))
-
-    def as_document(self) -> bytes:
-        return json.dumps({"meta": dict(self.meta), "former_labels": self.former_labels}).encode()
+def checked_label(label: object) -> str | None:
+    return as_label(checked_text("The label", label))
 
 
 def migrated_label(label: str | None) -> str | None:
@@ -158,11 +148,19 @@ def parse_where(conditions: Iterable[str], name: str) -> dict[str, list[str]]:
     return values
 
 
+class Condition(NamedTuple):
+    """An image meets it if it has one of the `values` in the column, or else one of the `labels`."""
+
+    column: str
+    values: tuple[str, ...]
+    labels: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Filter:
-    """Conditions that an image must all meet. Each is a column and its allowed values."""
+    """Conditions that an image must all meet."""
 
-    conditions: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
     @classmethod
     def of(cls, label: Names | None, where: Where | None) -> Self:
@@ -181,14 +179,15 @@ class Filter:
     def also(self, column: str, names: Names) -> Self:
         normal = as_label if column == "label" else as_text
         values = sorted({normal(name) or "" for name in as_names(names)})
-        return type(self)((*self.conditions, (column, tuple(values))))
+        return type(self)((*self.conditions, Condition(column, tuple(values))))
 
     def tags(self) -> list[list[int]]:
         """Return for each condition the tags of which an image must have one. See `Record.filter_tags`."""
         tags = []
-        for column, values in self.conditions:
+        for column, values, labels in self.conditions:
             if column in OWN_COLUMNS:
                 tags.append([tag(column, form) for value in values for form in unicode_forms(value)])
             else:
                 tags.append([column_tag(column, value) for value in values])
+            tags[-1] += map(label_tag, labels)
         return tags

@@ -104,6 +104,7 @@ class Result:
         candidates: Up to five classes, best first.
         box: Where keypoints found `label` in the query, as (left, top, right, bottom) in pixels, or None.
         sighting: The outline and the matched points behind `box`, or None.
+        meta: The columns of the class `label`, from `Index.set_classes`.
 
     Example:
         >>> result = index.query("query.jpg")
@@ -118,6 +119,7 @@ class Result:
     candidates: Sequence[Candidate]
     box: PixelBox | None = None
     sighting: Sighting | None = None
+    meta: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -165,7 +167,14 @@ def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Ca
     best = probabilities[:, 0]
     confidences = best / probabilities.sum(1).clip(np.finfo(float).tiny)
     answers = shortlist.labels[:, 0], confidences, best, best >= calibration.threshold
-    return _many(Result, matches, *(array.tolist() for array in answers), candidates)
+    rest: tuple[Iterable[object], ...] = repeat(None), repeat(None), [{} for _ in matches]
+    return _many(Result, matches, *(array.tolist() for array in answers), candidates, *rest)
+
+
+def with_columns(results: list[Result], columns: Mapping[str, Mapping[str, str]]) -> list[Result]:
+    if not columns:
+        return results
+    return [replace(each, meta=dict(columns[str(each.label)])) if each.label in columns else each for each in results]
 
 
 def with_sighting(result: Result, id: str, found: Alignment) -> Result:

@@ -16,6 +16,7 @@ from .._files import absolute, digest_of
 from .._models import Name, Tensors
 from .._recognition import NEIGHBOURS
 from .._search import rerank
+from .classes import Classes
 from .model import IndexModel
 from .records import OWN_COLUMNS, Filter, Record
 from .results import Match
@@ -196,8 +197,6 @@ def search(store: Store, vectors: np.ndarray, request: Request, own: Sequence[Re
         neighbours = matches
         if depth > NEIGHBOURS and not is_exact:  # A query's class must not depend on k.
             neighbours = store.search(vectors, NEIGHBOURS + spare, request.only).nearest
-    if request.only and len(vectors) and not np.isfinite(matches.scores).any() and store.count():
-        _explain_why_none_pass(store, request.only)
 
     if spare:
         own_ids = np.array([record.id if record else "" for record in own], object)[:, None]
@@ -215,17 +214,17 @@ def _let_classmates_stand_in(store: Store, vectors: np.ndarray, only: Filter, be
             best.put((query, rank), classmates.without(classmates.ids == own_ids[query]).at((0, 0)))
 
 
-def _explain_why_none_pass(store: Store, only: Filter) -> None:
+def explain_why_none_pass(store: Store, only: Filter, classes: Classes) -> None:
     """Raise for a column that no image has. Only warn of such a value, as its images may have been removed."""
-    columns = {*OWN_COLUMNS, *store.columns()}
-    for column, values in only.conditions:
+    columns = {*OWN_COLUMNS, *store.columns(), *classes.columns}
+    for column, values, labels in only.conditions:
         if column not in columns:
             raise RequestError(str(unknown("column", column, columns)))
         if column == "id":
             known = {record.id for record in store.find("id", values) if not record.removed}
         else:
-            known = set(store.class_sizes()) if column == "label" else store.columns(column)
-        if values and known.isdisjoint(values):
+            known = set(store.class_sizes()) if column == "label" else store.columns(column) | classes.values(column)
+        if values and not labels and known.isdisjoint(values):
             warn(str(unknown(column, values[0], known)))
 
 

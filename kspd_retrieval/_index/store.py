@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 
 from .._recognition import ClassSums
-from .records import ClassRecord, Filter, Record
+from .records import Filter, Record
 
 T = TypeVar("T")
 BATCH = 2000  # How many records to read or write at once.
@@ -22,8 +22,8 @@ BATCH = 2000  # How many records to read or write at once.
 Key = Literal["id", "label", "digest", "path", "under", "source"]
 """What records are found by. "under" takes a file for its boxes, or a folder for everything in it."""
 
-Kind = Literal["index", "class", "calibration", "views", "keypoints"]
-"""The kinds of document. They are named after what they hold, their class's label, or else their image's digest."""
+Kind = Literal["index", "class", "former", "calibration", "views", "keypoints", "change", "undo", "model"]
+"""The kinds of document. docs/formats.md says what each holds, and what it is named after."""
 
 
 class DisturbedError(Exception):
@@ -261,13 +261,9 @@ class Store(ABC):
         (scratch / str(record.picture)).write_bytes(image)
         return scratch / str(record.picture)
 
-    def class_records(self) -> list[ClassRecord]:
-        """Return the records of the classes that have more than a label."""
-        return [ClassRecord.parse(label, document) for label, document in self.documents("class").items()]
-
     def renames(self) -> dict[str | None, str]:
         """Map each former label of a class to its present one."""
-        return {former: each.label for each in self.class_records() for former in each.former_labels}
+        return {former: present.decode() for former, present in self.documents("former").items()}
 
     def has_image(self, record: Record) -> bool:
         if record.picture is None:

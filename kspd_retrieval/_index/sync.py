@@ -19,6 +19,8 @@ from .._data import Sample
 from .._embedding import Chunk
 from .._errors import KSPDError
 from .._files import box_of, digest_of, file_of, stamp_of
+from .classes import set_classes
+from .history import Journal
 from .listing import Listing
 from .naming import Calibrated
 from .records import Listed, Record
@@ -172,9 +174,13 @@ class Sync:
     Args:
         label: A person's label for every image.
         overwrite: Let DATA win over people's changes.
+
+    Attributes:
+        writer: What makes the changes. A journal may take the store's place, before `edit`.
     """
 
     def __init__(self, store: Store, listing: Listing, label: str | None = None, overwrite: bool = False) -> None:
+        self.writer: Journal | Store = store
         self._store, self._listing, self._label, self._overwrite = store, listing, label, overwrite
         self.changes = Changes()
         self._unembedded: dict[Path, _Step] = {}
@@ -189,7 +195,8 @@ class Sync:
     def plan(self, prune: bool = False) -> list[Sample]:
         """Work out every change without making any, and return the samples that must be embedded."""
         store = self._store
-        self._listing = listing = self._listing.renamed(store.renames())
+        self._listing = listing = self._listing.renamed(present := store.renames())
+        self._label = present.get(self._label, self._label)
         listing.require_model(store.state.settings.model)
         self._generation = Calibrated.read(store).generation
 
@@ -233,10 +240,10 @@ class Sync:
         moved = [step for step in self._edits if step.old and step.old.id != step.new.id]
         vectors = store.vectors([step.old.id for step in moved if step.old])  # First, since two may swap their ids.
         for record in self._matcher.displaced:
-            give_up_id(store, record)
-        store.put([step.new for step in moved], vectors)
+            give_up_id(self.writer, store, record)
+        self.writer.put([step.new for step in moved], vectors)
         for steps in batches([step for step in self._edits if step.old and step.old.id == step.new.id]):
-            store.put(self._rebased(steps, needs_vector=False))
+            self.writer.put(self._rebased(steps, needs_vector=False))
         for step in self._edits:
             self._count(step)
 
@@ -246,9 +253,14 @@ class Sync:
         steps = [self._unembedded.pop(path) for path in wanted]
         for path, step in zip(wanted, steps, strict=True):
             step.new = replace(step.new, digest=self._matcher.digest_of(path))
+            if path in self._listing.owned and not (step.new.picture or step.new.removed):  # Its index may remove it.
+                step.new = replace(
+                    step.new, picture=f"{digest_of(f'{step.new.digest}{step.new.id}'.encode())}{path.suffix}"
+                )
+                self.writer.put_pictures({str(step.new.picture): path.read_bytes()})
             self._count(step)
             self._edits.append(step)
-        self._store.put(self._rebased(steps, needs_vector=True), vectors[list(wanted.values())])
+        self.writer.put(self._rebased(steps, needs_vector=True), vectors[list(wanted.values())])
 
     def finish(self) -> Changes:
         """Delete the records that were pruned, and those that got another id."""
@@ -256,10 +268,12 @@ class Sync:
         former = [step.old.id for step in self._edits if step.old]
         current = {record.id: record for record in store.find("id", [record.id for record in self._pruned])}
         pruned = [record.id for record in self._pruned if current.get(record.id) == record]
-        store.delete({*former, *pruned}.difference(self.written))
+        self.writer.delete({*former, *pruned}.difference(self.written))
         replaced = [step.old for step in self._edits if step.old and step.old.digest != step.new.digest]
         forget(store, [*replaced, *self._pruned, *self._matcher.replaced])
         self.changes.removed = len(pruned)
+        if self._listing.classes:
+            set_classes(self.writer, store, self._listing.classes, self._overwrite)
 
         may_have_labels = self._label or self._listing.columns or any(sample.label for sample in self._listing.samples)
         if self.changes.added and not may_have_labels and store.count_classes():

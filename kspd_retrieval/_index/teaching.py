@@ -1,6 +1,6 @@
-"""The changes that a person makes: adding a photograph, relabelling, removing and renaming.
+"""The changes that a person makes: adding a photograph, relabelling and removing.
 
-Each function runs inside a store's `writing` block. It leaves `Record.listed` alone, so that `sync.py` can tell a
+Each function writes through a `Journal`. It leaves `Record.listed` alone, so that `sync.py` can tell a
 person's change from DATA's.
 """
 
@@ -16,30 +16,19 @@ from typing import Self
 
 import numpy as np
 
-from .._data import ImageSource, as_label, as_text, read_image, require_printable, suffix_of
-from .._errors import KSPDError, RequestError, unknown
+from .._console import some
+from .._data import ImageSource, as_label, as_text, read_image, suffix_of
+from .._errors import KSPDError, RequestError
 from .._files import StrPath, absolute, as_on_disk, digest_of, unicode_forms
+from .history import Journal
 from .naming import Calibrated
-from .records import OWN_COLUMNS, ClassRecord, Listed, Record
+from .records import OWN_COLUMNS, Listed, Record, checked_label, checked_text
 from .store import Store
 from .views import forget
 
 
 class NoSuchImageError(RequestError):
     """The index has no image with an id."""
-
-
-def _as_scalar(what: str, value: object) -> str:
-    """Return a user's value as text. `what` names it in the error message."""
-    if isinstance(value, Collection) and not isinstance(value, str):
-        raise KSPDError(f"{what} must be one text or number, not {value!r}.")
-    text = "" if value is None else as_text(str(value))
-    require_printable(what, text)
-    return text
-
-
-def checked_label(label: object) -> str | None:
-    return as_label(_as_scalar("The label", label))
 
 
 @dataclass(frozen=True)
@@ -57,7 +46,8 @@ class Photograph:
             example = {"store": "north"}
             raise KSPDError(f"meta takes columns besides id and label, such as {example}, not {meta!r}.")
         columns = {
-            _as_scalar("A column", key): _as_scalar("A column's value", value) for key, value in (meta or {}).items()
+            checked_text("A column", key): checked_text("A column's value", value)
+            for key, value in (meta or {}).items()
         }
 
         source = image.read() if hasattr(image, "read") else image
@@ -71,32 +61,40 @@ class Photograph:
         else:
             picture.save(buffer := io.BytesIO(), "PNG")
             content = buffer.getvalue()
-        return cls(content, checked_label(label), _as_scalar("The id", id) or None, columns)
+        return cls(content, checked_label(label), checked_text("The id", id) or None, columns)
 
     def name_for(self, id: str) -> str:
         """Return the name of the copy's file. It is a hash, as a user's id could name another folder."""
         return f"{digest_of(self.content + id.encode())}{suffix_of(self.content)}"
 
 
-def give_up_id(store: Store, removed: Record) -> None:
+def give_up_id(writer: Journal | Store, store: Store, removed: Record) -> None:
     """Let another image have a removed one's id. The removed one is still remembered by its file."""
-    store.put([replace(removed, id=f"removed-{uuid.uuid4().hex}")], store.vectors([removed.id]))
+    writer.put([replace(removed, id=f"removed-{uuid.uuid4().hex}")], store.vectors([removed.id]))
 
 
-def add_image(store: Store, photograph: Photograph, vector: np.ndarray) -> str:
+def _present(store: Store, label: str | None) -> str | None:
+    return label and store.documents("former", [label]).get(label, label.encode()).decode()
+
+
+def add_image(journal: Journal, photograph: Photograph, vector: np.ndarray) -> str:
     """Do what `Index.add_image` describes, and return the image's id."""
-    digest = str(digest_of(photograph.content))
+    store, digest = journal.store, str(digest_of(photograph.content))
+    given = _present(store, photograph.label)
     id = photograph.id or digest[:16]
     owners = store.find("id", [id])
     same = owners if photograph.id else store.find("digest", [digest])
     same = [record for record in same if record.digest == digest and (record.path or not photograph.id)]
     same = [record for record in same if not record.removed] or same[:1]
 
+    if not journal.change.description:
+        was = f", which was {same[0].label!r}" if same and same[0].label and given not in (None, same[0].label) else ""
+        journal.describe(f"Added a photograph{f' as {given!r}' if given else ''}{was}")
     unused_pictures = []
     if not same:
         for owner in owners:
             if owner.removed:
-                give_up_id(store, owner)
+                give_up_id(journal, store, owner)
             elif owner.picture:
                 unused_pictures.append(owner.picture)
             elif owner.has_file:
@@ -109,13 +107,13 @@ def add_image(store: Store, photograph: Photograph, vector: np.ndarray) -> str:
     generation = Calibrated.read(store).generation
     records = []
     for old in same:
-        label, meta = photograph.label or old.label, {**old.meta, **photograph.meta}
+        label, meta = given or old.label, {**old.meta, **photograph.meta}
         picture = old.picture or photograph.name_for(old.id)
         records.append(replace(old, label=label, meta=meta, removed=None, picture=picture, generation=generation))
     pictures: dict[str, bytes | None] = {str(record.picture): photograph.content for record in records}
-    store.put_pictures(pictures)
-    store.put(records, np.stack([vector] * len(records)))
-    store.put_pictures({name: None for name in unused_pictures if name not in pictures})
+    journal.put_pictures(pictures)
+    journal.put(records, np.stack([vector] * len(records)))
+    journal.put_pictures({name: None for name in unused_pictures if name not in pictures})
     forget(store, owners)
     return records[0].id
 
@@ -128,12 +126,14 @@ def image_with(store: Store, id: str) -> Record:
     raise NoSuchImageError(f"No image has the id {id!r}. It may have been removed.")
 
 
-def relabel(store: Store, id: str, label: str | None) -> str:
-    old = image_with(store, id)
+def relabel(journal: Journal, id: str, label: str | None) -> str:
+    store = journal.store
+    old, label = image_with(store, id), _present(store, label)
+    journal.describe(f"Relabelled {old.id} from {old.label!r} to {label!r}")
     listed = old.listed or (
         Listed(old.label, {}) if old.path else None
     )  # Without one, it would not count as corrected.
-    store.put([replace(old, label=label, listed=listed, generation=Calibrated.read(store).generation)])
+    journal.put([replace(old, label=label, listed=listed, generation=Calibrated.read(store).generation)])
     return old.id
 
 
@@ -154,8 +154,9 @@ def is_same_file(record: Record, file: Path, store: Store) -> bool:
     return False
 
 
-def remove(store: Store, paths: Collection[StrPath], ids: Iterable[str], labels: Iterable[str]) -> int:
+def remove(journal: Journal, paths: Collection[StrPath], ids: Iterable[str], labels: Iterable[str]) -> int:
     """Remove the images that have any of these paths, ids or labels. Raises if one of those matches no image."""
+    store = journal.store
     found: dict[str, list[Record]] = {}  # The keys describe what was asked for, for the message.
     for path in paths:
         if not str(path).strip():
@@ -175,38 +176,13 @@ def remove(store: Store, paths: Collection[StrPath], ids: Iterable[str], labels:
             raise NoSuchImageError(f"No image in the index has {description}, so nothing was removed. {remedy}")
         images |= {record.id: record for record in records if not record.removed}
 
+    classes = sorted({repr(record.label) for record in images.values() if record.label})
+    what = "an image" if len(images) == 1 else f"{len(images):,} images"
+    journal.describe(f"Removed {what}{' of ' * bool(classes)}{some(classes, 3)}")
     now, generation = time.time(), Calibrated.read(store).generation
     listed = [record for record in images.values() if record.path]
-    store.put([replace(record, removed=now, picture=None, generation=generation) for record in listed])
-    store.delete([record.id for record in images.values() if not record.path])  # No DATA could bring these back.
-    store.put_pictures({record.picture: None for record in images.values() if record.picture})
+    journal.put([replace(record, removed=now, picture=None, generation=generation) for record in listed])
+    journal.delete([record.id for record in images.values() if not record.path])  # No DATA could bring these back.
+    journal.put_pictures({record.picture: None for record in images.values() if record.picture})
     forget(store, list(images.values()))
     return len(images)
-
-
-def rename(store: Store, old: str, new: str) -> int:
-    """Do what `Index.rename` describes, and return the number of images in the class."""
-    members = store.find("label", [old])
-    if all(record.removed for record in members):
-        raise RequestError(str(unknown("label", old, store.class_sizes())))
-    if old == new:
-        raise RequestError(f"The class already has the label {new!r}. Give another.")
-
-    classes = {record.label: record for record in store.class_records()}
-    source, target = (classes.pop(label, ClassRecord(label)) for label in (old, new))
-    former = {old, *source.former_labels, *target.former_labels} - {new}
-    changed = [ClassRecord(new, {**source.meta, **target.meta}, tuple(sorted(former)))]
-    for other in classes.values():  # A label that is in use again no longer stands for another class.
-        if taken := {new, old} & set(other.former_labels):
-            changed.append(replace(other, former_labels=tuple(sorted(set(other.former_labels) - taken))))
-    store.put_documents("class", {old: None, **{record.label: record.as_document() for record in changed}})
-
-    generation = Calibrated.read(store).generation
-    renamed = []
-    for record in members:
-        listed = record.listed
-        if listed and listed.label == old:
-            listed = listed._replace(label=new)
-        renamed.append(replace(record, label=new, listed=listed, generation=generation))
-    store.put(renamed)
-    return sum(not record.removed for record in members)

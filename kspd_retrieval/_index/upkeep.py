@@ -5,6 +5,7 @@ process, since a thread would take turns with the queries for Python's lock. So 
 and a calibration that draws views or compares keypoints.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from .._recognition import Calibration
 from .calibrating import fit_calibration
 from .given_queries import GivenQueries
 from .head import advice_on, due_refit
+from .history import expire
 from .model import IndexModel
 from .naming import Calibrated, keep_calibration, stored_calibration
 from .store import State, Store
@@ -131,6 +133,14 @@ class Upkeep:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
+        self._next_expiry = -math.inf
+
+    def expire(self) -> None:
+        """Give back the space of the changes that are too old to undo. It looks at most once an hour."""
+        if time.monotonic() >= self._next_expiry:
+            self._next_expiry = time.monotonic() + 3600
+            with suppress(KSPDError):  # The index may be busy, or read-only.
+                expire(self._store)
 
     def after_small_change(self) -> None:
         if not self._lock.acquire(blocking=False):
@@ -174,8 +184,8 @@ def _lower_priority(pid: int) -> None:
 
 
 def main() -> None:
-    from .building import refit_if_outgrown
     from .index import open_store
+    from .rebuilding import refit_if_outgrown
 
     with suppress(KeyboardInterrupt):
         store = open_store(sys.argv[1], "cpu")

@@ -27,6 +27,7 @@ ModelSource = StrPath | nn.Module
 DEFAULT_BACKBONE = "resnet18"
 CATALOGUE = "catalogue.sqlite"
 HELD_OUT = "held_out.npz"
+NO_MODEL = "none"  # The fingerprint of vectors that are the user's own.
 
 
 def _unwrapped(model: nn.Module) -> PooledNet:
@@ -111,6 +112,8 @@ def _saved_in(folder: Path) -> Path:
     if (folder / CATALOGUE).is_file():
         with explained(folder), closing(begin_reading(folder / CATALOGUE)[0]) as catalogue:
             for (name,) in catalogue.execute("SELECT value FROM settings WHERE key = 'model'"):
+                if json.loads(name) == f"model-{NO_MODEL}":
+                    raise KSPDError(f"The index {folder} was built from vectors, and has no model. Name another.")
                 return folder / json.loads(name)
     for candidate in (folder, folder / "model"):
         if (candidate / CONFIG).is_file():

@@ -5,6 +5,7 @@ Only this package and `_index` import FAISS.
 
 from .evaluation import Evaluation, embed_once, evaluation_of, measure
 from .explanation import Explanation, explain
+from .grouping import average_linkage
 from .metrics import can_rank, count_positives, retrieval_metrics
 from .neighbours import inner_products, nearest
 from .rerank import KEYPOINTS, require_reranker
@@ -17,6 +18,7 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Explanation",
+    "average_linkage",
     "can_rank",
     "count_positives",
     "effective_count",

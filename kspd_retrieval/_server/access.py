@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .._console import ORIGIN, setting
 from .._errors import KSPDError
 from .page import page_response
 from .refusals import refusal
@@ -20,7 +21,9 @@ from .refusals import refusal
 HEALTH = "/healthz"
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 # These routes use POST to receive a photograph, but change nothing.
-_READING_POSTS = ("/v1/query", "/v1/explain")
+_READING_POSTS = ("/v1/query", "/v1/search", "/v1/explain")
+# These change nothing, but show who did what, what customers asked, and the original files.
+_PRIVATE = ("/v1/history", "/v1/queries", "/v1/export", "/v1/job")
 _ASK_FOR_TOKEN = {"WWW-Authenticate": "Bearer"}
 _SECURITY_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
@@ -120,7 +123,7 @@ class Access:
         if not is_safe and _comes_from_another_site(headers):
             message = "Another site's page may not use this server. Call it from your own backend."
             return refusal(403, message)
-        reads = is_safe or (method == "POST" and path in _READING_POSTS)
+        reads = (is_safe and not path.startswith(_PRIVATE)) or (method == "POST" and path in _READING_POSTS)
         if reads and (self.reading_is_open or path == HEALTH):
             return None
         if self.token is None:
@@ -160,6 +163,7 @@ class Guard:
 
         refused = self._access.refusal_of(scope["method"], scope["path"], Headers(scope=scope))
         if refused is None:
-            await self._app(scope, receive, send_with_headers)
+            with setting(ORIGIN, f"HTTP from {(scope.get('client') or ['a socket'])[0]}"):
+                await self._app(scope, receive, send_with_headers)
         else:
             await refused(scope, receive, send_with_headers)

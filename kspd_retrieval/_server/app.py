@@ -10,10 +10,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from .._index import BrowsableIndex
 from .access import HEALTH, Access, Guard
 from .browsing import browsing_routes
+from .keeping import keeping_routes
+from .kept import KeptQueries
 from .limits import Admission, Limits
 from .metrics import Counting, Metrics
 from .page import page_response
 from .refusals import explain_errors
+from .reviewing import reviewing_routes
 from .schemas import Health, Refusal
 from .searching import search_routes
 from .service import Service
@@ -23,7 +26,8 @@ _REFUSALS = {
     400: "The body cannot be parsed.",
     401: "The token is missing or wrong.",
     403: "The request came from another site or used an unknown host name, or the server is read-only.",
-    404: "There is no such image.",
+    404: "There is no such image, class or query.",
+    409: "A retraining or a rollback is still running.",
     408: "The upload took too long.",
     413: "The upload or the image is too large.",
     422: "A field is wrong, or the file is not an image.",
@@ -36,10 +40,10 @@ def _documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Refusal, "description": _REFUSALS[status]} for status in statuses}
 
 
-def create_app(index: BrowsableIndex, access: Access, limits: Limits) -> FastAPI:
+def create_app(index: BrowsableIndex, access: Access, limits: Limits, kept: KeptQueries) -> FastAPI:
     """Create the application. This loads the model, so a wrong index or model raises here."""
     metrics = Metrics()
-    service = Service(index, limits, metrics)
+    service = Service(index, limits, metrics, kept)
     # FastAPIOffline serves the scripts of /docs itself, where FastAPI would use another site's.
     app = FastAPIOffline(
         title="kspd",
@@ -51,7 +55,7 @@ def create_app(index: BrowsableIndex, access: Access, limits: Limits) -> FastAPI
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    for routes in (search_routes, teaching_routes, browsing_routes):
+    for routes in (search_routes, teaching_routes, browsing_routes, keeping_routes, reviewing_routes):
         app.include_router(routes(service), responses=_documented(*_REFUSALS))
 
     @app.get("/", include_in_schema=False)

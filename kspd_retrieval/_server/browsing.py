@@ -8,7 +8,7 @@ from .._data import as_label, thumbnail
 from .._errors import KSPDError, RequestError, unknown
 from .._reports import as_jpeg
 from .refusals import no_picture
-from .schemas import Class, Classes, Images, Info, StoredImage
+from .schemas import Class, Classes, Images, Info, StoredImage, file_name
 from .service import Service
 
 _THUMBNAIL_SIDE = 320
@@ -17,7 +17,7 @@ _MAX_VALUES = 1000
 Limit = Annotated[int, Query(ge=1, le=100, description="The largest number of entries on a page.")]
 _SEARCH = "List only the labels that contain this text, ignoring case."
 _AFTER = "The `next` of the previous page."
-_JPEG_RESPONSE: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {}}}}
+JPEG_RESPONSE: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {}}}}
 
 
 def browsing_routes(service: Service) -> APIRouter:
@@ -27,7 +27,8 @@ def browsing_routes(service: Service) -> APIRouter:
     @routes.get("/info", response_model_exclude_unset=True)
     async def info() -> Info:
         """Return the index's size, model and calibration."""
-        return Info(**await service.call(index.info))
+        facts = await service.call(index.info)
+        return Info.model_validate(facts | {"missing_files": list(map(file_name, facts["missing_files"]))})
 
     @routes.get("/classes")
     async def classes(
@@ -37,12 +38,10 @@ def browsing_routes(service: Service) -> APIRouter:
     ) -> Classes:
         """List the classes in the order of their labels, a page at a time."""
         wanted = (as_label(search) or "").casefold()
-        sizes = await service.call(index.class_sizes)
-        labels = sorted((label for label in sizes if wanted in label.casefold()), key=str.casefold)
-        shown = {label: sizes[label] for label in labels[offset : offset + limit]}
-        examples = await service.call(index.examples, shown)
-        page = [Class(label=label, count=count, image=examples.get(label)) for label, count in shown.items()]
-        return Classes(total=len(labels), classes=page)
+        found = [each for each in await service.call(index.classes) if wanted in each["label"].casefold()]
+        shown = found[offset : offset + limit]
+        examples = await service.call(index.examples, {each["label"]: each["count"] for each in shown})
+        return Classes(total=len(found), classes=[Class(**each, image=examples.get(each["label"])) for each in shown])
 
     @routes.get("/columns")
     async def columns() -> list[str]:
@@ -70,7 +69,7 @@ def browsing_routes(service: Service) -> APIRouter:
         # It is sent as text, since JavaScript would round so large a number.
         return Images(images=list(map(StoredImage.of, records)), next=None if following is None else str(following))
 
-    @routes.get("/images/{id:path}", response_class=Response, responses=_JPEG_RESPONSE)
+    @routes.get("/images/{id:path}", response_class=Response, responses=JPEG_RESPONSE)
     async def picture(id: str) -> Response:
         """Return a thumbnail of a stored image, as a JPEG file."""
         source = await service.call(index.image, id)

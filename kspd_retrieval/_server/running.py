@@ -11,6 +11,7 @@ from .._errors import KSPDError, require_between
 from .._index import BrowsableIndex
 from .access import Access
 from .app import create_app
+from .kept import KeptQueries
 from .limits import Limits
 
 
@@ -39,18 +40,22 @@ def serve(
     public_read: bool,
     allowed_hosts: Sequence[str],
     limits: Limits,
+    days: float | None,
 ) -> None:
     """Serve an index, and print the link to its page.
 
     On SIGTERM or Ctrl-C it stops taking requests, finishes those in progress, and returns.
     """
     require_between("--port", port, 0, 65_535)
+    if days is not None:
+        require_between("--keep-queries", days, 0, 3650)
+    len(index)  # No file is made beside what is not an index.
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from error
     access = Access.of(host, str(address[0]), public_read, allowed_hosts)
-    app = create_app(index, access, limits)
+    app = create_app(index, access, limits, KeptQueries.of(index, days))
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:

@@ -1,19 +1,30 @@
 """Defines the API's JSON bodies. The docstrings here become its OpenAPI descriptions."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import PurePath
-from typing import Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from .._data import as_text
 from .._files import box_of, file_of
-from .._index import Match, Record
-from .forms import MAX_TEXT
+from .._index import Match, Record, Result
+from .forms import MAX_COLUMNS, MAX_TEXT
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, from_attributes=True)
+
+
+class Request(Schema):
+    """A body whose unknown keys are refused, and not ignored."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Columns = Annotated[dict[Text, Text | None], Field(max_length=MAX_COLUMNS)]
 
 
 def file_name(path: str) -> str:
@@ -85,7 +96,7 @@ class Answer(Schema):
     """The class of a query, and its nearest images."""
 
     query: str
-    """The name of the file that was sent."""
+    """The name of the file that was sent, or the number of the vector."""
     label: str | None
     """The best class. It is null if no image that was searched has a label."""
     probability: float
@@ -104,6 +115,20 @@ class Answer(Schema):
     box: Sequence[int] | None
     """Where keypoints found `label` in the query: left, top, right and bottom, in pixels. Null if they did not."""
     sighting: Sighting | None
+    meta: dict[str, str]
+    """The columns of the class `label`."""
+
+    @classmethod
+    def of(cls, query: str, result: Result) -> Self:
+        own = {name: getattr(result, name) for name in cls.model_fields if name not in ("query", "matches")}
+        return cls(query=query, matches=list(map(FoundImage.of_match, result.matches)), **own)
+
+
+class Vectors(Request):
+    vectors: list[list[float]] = Field(min_length=1, max_length=256)
+    k: int = Field(10, ge=1, le=100)
+    where: dict[Text, Text | list[Text]] = Field({}, max_length=MAX_COLUMNS)
+    one_per_label: bool = False
 
 
 class Explanation(Schema):
@@ -124,6 +149,89 @@ class Class(Schema):
     count: int
     image: str | None
     """The id of one of its images."""
+    meta: dict[str, str]
+    former_labels: list[str]
+
+
+class ClassChange(Request):
+    label: Text | None = None
+    """Its new label."""
+    meta: Columns = {}
+    """The columns to set. Null or an empty string takes one away."""
+
+
+class Count(Schema):
+    count: int
+
+
+class Change(Schema):
+    """One entry of the history."""
+
+    id: str
+    time: str
+    origin: str
+    action: str
+    description: str
+    images: int
+    undoes: str | None
+    """The id of the change that it took back, if it did."""
+    undone: bool
+
+
+class History(Schema):
+    total: int
+    changes: list[Change]
+
+
+class Undoing(Request):
+    change: Text | None = None
+    """Its id. The default is the last change that is not undone, whoever made it."""
+
+
+class Retraining(Request):
+    recipe: Text | None = None
+    """The name of a built-in recipe. By default the head is fitted again."""
+
+
+class Job(Schema):
+    action: str | None
+    state: Literal["idle", "running", "done", "failed"]
+    outcome: dict[str, Any] | None = None
+    """What `kspd index retrain --json` printed."""
+    detail: str | None = None
+
+
+class KeptQuery(Schema):
+    """`GET /v1/queries/{id}` returns its picture. `label` is what the index then took it for."""
+
+    id: str
+    time: datetime
+    label: str | None
+    probability: float
+    known: bool
+    is_sampled: bool
+    """Whether it is of the random sample, whose labels calibrate the index."""
+
+
+class KeptQueries(Schema):
+    days: float | None
+    """For how long the server keeps a query, or null if it keeps none."""
+    total: int
+    """How many groups there are, on all pages."""
+    groups: list[list[KeptQuery]]
+
+
+class QueryIds(Request):
+    ids: list[Text] = Field(min_length=1, max_length=100)
+
+
+class QueryLabel(QueryIds):
+    label: Text
+
+
+class Labelled(Schema):
+    images: list[str]
+    """The ids that the queries have in the index."""
 
 
 class Classes(Schema):
@@ -155,6 +263,8 @@ class Info(Schema):
     count: int
     missing: int
     """How many of the images have lost their files."""
+    missing_files: list[str]
+    """The names of up to 100 of those."""
     labels: int
     dim: int
     preset: str

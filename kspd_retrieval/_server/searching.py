@@ -1,12 +1,14 @@
-"""Defines the routes that search with a photograph."""
+"""Defines the routes that search with a photograph, or with vectors."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Form
 
+from .._embedding import unit_vectors
+from .._errors import KSPDError, RequestError
 from .forms import BoxField, ImageField, only_fields, read_columns, read_upload
 from .refusals import no_picture
-from .schemas import Answer, Candidate, Explanation, FoundImage, Sighting, file_name
+from .schemas import Answer, Explanation, Vectors, file_name
 from .service import Service
 
 MAX_K = 1000
@@ -32,18 +34,21 @@ def search_routes(service: Service) -> APIRouter:
     ) -> Answer:
         """Name the photograph's class, or call it unknown, and list its nearest images."""
         columns = read_columns(where, "where")
-        result = await service.query(await read_upload(image, box), k=k, where=columns, one_per_label=one_per_label)
-        return Answer(
-            query=file_name(image.filename or ""),
-            label=result.label,
-            probability=result.probability,
-            known=result.known,
-            confidence=result.confidence,
-            candidates=list(map(Candidate.model_validate, result.candidates)),
-            matches=list(map(FoundImage.of_match, result.matches)),
-            box=result.box,
-            sighting=Sighting.model_validate(result.sighting) if result.sighting else None,
-        )
+        upload = await read_upload(image, box)
+        result, embedding = await service.query(upload, k=k, where=columns, one_per_label=one_per_label)
+        await service.keep(upload, embedding, result)
+        return Answer.of(file_name(image.filename or ""), result)
+
+    @routes.post("/search")
+    async def search(request: Vectors) -> list[Answer]:
+        """Query with embeddings that you already have."""
+        dim = (await service.call(service.index.settings)).dim
+        try:
+            vectors = unit_vectors(request.vectors, dim, "The vectors")
+        except KSPDError as error:
+            raise RequestError(str(error)) from error
+        results = await service.call(lambda: service.index.search(vectors, **request.model_dump(exclude={"vectors"})))
+        return [Answer.of(str(number), result) for number, result in enumerate(results)]
 
     @routes.post("/explain", dependencies=[only_fields("image", "id", "box")])
     async def explain(

@@ -1,6 +1,9 @@
 """Calls an index for the routes, on threads, and embeds simultaneous queries as one batch."""
 
 import asyncio
+import contextvars
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +14,7 @@ import numpy as np
 import torch
 from fastapi import HTTPException
 
+from .._console import warn, warn_once
 from .._data import ImageSource, Preprocessing, TooManyPixelsError, read_image
 from .._distributed import share_of_cores
 from .._embedding import Runner
@@ -20,6 +24,7 @@ from .._models import Tensors
 from .._reports import lit_uri
 from .._search import explain
 from .batching import Batcher
+from .kept import KeptQueries
 from .limits import Limits
 from .metrics import Metrics
 
@@ -27,6 +32,7 @@ T = TypeVar("T")
 _SEARCHED_AT_ONCE = 256
 _ADDED_AT_ONCE = 10  # Each decodes its picture, and in Milvus they wait for the same tick.
 _EXPLAINED_WIDTH = 640
+_SECONDS_BETWEEN_EXPIRIES = 600
 # A change that waits for its turn occupies a place in the queue, which searches need too.
 _SECONDS_TO_BEGIN_A_CHANGE = 10
 
@@ -71,8 +77,8 @@ class Service:
     different requests can be in different steps at the same time.
     """
 
-    def __init__(self, index: BrowsableIndex, limits: Limits, metrics: Metrics) -> None:
-        self.index = index
+    def __init__(self, index: BrowsableIndex, limits: Limits, metrics: Metrics, kept: KeptQueries) -> None:
+        self.index, self.kept = index, kept
         self._limits = limits
         self._metrics = metrics
         self._decoders = ThreadPoolExecutor(share_of_cores())
@@ -82,22 +88,38 @@ class Service:
         self._embed = Batcher(self._embed_batch, lambda: self._model.runner.batch_size)
         self._search = Batcher(self._search_batch, lambda: _SEARCHED_AT_ONCE)
         index.limit_waiting(_SECONDS_TO_BEGIN_A_CHANGE)
-        self._model = _Model(*index.model())
+        self._loaded = _Model(*index.model()) if index.has_model() else None
         # The first search and the first pass of the model are slow, so prepare both now.
-        runner = self._model.runner
-        blank = self._embed.thread.submit(runner.encode, runner.blank(1), ["embedding"]).result()
-        index.search(torch.ones_like(blank["embedding"]))
+        if self._loaded:
+            self._embed.thread.submit(self._loaded.runner.encode, self._loaded.runner.blank(1), ["embedding"]).result()
+        index.search(np.ones((1, index.settings().dim)))
+        threading.Thread(target=self._expire_for_ever, daemon=True).start()
+
+    def _expire_for_ever(self) -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_EXPIRIES)
+            try:
+                self.kept.expire()
+                self.index.expire()
+            except KSPDError as error:
+                warn(str(error))
+
+    @property
+    def _model(self) -> _Model:
+        if self._loaded is None:
+            raise RequestError("This index was built from vectors, and has no model. Send vectors to /v1/search.")
+        return self._loaded
 
     async def call(self, work: Callable[..., T], *arguments: object) -> T:
         """Run a method of the index in a thread, and return its result."""
-        return await asyncio.wrap_future(self._callers.submit(work, *arguments))
+        return await asyncio.wrap_future(self._callers.submit(contextvars.copy_context().run, work, *arguments))
 
     async def decoding(self, work: Callable[..., T], *arguments: object) -> T:
         """Run work that decodes a picture. Few run at once, since each may need much memory."""
         return await asyncio.wrap_future(self._decoders.submit(work, *arguments))
 
     async def check_health(self) -> None:
-        await asyncio.wrap_future(self._health.submit(self.index.model))
+        await asyncio.wrap_future(self._health.submit(self.index.model if self._loaded else self.index.settings))
 
     async def _decode(self, upload: Upload, preprocessing: Preprocessing) -> np.ndarray:
         """Return the upload's pixels. Every upload comes here before anything else reads it."""
@@ -142,7 +164,7 @@ class Service:
                 outcomes.update(dict.fromkeys(positions, error))
         return [outcomes[i] for i in range(len(queries))]
 
-    async def query(self, upload: Upload, **options: Any) -> Result:
+    async def query(self, upload: Upload, **options: Any) -> tuple[Result, Embedding]:
         """Answer an upload. The options are those of `Index.query`."""
         while True:
             model = self._model
@@ -152,10 +174,18 @@ class Service:
             outcome = await self._search((replace(embedding, content=upload.content, box=upload.box), options))
             if isinstance(outcome, Result):
                 self._metrics.answers.labels(str(outcome.known).lower()).inc()
-                return outcome
+                return outcome, embedding
             if not isinstance(outcome, ModelChangedError):
                 raise outcome
-            self._model = _Model(*await self.call(self.index.model))
+            self._loaded = _Model(*await self.call(self.index.model))
+
+    async def keep(self, upload: Upload, embedding: Embedding, result: Result) -> None:
+        """Keep a query, if the server does. A failure must not cost the client its answer."""
+        if self.kept.days:
+            try:
+                await self.decoding(lambda: self.kept.keep(upload.picture(), embedding, result))
+            except KSPDError as error:
+                warn_once(str(error))
 
     async def add(self, upload: Upload, label: str | None, id: str | None, meta: Mapping[str, str]) -> Record:
         await self._decode(upload, self._model.runner.preprocessing)

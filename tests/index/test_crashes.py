@@ -2,17 +2,19 @@
 
 import multiprocessing
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 import kspd_retrieval as kr
-from tests.index.vectors import contents, label_of, number_of, vectors_of
+from tests.index.vectors import About, contents, label_of, number_of, vectors_of
 from tests.launching import ENVIRONMENT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL and resource limits")
@@ -83,6 +85,40 @@ def test_fifty_kills_leave_the_index_whole_and_never_trouble_a_reader(index, wri
     assert faults == [] and len(answers) > 50
     index.rebuild()
     assert sorted(path.name.partition("-")[0] for path in folder.iterdir() if path.is_dir()) == ["model", "snapshot"]
+
+
+@pytest.mark.slow
+def test_a_killed_rename_table_undo_export_or_rollback_happens_whole_or_not_at_all(photos, run, model_folder, tmp_path):
+    folder, rng = tmp_path / "index", random.Random(0)
+    with kr.Index.build(folder, photos, run) as index:
+        index.add_image(photos / "train/class0/0.jpg")
+        index.rebuild(model_folder)
+
+    def state(place):
+        with kr.Index.open(place) as index:
+            found = index.query(photos / "test/class0/0.jpg", 99).matches
+            images = {match.id: (match.label, About(match.score), Path(match.path).exists()) for match in found}
+            return images, index.classes(), [change["description"] for change in index.history()]
+
+    steps = [("rename", {"old": "class0", "new": "class1"}), ("set_classes", {"table": {"class1": {"price": 2}}})]
+    steps += [("remove", {"label": "class1"}), ("undo", {}), ("rollback", {}), ("export", {"folder": tmp_path / "out"})]
+    kills = 0
+    for step in steps:
+        before, rehearsal = state(folder), shutil.copytree(folder, tmp_path / step[0])
+        process, began = start(rehearsal, *step), time.monotonic()
+        process.join()
+        length, after = time.monotonic() - began, state(rehearsal)
+        for _ in range(4):
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
+            process = start(victim := shutil.copytree(folder, tmp_path / f"victim-{rng.random()}"), *step)
+            process.join(rng.uniform(0, length) * rng.choice([0.1, 1]))
+            process.kill()
+            process.join()
+            kills += process.exitcode == -signal.SIGKILL
+            assert state(victim) in (before, after)
+            assert not (tmp_path / "out").exists() or (tmp_path / "out/model/config.json").exists()
+        folder = rehearsal
+    assert kills >= 6
 
 
 @contextmanager

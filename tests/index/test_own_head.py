@@ -7,7 +7,7 @@ import pytest
 import timm
 
 import kspd_retrieval as kr
-from kspd_retrieval._index import building, head
+from kspd_retrieval._index import head, rebuilding
 from kspd_retrieval._models import fingerprint
 from tests.photographs import picture, write_classes, write_picture
 
@@ -91,14 +91,14 @@ def test_an_index_that_cannot_refit_itself_names_the_command(backbone, place, tm
 
 
 def test_a_refit_gives_way_to_a_model_that_came_while_it_waited(small, run, tmp_path, monkeypatch):
-    original = building._model_for
+    original = rebuilding.model_and_fit
 
     def after_a_persons_rebuild(*arguments):
-        monkeypatch.setattr(building, "_model_for", original)
+        monkeypatch.setattr(rebuilding, "model_and_fit", original)
         kr.Index.open(tmp_path / "index").rebuild(run)
         return original(*arguments)
 
-    monkeypatch.setattr(building, "_model_for", after_a_persons_rebuild)
+    monkeypatch.setattr(rebuilding, "model_and_fit", after_a_persons_rebuild)
     small.add(tmp_path / "more")
     assert small.info()["fingerprint"] == fingerprint(kr.load_model(run))
 

@@ -1,6 +1,7 @@
 """Any sequence of changes by DATA and by people, against a model of the index that is two dictionaries."""
 
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +30,56 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
             self.listed = {number: label_of(number) for number in range(300)}  # What DATA last said.
             self.labels = dict(self.listed)  # The images that can be found.
             self.ids = {}
+            self.former, self.prices = {}, {}  # The present label for each former one, and each class's column.
+            self.past = {}  # All that before each change that is not undone, by the change's id.
+
+        @contextmanager
+        def changing(self):
+            before = tuple(map(dict, (self.listed, self.labels, self.former, self.prices)))
+            yield
+            for change in self.index.history()[:1]:
+                if not change["undoes"]:
+                    self.past.setdefault(change["id"], before)
+
+        @precondition(lambda self: self.past)
+        @rule()
+        def undo(self):
+            id, (self.listed, self.labels, self.former, self.prices) = self.past.popitem()
+            assert self.index.undo()["id"] == id
+
+        @precondition(lambda self: self.labels)
+        @rule(data=st.data(), new=st.integers(0, 9).map("label{}".format))
+        def rename(self, data, new):
+            old = data.draw(st.sampled_from(sorted(set(self.labels.values()))))
+            if old == new:
+                return
+            with self.changing():
+                assert self.index.rename(old, new) == list(self.labels.values()).count(old)
+            for number, label in self.listed.items():  # What DATA said is read as the new label too.
+                self.listed[number] = new if label == old else label
+            self.labels = {number: new if label == old else label for number, label in self.labels.items()}
+            self.former = {each: new if label == old else label for each, label in self.former.items() if each != new}
+            self.former[old] = new
+            if old in self.prices:
+                self.prices.setdefault(new, self.prices.pop(old))
+
+        @rule(label=LABELS, price=st.sampled_from("123"))
+        def set_a_price(self, label, price):
+            with self.changing():
+                self.index.set_classes({label: {"price": price}})
+            self.prices[self.former.get(label, label)] = price
+
+        @rule()
+        def rebuild(self):
+            self.index.rebuild()
 
         @rule(numbers=st.sets(NUMBERS, min_size=1, max_size=60), label=st.none() | LABELS, overwrite=st.booleans())
         def add(self, numbers, label, overwrite):
             said, count = {number: label or label_of(number) for number in sorted(numbers)}, len(self.labels)
-            changes = self.index.add(write(tmp_path / "more.npz", said, labels=[*said.values()]), overwrite=overwrite)
+            file = write(tmp_path / "more.npz", said, labels=[*said.values()])
+            with self.changing():
+                changes = self.index.add(file, overwrite=overwrite)
+            said = {number: self.former.get(label, label) for number, label in said.items()}
             for number, new_label in said.items():
                 if overwrite or self.labels.get(number) == self.listed.get(number):
                     self.labels[number] = new_label
@@ -44,14 +90,16 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
         @rule(data=st.data(), label=LABELS)
         def relabel(self, data, label):
             number = data.draw(st.sampled_from(sorted(self.labels)))
-            self.index.relabel(everything(self.index)[Path(f"/photos/{number}.jpg")].id, label)
-            self.labels[number] = label
+            with self.changing():
+                self.index.relabel(everything(self.index)[Path(f"/photos/{number}.jpg")].id, label)
+            self.labels[number] = self.former.get(label, label)
 
         @precondition(lambda self: self.labels)
         @rule(data=st.data())
         def remove_an_image(self, data):
             number = data.draw(st.sampled_from(sorted(self.labels)))
-            assert self.index.remove(f"/photos/{number}.jpg") == 1
+            with self.changing():
+                assert self.index.remove(f"/photos/{number}.jpg") == 1
             del self.labels[number]
 
         @precondition(lambda self: self.labels)
@@ -59,7 +107,8 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
         def remove_a_class(self, data):
             gone = data.draw(st.sampled_from(sorted(set(self.labels.values()))))
             left = {number: label for number, label in self.labels.items() if label != gone}
-            assert self.index.remove(label=gone) == len(self.labels) - len(left)
+            with self.changing():
+                assert self.index.remove(label=gone) == len(self.labels) - len(left)
             self.labels = left
 
         @rule()
@@ -67,12 +116,18 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
             self.index = kr.Index.open(self.place)
             assert len(self.index) == len(self.labels)
             assert {number_of(match): match.label for match in everything(self.index).values()} == self.labels
+            classes = self.index.classes()
+            assert {each["label"]: each["meta"]["price"] for each in classes if each["meta"]} == self.prices
+            assert {old: each["label"] for each in classes for old in each["former_labels"]} == self.former
 
         @rule(seed=st.integers(400, 600), k=st.integers(1, 30), label=st.none() | LABELS, one_per_label=st.booleans())
         def query(self, seed, k, label, one_per_label):
             (query,) = vectors_of([seed])
             scores = VECTORS @ query
-            expected = sorted((n for n in self.labels if label in (None, self.labels[n])), key=lambda n: -scores[n])
+            expected = sorted(
+                (n for n in self.labels if self.former.get(label, label) in (None, self.labels[n])),
+                key=lambda n: -scores[n],
+            )
             if one_per_label:
                 expected = sorted({self.labels[n]: n for n in reversed(expected)}.values(), key=lambda n: -scores[n])
 

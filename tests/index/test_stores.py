@@ -11,7 +11,7 @@ import pytest
 import timm
 
 import kspd_retrieval as kr
-from kspd_retrieval._index import BrowsableIndex, building
+from kspd_retrieval._index import BrowsableIndex, building, rebuilding
 from tests.index.vectors import around, class_sums, contents, everything, label_of, number_of, vectors_of
 from tests.photographs import picture, write_classes, write_picture
 
@@ -173,15 +173,15 @@ def test_a_rebuild_keeps_everything_but_the_vectors(place, run, model_folder, tm
 def test_what_is_taught_during_a_rebuild_is_kept(place, run, photos, monkeypatch):
     model = timm.create_model("kspd_net", backbone="test_resnet", pool="avg", embed_dim=8, num_classes=0, img_size=32)
     index = kr.Index.build(place, photos, run, split="test")
-    other, recalibrate = kr.Index.open(place, model=run), building.recalibrate
+    other, recalibrate = kr.Index.open(place, model=run), rebuilding.recalibrate
 
     def teach_first(*arguments, **options):
-        monkeypatch.setattr(building, "recalibrate", recalibrate)
+        monkeypatch.setattr(rebuilding, "recalibrate", recalibrate)
         other.add_image(picture(5, 0), "late")
         other.remove(label="class0")
         recalibrate(*arguments, **options)
 
-    monkeypatch.setattr(building, "recalibrate", teach_first)
+    monkeypatch.setattr(rebuilding, "recalibrate", teach_first)
     index.rebuild(model)
     result = index.query(picture(5, 0), 99)
     assert (result.matches[0].label, result.matches[0].score) == ("late", pytest.approx(1, abs=1e-4))
@@ -197,7 +197,7 @@ def test_a_rebuild_that_lacks_a_photograph_changes_nothing(place, run, model_fol
     (photos / "class0/0.jpg").unlink()
     with pytest.raises(kr.KSPDError, match=r"0\.jpg has gone"):
         index.rebuild(model_folder)
-    assert index.info() == before | {"missing": 1}
+    assert index.info() == before | {"missing": 1, "missing_files": [str(photos / "class0/0.jpg")]}
 
 
 def test_an_interrupted_build_cannot_be_opened_and_goes_on(place, model_folder, tmp_path, embedded, monkeypatch):

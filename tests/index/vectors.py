@@ -61,3 +61,12 @@ def class_sums(index):
     """Return each class's size and the sum of its vectors."""
     sums = index._store.read(index._store.class_sums)
     return {label: (count, total) for label, count, total in zip(sums.labels, sums.counts, sums.totals, strict=True)}
+
+
+class About(float):
+    """A score that equals any other within rounding, also inside a tuple or a dictionary."""
+
+    __hash__ = None
+
+    def __eq__(self, other):
+        return abs(self - other) < 1e-4

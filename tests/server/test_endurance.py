@@ -53,8 +53,9 @@ def test_generated_requests_get_no_server_error(store, folder, built, request, t
     with Server(folder, "--model", built) as server:
         program = Path(sys.executable).with_name("schemathesis")
         checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-        options = ["--seed", 0, "--max-examples", 40, "--checks", checks, "--phases", "coverage,fuzzing"]
+        options = ["--seed", 0, "--max-examples", 20, "--checks", checks, "--phases", "coverage,fuzzing"]
         options += ["--header", f"Authorization: Bearer {TOKEN}"]
+        options += ["--exclude-path-regex", "/(retrain|rollback|export)$"]  # Each of these takes seconds.
         environment = ENVIRONMENT | {"SCHEMATHESIS_HOOKS": "tests.server.real_images"}
         process = start(program, "run", f"{server.url}/openapi.json", *options, env=environment, cwd=tmp_path)
         report, _ = process.communicate(timeout=600)

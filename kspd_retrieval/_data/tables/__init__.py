@@ -4,8 +4,10 @@
 and `samples` puts these together.
 """
 
-from .cells import EXTENSIONS
+from .cells import EXTENSIONS, read_cells
+from .classes import FORMER, read_classes, write_classes
 from .roles import ROLES
 from .samples import read_table
+from .writing import write_table
 
-__all__ = ["EXTENSIONS", "ROLES", "read_table"]
+__all__ = ["EXTENSIONS", "FORMER", "ROLES", "read_cells", "read_classes", "read_table", "write_classes", "write_table"]

@@ -13,6 +13,7 @@ from typing import NamedTuple, TextIO
 from ..._errors import KSPDError
 from ..images import EXTENSIONS as IMAGE_EXTENSIONS
 from . import names as usual_names
+from .writing import unescaped
 
 MAX_ROWS = 20_000_000
 MAX_CELL = 131_072  # In characters. The module csv has the same limit.
@@ -20,6 +21,7 @@ MAX_LINE = 2**24
 EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl")
 OWN_NAMES = ("path", "label", "split", "id")  # The column names that this library defines.
 _HEADER_WITHIN = 20  # The header is looked for in this many lines, since a title may precede it.
+_NO_HEADER = "Start it with the line `path,label`, or name the column for the images with --column path=NAME."
 _SPACES = " "  # As a delimiter, this stands for any run of white space.
 _IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})"
 _END_OF_IMAGE_NAME = re.compile(rf"{_IMAGE_SUFFIX}(?=$|[\s,;\"])")
@@ -85,7 +87,7 @@ def _split(
     if delimiter == _SPACES:
         return enumerate(map(_split_at_spaces, lines), 1)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    return ((reader.line_num, [unescaped(cell.strip()) for cell in row]) for row in reader)
 
 
 def _first_line_with_an_image(lines: list[str]) -> int:
@@ -158,15 +160,11 @@ def _require_well_formed(cells: list[str], header: _Header, place: str) -> None:
             raise KSPDError(f"{place} ends a cell that holds whole rows. Look for a stray quotation mark above it.")
 
 
-def _read_delimited(table: Path, lines: Iterator[str], chosen: set[str]) -> Cells:
+def _read_delimited(table: Path, lines: Iterator[str], chosen: set[str], remedy: str) -> Cells:
     first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
     header = _find_header(first_lines, chosen) or _numbered_header(first_lines)
     if header is None:
-        raise KSPDError(
-            f"{table} has no header with a column for the images in its first {_HEADER_WITHIN} "
-            "lines. Start it with the line `path,label`, or name the column with "
-            "--column path=NAME."
-        )
+        raise KSPDError(f"{table} has no header that kspd knows in its first {_HEADER_WITHIN} lines. {remedy}")
     names = [name for name in header.names if name]  # A column with no name is dropped.
     positions = [position for position, name in enumerate(header.names) if name]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -238,7 +236,7 @@ def _lines_of(table: Path, stream: TextIO) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def read_cells(table: Path, chosen: Iterable[str]) -> Cells:
+def read_cells(table: Path, chosen: Iterable[str], remedy: str = _NO_HEADER) -> Cells:
     """Parse a table. The column names that the user has `chosen` help to find its header."""
     _refuse_if_too_long(table)
     try:
@@ -247,7 +245,7 @@ def read_cells(table: Path, chosen: Iterable[str]) -> Cells:
             if table.suffix.lower() == ".jsonl":
                 return _read_json_lines(table, lines)
             names = {_as_name(name) for name in chosen if name and not name.isdigit()}
-            return _read_delimited(table, lines, names)
+            return _read_delimited(table, lines, names, remedy)
     except UnicodeDecodeError:
         raise KSPDError(f'{table} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
     except csv.Error as error:

@@ -189,7 +189,7 @@ def _id_column_is_usable(cells: Cells) -> bool:
     return all(ids) and len(set(ids)) == len(ids)
 
 
-def _column_named(cells: Cells, name: str) -> str:
+def column_named(cells: Cells, name: str) -> str:
     """Return the table's own spelling of a column name that the user typed."""
     if name in cells.names:
         return name
@@ -206,7 +206,7 @@ def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
         chosen: The column that the user chose for each role, if any. An empty name means that no
             column has that role.
     """
-    given = {role: _column_named(cells, name) if name else None for role, name in chosen.items()}
+    given = {role: column_named(cells, name) if name else None for role, name in chosen.items()}
     not_given = [name for name in cells.names if name not in given.values()]
     path = given.get("path") or _path_column(cells, not_given)
     roles = Roles(path, label=given.get("label"), id=given.get("id"), scene=given.get("scene"))

@@ -220,7 +220,8 @@ class Database:
 def create_database(file: Path, settings: dict[str, Any], home: Path) -> None:
     connection = sqlite3.connect(file, isolation_level=None)
     try:
-        for statement in ("PRAGMA page_size = 16384", "PRAGMA journal_mode = WAL", "BEGIN", *FIRST_TABLES, *TABLES):
+        pragmas = "PRAGMA page_size = 16384", "PRAGMA auto_vacuum = FULL", "PRAGMA journal_mode = WAL"
+        for statement in (*pragmas, "BEGIN", *FIRST_TABLES, *TABLES):
             connection.execute(statement)
         empty = {"format_version": FORMAT_VERSION, "count": 0, "homes": [str(home)], "revision": 0, "snapshot": None}
         Database(connection, settings | empty, home).commit()

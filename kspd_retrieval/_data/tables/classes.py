@@ -1,0 +1,60 @@
+"""Reads and writes a table with one row for each class."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..._errors import KSPDError, RequestError
+from ..sample import ClassTable, as_label, as_text, require_printable
+from . import names as usual_names
+from .cells import EXTENSIONS, read_cells
+from .roles import column_named
+from .writing import write_table
+
+FORMER = "former_labels"
+_NO_LABELS = "Start it with a line such as `label,price`, or name the labels' column with --column label=NAME."
+
+
+def _former_labels(cell: str, place: str) -> list[str]:
+    try:
+        labels = json.loads(cell or "[]")
+    except (ValueError, RecursionError):
+        labels = None
+    if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
+        raise KSPDError(f'{place}: {FORMER} takes a list such as ["old name"], not {cell[:80]!r}.')
+    return list(filter(None, map(as_label, labels)))
+
+
+def read_classes(file: Path, chosen: str | None = None) -> ClassTable:
+    """`chosen` names the labels' column, if it has no usual name."""
+    if not file.is_file() or file.suffix.lower() not in EXTENSIONS:
+        raise KSPDError(f"{file} is not a table. Give a .csv file with one row for each class.")
+    spellings = [chosen] if chosen else " ".join(usual_names.LABEL).split()
+    cells = read_cells(file, {form for name in spellings for form in (name, name.title(), name.upper())}, _NO_LABELS)
+    found = [column_named(cells, chosen)] if chosen else usual_names.in_first_group(cells.names, usual_names.LABEL)
+    if len(found) != 1:
+        raise KSPDError(f"{file} has no single column for the labels. {_NO_LABELS}")
+
+    columns: dict[str, Mapping[str, str]] = {}
+    former: dict[str, str] = {}
+    for number, row in enumerate(cells.rows):
+        place, values = cells.place(number), dict(zip(map(as_text, cells.names), map(as_text, row), strict=True))
+        for name, value in values.items():
+            require_printable(f"{place}: the cell", name + value)
+        if not (label := as_label(values.pop(as_text(found[0])))):
+            raise RequestError(f"{place} has no label. Fill it in, or delete the row.")
+        former |= dict.fromkeys(_former_labels(values.pop(FORMER, ""), place), label)
+        if columns.setdefault(label, values) != values:
+            raise RequestError(f"{place} lists {label!r} again, with other values. Keep one of the rows.")
+    return ClassTable(columns, former)
+
+
+def write_classes(file: Path, table: ClassTable) -> None:
+    names = list({name: None for columns in table.columns.values() for name in columns})
+    former, header = table.former_labels(), ["label", *names]
+    rows = [[label, *map(columns.get, names)] for label, columns in sorted(table.columns.items())]
+    if former:
+        header.append(FORMER)
+        for row in rows:
+            row.append(json.dumps(former[row[0]], ensure_ascii=False) if row[0] in former else None)
+    write_table(file, header, rows)

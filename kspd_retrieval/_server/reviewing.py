@@ -1,0 +1,60 @@
+"""Defines the routes that list the kept queries, and turn them into what the index knows."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query, Response
+
+from .._errors import RequestError
+from .._index import checked_label
+from .browsing import JPEG_RESPONSE, Limit
+from .schemas import KeptQueries, KeptQuery, Labelled, QueryIds, QueryLabel
+from .service import Service
+
+
+def reviewing_routes(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/v1/queries", tags=["review"])
+    kept = service.kept
+
+    async def pictures(ids: list[str]) -> dict[str, tuple[bytes, bool]]:
+        found = await service.call(kept.pictures, ids)
+        if gone := [id for id in ids if id not in found]:
+            raise HTTPException(
+                404, f"No kept query has the id {gone[0]!r}. It may have been labelled, or have expired."
+            )
+        return found
+
+    @routes.get("")
+    async def kept_queries(
+        everything: Annotated[bool, Query(description="Also list those that were answered, and not sampled.")] = False,
+        offset: Annotated[int, Query(ge=0)] = 0,
+        limit: Limit = 24,
+    ) -> KeptQueries:
+        """List the doubtful queries, and a random fifth of all, in groups of alike ones. It needs `--keep-queries`."""
+        groups = await service.call(kept.groups, everything)
+        shown = [
+            [KeptQuery.model_validate(each._asdict()) for each in group] for group in groups[offset : offset + limit]
+        ]
+        return KeptQueries(days=kept.days, total=len(groups), groups=shown)
+
+    @routes.post("/label")
+    async def label_queries(request: QueryLabel) -> Labelled:
+        """Add kept queries to the index under a label, as one change. The sampled ones also calibrate it."""
+        if not (label := checked_label(request.label)):
+            raise RequestError("The label is blank. Give the class that these queries show.")
+        found = (await pictures(request.ids)).values()
+        contents, sampled = [content for content, _ in found], [content for content, is_sampled in found if is_sampled]
+        ids = await service.call(service.index.teach_queries, contents, sampled, label)
+        await service.call(kept.delete, request.ids)
+        return Labelled(images=ids)
+
+    @routes.post("/discard", status_code=204)
+    async def discard_queries(request: QueryIds) -> None:
+        """Delete kept queries at once."""
+        await service.call(kept.delete, request.ids)
+
+    @routes.get("/{id}", response_class=Response, responses=JPEG_RESPONSE)
+    async def kept_picture(id: str) -> Response:
+        """Return a kept query, as a JPEG file."""
+        return Response((await pictures([id]))[id][0], media_type="image/jpeg")
+
+    return routes
