@@ -1,6 +1,6 @@
 """An index of one picture a class, asked with photographs, beside DINOv2's class token and beside SIFT alone.
 
-python -m benchmarks.one_picture FOLDER CATALOGUE PHOTOGRAPHS [--split test]
+python -m benchmarks.one_picture FOLDER CATALOGUE PHOTOGRAPHS [--split test] [--no-refit]
 
 FOLDER keeps the indexes and the outcomes, so that a later call repeats nothing.
 """
@@ -99,13 +99,14 @@ def built(folder: Path, pictures: Sequence[Sample]) -> kr.Index:
     return kr.Index.open(folder)
 
 
-def after_adding(half: Path, others: Sequence[Sample], queries: Sequence[Sample]) -> np.ndarray:
-    """An index would fit its head again at the 32nd picture. It is given its own model, to measure adding alone."""
-    with kr.Index.open(half).copy(half.with_name("grown")) as index:
-        index.rebuild(half)
+def after_adding(half: Path, others: Sequence[Sample], queries: Sequence[Sample], refits: bool) -> np.ndarray:
+    """An index fits its head again at the 32nd picture, unless it has been given a model, such as its own."""
+    with kr.Index.open(half).copy(grown := half.with_name(f"grown-{refits}")) as index:
+        if not refits:
+            index.rebuild(half)
         for each in others:
             index.add_image(each.path, each.label)
-    return answers(kr.Index.open(half.with_name("grown")), queries)
+    return answers(kr.Index.open(grown), queries)
 
 
 def main() -> None:
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("catalogue")
     parser.add_argument("photographs")
     parser.add_argument("--split")
+    parser.add_argument("--no-refit", action="store_true", help="Keep the first head while the other half is added.")
     arguments = parser.parse_args()
     folder = arguments.folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -126,7 +128,8 @@ def main() -> None:
     right, answered, _ = kept(folder / "whole.npy", lambda: answers(whole, queries))
     _, accepted, chances = kept(folder / "half.npy", lambda: answers(built(folder / "half", pictures[::2]), queries))
     of_others = [query for query, known in zip(queries, is_known, strict=True) if not known]
-    added, _, _ = kept(folder / "added.npy", partial(after_adding, folder / "half", pictures[1::2], of_others))
+    adding = partial(after_adding, folder / "half", pictures[1::2], of_others, not arguments.no_refit)
+    added, _, _ = kept(folder / f"added{'-no-refit' * arguments.no_refit}.npy", adding)
     top1 = estimate(right, scenes_of_queries(queries).numbers)
     figures = roc_auc_score(is_known, chances), accepted[~is_known].mean(), answered.mean()
     ours = [*figures, right[answered > 0].mean(), added.mean()]

@@ -1,4 +1,4 @@
-"""An index of a catalogue alone is taught five photographs a class, and retrained. The test split checks what it printed.
+"""A catalogue's index is taught five photographs a class, and retrained. The test split checks what it printed.
 
 python -m benchmarks.retraining FOLDER CATALOGUE DATA [--seed 0]
 
