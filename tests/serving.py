@@ -18,17 +18,18 @@ def jpeg(number, seed=0):
 
 
 class Server:
-    """`link` is what it printed. `http` sends no token."""
+    """`link` is what it printed. `http` sends the token, and `anonymous` does not."""
 
-    def __init__(self, index, *options, token=TOKEN, port=0):
+    def __init__(self, index, *options, token=TOKEN, port=0, search_token=""):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        environment = ENVIRONMENT | {"KSPD_TOKEN": token or ""}
+        environment = ENVIRONMENT | {"KSPD_TOKEN": token or "", "KSPD_SEARCH_TOKEN": search_token}
         self.process = start(*KSPD, "serve", index, "--port", port, *options, env=environment, stderr=self._log)
         self.link = self.process.stdout.readline().strip()
         assert self.link, self.log
         self.port = httpx.URL(self.link).port
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.anonymous, self.http = (httpx.Client(base_url=self.url, timeout=60, trust_env=False) for _ in range(2))
+        self.http.headers["Authorization"] = f"Bearer {token or self.link.partition('#token=')[2]}"
 
     @property
     def log(self):
@@ -38,11 +39,11 @@ class Server:
     def query(self, content, headers=None, **fields):
         return self.http.post("/v1/query", files={"image": ("query.jpg", content)}, data=fields, headers=headers)
 
-    def add(self, content, headers=AUTHORIZED, **fields):
+    def add(self, content, headers=None, **fields):
         return self.http.post("/v1/images", files={"image": ("new.jpg", content)}, data=fields, headers=headers)
 
     def metric(self, name):
-        lines = self.http.get("/metrics", headers=AUTHORIZED).text.splitlines()
+        lines = self.http.get("/metrics").text.splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
 
     def kill(self):
@@ -54,5 +55,6 @@ class Server:
 
     def __exit__(self, *exception):
         self.http.close()
+        self.anonymous.close()
         if self.process.returncode is None:
             self.kill()

@@ -21,15 +21,16 @@ def serve(
 ) -> None:
     """Serve an index over HTTP, with a search page and a JSON API.
 
-    Changing the index needs a token. Set one in KSPD_TOKEN, or use the link that the server prints.
+    Every request needs a token. Set one in KSPD_TOKEN, or use the link that the server prints. KSPD_SEARCH_TOKEN
+    sets another, which can only search.
 
     Example: `kspd serve indexes/photos`
 
     Args:
-        host: The address to listen on. If other machines can reach it, searching needs the token too.
+        host: The address to listen on. If other machines can reach it, set a token or --public-read.
         port: The port to listen on. With 0, the system chooses one.
         public_read: Let anyone who can reach the server search and see the images, with no token.
-        allow_host: Another host name that the server answers to, such as a proxy's. Can be repeated.
+        allow_host: With --public-read, another name of this server, such as a proxy's. Can be repeated.
         max_megabytes: The size of the largest upload.
         max_megapixels: The size of the largest image.
         max_queue: How many requests may be in progress at once. Further ones get the status 503.

@@ -1,7 +1,11 @@
 """Dividing a machine's CPU cores among the processes of one job."""
 
+import functools
+import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +23,20 @@ def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+@functools.cache
+def _quota(cgroups: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """A container's limit on CPU time, in cores, under either version of cgroups. It still sees every core."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # With no limit, the first number is "max" or -1.
+            quota, period = map(int, " ".join((cgroups / name).read_text() for name in names).split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None
+
+
 def _allowed_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _quota() or cores)
 
 
 def share_of_cores() -> int:
@@ -34,11 +48,13 @@ def use_every_core() -> None:
     """Give this process its share of the cores, where the launcher limited it to one thread.
 
     `accelerate launch` sets OMP_NUM_THREADS=1 even for a single process. Any other value is the
-    user's choice and is kept, as is the value 1 if MKL_NUM_THREADS is set too.
+    user's choice and is kept, as is the value 1 if MKL_NUM_THREADS is set too. With no value, torch
+    would take every core of a container's host.
     """
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # The launcher always sets it.
     has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1"
-    if launched and has_one_thread and "MKL_NUM_THREADS" not in os.environ:
+    ignores_quota = "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > _allowed_cores()
+    if (ignores_quota or (launched and has_one_thread)) and "MKL_NUM_THREADS" not in os.environ:
         import psutil
 
         # Count physical cores, as torch does by default.

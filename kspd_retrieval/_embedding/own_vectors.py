@@ -1,5 +1,6 @@
 """Reads vectors that no model of ours wrote: an array, a `.npy` or `.npz` file, or a mapping of arrays."""
 
+import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,19 @@ _ROWS_IN_A_CHUNK = 8192
 
 
 def _as_array(value: Any) -> np.ndarray:
-    return value.detach().float().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+    try:
+        return value.detach().float().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+    except ValueError:  # Its rows differ in length.
+        return np.empty(0)
+
+
+def _as_cell(value: Any) -> str:
+    """pandas makes floats of a column of whole numbers that has a gap."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return as_text(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
 
 
 def _stored_arrays(file: Path) -> Mapping[str, np.ndarray] | None:
@@ -70,14 +83,11 @@ class OwnVectors:
         columns = {}
         for name, values in others.items():
             cells = values.tolist() if isinstance(values, np.ndarray | Tensor) else values
-            if np.shape(cells) != (len(array),):
+            if _as_array(cells).shape != (len(array),):
                 raise KSPDError(
                     f"`{name}` must have one value for each of the {len(array):,} vectors. Or leave it out."
                 )
-            texts = [
-                as_text(cell.decode() if isinstance(cell, bytes) else "" if cell is None else str(cell))
-                for cell in cells
-            ]
+            texts = list(map(_as_cell, cells))
             require_printable(f"`{name}`", "".join(texts))
             columns[{"id": "ids", "label": "labels"}.get(name, name)] = texts
         ids, labels = columns.pop("ids", None), columns.pop("labels", [""] * len(array))

@@ -10,6 +10,7 @@ of embeddings. To name a query means to choose its class.
 from .browsing import BrowsableIndex
 from .classes import as_class_table
 from .evaluation import Assessment
+from .history import MADE
 from .index import Index, dataset_of_index
 from .listing import vectors_in
 from .records import Record, checked_label, parse_where
@@ -18,6 +19,7 @@ from .search import Box, Embedding, ModelChangedError, parse_box, regions
 from .teaching import NoSuchImageError
 
 __all__ = [
+    "MADE",
     "Assessment",
     "Box",
     "BrowsableIndex",

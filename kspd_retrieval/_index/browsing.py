@@ -1,6 +1,6 @@
 """The ways to look into an index that the server and the pages need, and that are not public."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,19 @@ class BrowsableIndex(Index):
         """What another process must be given as --model."""
         return None if self.folder or not isinstance(self._model.given, str | Path) else str(self._model.given)
 
+    def quick_info(self) -> dict[str, Any]:
+        """Like `info`, but check only a sample of the files."""
+        return self._info(10_000)
+
     def settings(self) -> Settings:
         return self._settings()
 
     @reads
     def has_model(self) -> bool:
         return not has_no_model(self._store)
+
+    def correct(self, ids: Sequence[str], columns: Mapping[str, object]) -> list[str]:
+        return self._correct(ids, columns)
 
     def undo_quickly(self, change: str | None) -> dict[str, Any]:
         """Like `undo`, but refuse a change of the model, which takes long."""

@@ -17,7 +17,7 @@ from .._errors import KSPDError, RequestError, unknown
 from .._files import absolute
 from .history import Journal
 from .naming import Calibrated
-from .records import OWN_COLUMNS, Filter, checked_label, checked_text, column_tag
+from .records import Filter, checked_label, checked_text, column_tag
 from .store import Store
 
 
@@ -55,7 +55,7 @@ class Classes:
 
     @functools.cached_property
     def columns(self) -> set[str]:
-        return {name for columns in self.table.columns.values() for name in columns} - set(OWN_COLUMNS)
+        return {name for columns in self.table.columns.values() for name in columns}
 
     def values(self, column: str) -> set[str]:
         return {columns[column] for columns in self.table.columns.values() if column in columns}
@@ -123,11 +123,8 @@ def move_class(journal: Journal, old: str, new: str) -> int:
     former = {str(label): new.encode() for label, present in store.renames().items() if present == old and label != new}
     journal.put_documents("former", former)
 
-    generation, members, moved = Calibrated.read(store).generation, store.find("label", [old]), []
-    for record in members:
-        listed = record.listed._replace(label=new) if record.listed and record.listed.label == old else record.listed
-        moved.append(replace(record, label=new, listed=listed, generation=generation))
-    journal.put(moved)
+    generation, members = Calibrated.read(store).generation, store.find("label", [old])
+    journal.put([replace(record, label=new, generation=generation) for record in members])
     return sum(not record.removed for record in members)
 
 

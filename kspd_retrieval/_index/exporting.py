@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from .._console import progress, some, warn
 from .._data import EMBEDDINGS, Dataset, Sample, cached_file, classes_of, scene_in, suffix_of, write_export, write_table
 from .._embedding import Chunk, write_vectors
@@ -63,7 +65,10 @@ def _copy_images(store: Store, records: Sequence[Record], folder: Path) -> list[
         else:
             (folder / name).write_bytes(image)
     if missing and not has_no_model(store):
-        warn(f"The export has only the rows and the vectors of {len(missing):,} images: {some(missing, 3)}.")
+        warn(
+            f"The export has only the rows and the vectors of {len(missing):,} images: {some(missing, 3)}. "
+            f"An index that is built from its {EMBEDDINGS} has them too."
+        )
     return [
         names[Path(each.picture)] if each.picture else with_box(names[file_of(str(each.path))], box_of(str(each.path)))
         for each in records
@@ -71,10 +76,12 @@ def _copy_images(store: Store, records: Sequence[Record], folder: Path) -> list[
 
 
 def calibration_images(store: Store, folder: Path) -> list[Sample]:
-    """Write the photographs that the index keeps for calibrating into `folder`, and list them."""
+    """Write the calibration photographs into `folder`, and list them. A scene that has joined the index is left out."""
     given, present, samples = GivenQueries.read(store), store.renames(), []
     if not given or given.is_synthetic:
         return []
+    taught = [str(record.digest) for record in store.find("digest", given.pictures)]
+    given = given.at(np.flatnonzero(~np.isin(given.scenes, given.scenes[np.isin(given.digests, taught)])))
     folder.mkdir()
     for rows in batches(range(len(given.labels)), 64):
         copies = store.documents("calibration", set(given.digests[rows].tolist()))

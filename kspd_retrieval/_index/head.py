@@ -32,7 +32,7 @@ from .records import Record, tag
 from .store import Store
 
 REFITS_UP_TO = 2048  # Images. Fitting to this many takes a few minutes on a CPU.
-HELD_BACK = "held back"
+HELD_BACK, FORMER_FIT = "held back", "former fit"
 _LEAST_GROWTH = 32
 _ENOUGH_LABELLED = 256  # Fewer must be at least half of the images.
 
@@ -121,13 +121,17 @@ class Fitted(NamedTuple):
             return cls(max(len(samples), sum(HeldOut.parse(model.held_out).class_sizes.values())))
         return None
 
+    def from_now_on(self, store: Store, model: PooledNet) -> Self:
+        """Count growth from the index's present size, so that a head that it returns to is not at once replaced."""
+        return self._replace(images=store.count(), unlearned=_outside(store.class_sizes(), {*(model.classes or ())}))
+
     def again(self, model: PooledNet, samples: Sequence[Sample]) -> "Fitted | None":
         """Return the record of the same kind of fit, to other images."""
         return Fitted.of(model, samples, Fit(str(self.backbone), self.image_size, samples))
 
     @classmethod
-    def read(cls, store: Store) -> Self | None:
-        document = store.documents("index", ["fitted"]).get("fitted")
+    def read(cls, store: Store, name: str = "fitted") -> Self | None:
+        document = store.documents("index", [name]).get(name)
         return cls(**json.loads(document)) if document else None
 
     def as_document(self) -> bytes:

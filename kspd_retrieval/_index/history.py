@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,6 +23,8 @@ from .records import Listed, Record
 from .store import Kind, Store, batches
 
 DAYS = 30
+MADE: ContextVar[dict[str, str] | None] = ContextVar("made", default=None)
+"""If a caller sets a dictionary, it gets the description of each change that is made, by its id."""
 AUTOMATIC = "the index itself"
 _FILES_IN_A_PART = 16
 
@@ -149,6 +152,8 @@ class Journal:
     def log(self, part: Part | None = None) -> None:
         change = self.change = replace(self.change, parts=self.change.parts + bool(part), images=len(self._touched))
         self.store.put_documents("change", {change.id: json.dumps(asdict(change)).encode()})
+        if (made := MADE.get()) is not None:
+            made[change.id] = change.description
         if part:
             self.store.put_documents("undo", {change.part_names[-1]: part.as_document()})
 
@@ -224,12 +229,13 @@ def _delete(store: Store, changes: Sequence[Change]) -> None:
 def expire(store: Store, everything: bool = False) -> int:
     """Delete the changes that are too old to undo, or all. Call it outside any block."""
     if due := [change for change in store.read(_stored_changes, store) if everything or change.has_expired]:
-        store.write(_delete, store, due)
+        with store.writing(None if everything else 0):  # A reader must not wait for this.
+            _delete(store, due)
     return len(due)
 
 
 def mirror_history(store: Store, draft: Store) -> None:
-    wanted, had = _stored_changes(store), {change.id: change for change in _stored_changes(draft)}
+    wanted, had = [change for change, _ in history_of(store)], {change.id: change for change in _stored_changes(draft)}
     _delete(draft, [had[id] for id in had.keys() - {change.id for change in wanted}])
     lacking = [change for change in wanted if had.get(change.id) != change]
     for names in batches([name for change in lacking for name in change.part_names], _FILES_IN_A_PART):

@@ -56,7 +56,7 @@ from .verifying import Verifier
 P = ParamSpec("P")
 T = TypeVar("T")
 AnyIndex = TypeVar("AnyIndex", bound="Index")
-_FILES_CHECKED, _FILES_NAMED = 10_000, 100
+_FILES_CHECKED, _FILES_NAMED = 1_000_000, 100
 
 
 def open_store(index: StrPath, device: str | None = None) -> Store:
@@ -244,7 +244,6 @@ class Index:
     def _settings(self) -> Settings:
         return self._store.state.settings
 
-    @reads
     def info(self) -> dict[str, Any]:
         """Check the index's model, and describe the index.
 
@@ -261,11 +260,16 @@ class Index:
             >>> info["count"], info["labels"], info["preset"]
             (60, 5, 'exact')
         """
+        self._upkeep.expire()
+        return self._info(_FILES_CHECKED)
+
+    @reads
+    def _info(self, files_checked: int) -> dict[str, Any]:
         store = self._store
         settings, count = store.state.settings, store.count()
         if self._model.is_available:
             self._model.runner(settings.model)
-        checked = [] if has_no_model(store) else store.sample(_FILES_CHECKED)
+        checked = [] if has_no_model(store) else store.sample(files_checked)
         missing = sorted(str(store.image_of(record)) for record in checked if not store.has_image(record))
         preset, recall = store.search_method()
         facts = {
@@ -433,11 +437,14 @@ class Index:
             >>> best = index.query("query.jpg").matches[0]
             >>> index.relabel(best.id, "Royal-Gala")
         """
-        label = checked_label(label)
+        self._correct([str(id)], {"label": checked_label(label)})
+
+    def _correct(self, ids: Sequence[str], columns: Mapping[str, object]) -> list[str]:
         with self._changing("relabel") as journal:
-            id = teaching.relabel(journal, str(id), label)
-        upkeep.describe_further(self._store, self._model, [id])
+            changed = teaching.correct(journal, ids, columns)
+        upkeep.describe_further(self._store, self._model, changed)
         self._upkeep.after_small_change()
+        return changed
 
     def rename(self, old: str, new: str) -> int:
         """Give a class another label. In later DATA, the old label stands for the new one.
@@ -538,13 +545,12 @@ class Index:
         """
         with self._changing("remove") as journal:
             count = teaching.remove(journal, paths, as_names(id), as_names(label))
-        if count == 1:
+        if count == 1 or self._patience is not None:  # A server's client should not wait for it.
             self._upkeep.after_small_change()
         else:
             upkeep.catch_up(self._store, self._model)
         return count
 
-    @reads
     def history(self) -> list[dict[str, Any]]:
         """List the changes of the last 30 days, the newest first.
 
@@ -557,7 +563,8 @@ class Index:
             >>> index.history()[0]["description"]
             "Removed 12 images of 'Royal-Gala'"
         """
-        return [change.summary(is_undone) for change, is_undone in history_of(self._store)]
+        self._upkeep.expire()
+        return [change.summary(is_undone) for change, is_undone in self._store.read(history_of, self._store)]
 
     def undo(self, change: str | None = None) -> dict[str, Any]:
         """Take a change back. What later changes have touched stays as it is.

@@ -87,6 +87,9 @@ class Listing:
                 f"The split {split!r} was given without DATA to take it from. Give a folder, a table or a .npz file."
             )
         listing = cls.read(data, split, measured=True)
+        if isinstance(listing.vectors, OwnVectors) and not listing.vectors.has_ids:  # They are not the index's rows.
+            samples = [replace(sample, path=Path(f"query-{sample.id}")) for sample in listing.samples]
+            return replace(listing, samples=samples, vectors=replace(listing.vectors, samples=samples))
         if split is not None:
             return listing
 

@@ -31,7 +31,7 @@ from .building import (
     runner_for,
 )
 from .given_queries import GivenQueries, keep_queries
-from .head import Fitted, Seen, due_refit, with_splits
+from .head import FORMER_FIT, Fitted, Seen, due_refit, with_splits
 from .history import AUTOMATIC, Change, Journal, history_of
 from .model import FORMER_MODEL, IndexModel, copy_model, fingerprint_in, former_model, held_model, hold_model
 from .naming import Calibrated
@@ -159,11 +159,11 @@ def rollback(store: Store, present: IndexModel, processes: Processes, undone: Ch
         name = store.state.settings.model
         last = next((change.id for change, _ in history_of(store) if "model" in change.details), None)
         if undone and undone.id != last:
-            raise RequestError(f"The index has got another model since {undone.id}. Undo that first.")
+            raise RequestError(f"The model before {undone.id} is no longer kept. `rollback` returns to the last one.")
         description = f"Rolled back to the model {fingerprint_in(former)[:8]}"
-        return held_model(store, former), Succession(
-            present, "rollback", description, name, Seen.read(store, former), undoes=last
-        )
+        model, fitted = held_model(store, former), Fitted.read(store, FORMER_FIT)
+        fitted = fitted.from_now_on(store, model) if fitted else None
+        return model, Succession(present, "rollback", description, name, Seen.read(store, former), fitted, last)
 
     model, succession = store.read(plan)
     rebuild(store, model, None, None, processes, succession)
@@ -204,6 +204,8 @@ def _hand_over(store: Store, draft: Store, model: PooledNet, succession: Success
             former = None
     if former:
         documents |= {FORMER_MODEL: former.encode(), **store.documents("index", [Seen.name_for(former)])}
+        fit = FORMER_FIT if old == new else "fitted"
+        documents[FORMER_FIT] = store.documents("index", [fit]).get(fit)
     draft.put_documents("index", documents)
 
 

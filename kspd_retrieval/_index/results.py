@@ -54,6 +54,7 @@ class Candidate:
     Attributes:
         label: The class.
         probability: The probability that the query shows it.
+        meta: Its columns.
 
     Example:
         >>> index.query("query.jpg").candidates[0].label
@@ -62,6 +63,7 @@ class Candidate:
 
     label: str
     probability: float
+    meta: Mapping[str, str] = field(default_factory=dict)
 
 
 Point = tuple[float, float]
@@ -163,7 +165,7 @@ def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Ca
     probabilities = calibration.rule.probabilities(shortlist)
     is_class = np.isfinite(shortlist.scores[:, :CANDIDATES])
     labels, chances = (array[:, :CANDIDATES][is_class].tolist() for array in (shortlist.labels, probabilities))
-    candidates = _for_each_query(_many(Candidate, labels, chances), is_class)
+    candidates = _for_each_query(_many(Candidate, labels, chances, [{} for _ in labels]), is_class)
     best = probabilities[:, 0]
     confidences = best / probabilities.sum(1).clip(np.finfo(float).tiny)
     answers = shortlist.labels[:, 0], confidences, best, best >= calibration.threshold
@@ -172,9 +174,10 @@ def results_of(matches: list[list[Match]], shortlist: Shortlist, calibration: Ca
 
 
 def with_columns(results: list[Result], columns: Mapping[str, Mapping[str, str]]) -> list[Result]:
-    if not columns:
-        return results
-    return [replace(each, meta=dict(columns[str(each.label)])) if each.label in columns else each for each in results]
+    for result in results if columns else ():
+        for each in (result, *result.candidates):
+            each.meta.update(columns.get(str(each.label), ()))  # type: ignore[attr-defined]
+    return results
 
 
 def with_sighting(result: Result, id: str, found: Alignment) -> Result:

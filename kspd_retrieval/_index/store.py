@@ -185,7 +185,10 @@ class Store(ABC):
 
     @abstractmethod
     def page(self, after: int = -1, limit: int = BATCH, label: str | None = None, removed: bool = False) -> Page:
-        """List the images, or those of one class, or the removed ones. `after` is the `next` of the page before."""
+        """List the images, or those of one class, or the removed ones. The label "" stands for none.
+
+        `after` is the `next` of the page before.
+        """
 
     def pages(self, removed: bool = False) -> Iterator[list[Record]]:
         after: int | None = -1

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from .._console import some, warn
-from .._data import Sample
+from .._data import Sample, export_around
 from .._embedding import Chunk
 from .._errors import KSPDError
 from .._files import box_of, digest_of, file_of, stamp_of
@@ -39,6 +39,11 @@ class _Step:
     old: Record | None
     new: Record
     is_update: bool = False
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Whether it only notes where the file was seen, which is no change to list or to undo."""
+        return self.old is not None and self.new == replace(self.old, stamp=self.new.stamp, source=self.new.source)
 
 
 class _Matcher:
@@ -91,6 +96,8 @@ class _Matcher:
             for record in by_digest[self.digest_of(sample.path)]:
                 if not record.has_file or is_same_file(record, file_of(sample.path), store):  # Else it is a copy.
                     self._claim(sample, record)
+                elif self._is_exported(record):  # This is its original. The export's label may be a person's.
+                    self._claim(sample, replace(record, listed=None))
 
         for sample, owner in with_used_ids:
             if owner != self.records.get(sample.path):
@@ -118,6 +125,10 @@ class _Matcher:
             return False
         self.roots.add(root)
         return split == (self._listing.split or "")
+
+    def _is_exported(self, record: Record) -> bool:
+        root = (record.source or "").partition("\0")[0]
+        return bool(root and export_around(Path(root))) and not self.is_own(record)
 
     def _digest(self, path: Path) -> str | None:
         """Hash a file, if it is still what was or will be embedded."""
@@ -195,8 +206,8 @@ class Sync:
     def plan(self, prune: bool = False) -> list[Sample]:
         """Work out every change without making any, and return the samples that must be embedded."""
         store = self._store
-        self._listing = listing = self._listing.renamed(present := store.renames())
-        self._label = present.get(self._label, self._label)
+        listing, self._present = self._listing, store.renames()
+        self._label = self._present.get(self._label, self._label)
         listing.require_model(store.state.settings.model)
         self._generation = Calibrated.read(store).generation
 
@@ -243,7 +254,8 @@ class Sync:
             give_up_id(self.writer, store, record)
         self.writer.put([step.new for step in moved], vectors)
         for steps in batches([step for step in self._edits if step.old and step.old.id == step.new.id]):
-            self.writer.put(self._rebased(steps, needs_vector=False))
+            self.writer.put(self._rebased([step for step in steps if not step.is_bookkeeping], needs_vector=False))
+            store.put(self._rebased([step for step in steps if step.is_bookkeeping], needs_vector=False))
         for step in self._edits:
             self._count(step)
 
@@ -291,7 +303,8 @@ class Sync:
             self._detach(old, keeps_id=old.id != sample.id)
             old = None
         if old is None:
-            listed, label = Listed(sample.label, sample.meta), self._label or sample.label
+            listed = Listed(sample.label, sample.meta)
+            label = self._label or self._as_now(listed).label
             new = Record(sample.id or "", path, label, sample.meta, listed, source=self._listing.name, stamp=stamp)
             return _Step(None, replace(new, generation=self._generation))
 
@@ -302,11 +315,11 @@ class Sync:
         elif not removed and not self._label:
             for dispute in disputes:
                 self._conflict(path, f"now has {dispute}")
-            if is_new_image and label != listed.label and not disputes:
+            if is_new_image and label != self._as_now(listed).label and not disputes:
                 self._conflict(path, f"is a new picture, but keeps a person's label {label!r}")
         if not removed:
             label = self._label or label
-        self.changes.kept += bool(removed) or (not self._label and (label, meta) != listed)
+        self.changes.kept += bool(removed) or (not self._label and (label, meta) != self._as_now(listed))
 
         id = old.id if removed else sample.id or old.id
         new = replace(old, id=id, path=path, label=label, meta=meta, listed=listed, removed=removed)
@@ -327,8 +340,12 @@ class Sync:
             return Listed(sample.label if says_label else earlier.label, sample.meta if says_meta else earlier.meta)
 
         if self._overwrite:
-            return updated(base), updated(ours), []
-        return updated(base), *_three_way(base, ours, updated(base))
+            return updated(base), self._as_now(updated(ours)), []
+        return updated(base), *_three_way(self._as_now(base), ours, self._as_now(updated(base)))
+
+    def _as_now(self, listed: Listed) -> Listed:
+        """`Record.listed` keeps DATA's own word, since a former label may later be given to another class."""
+        return listed._replace(label=self._present.get(listed.label, listed.label))
 
     def _conflict(self, path: str | None, words: str) -> None:
         self.changes.conflicts.append(f"{path} {words}.")
@@ -374,7 +391,8 @@ class Sync:
 
     def _plan_pruning(self) -> None:
         for record in _plainly_deleted(self._store, self._listing, self._matcher):
-            is_corrected = record.is_corrected and (self._label is None or record.label != self._label)
+            is_corrected = record.listed and self._as_now(record.listed) != (record.label, record.meta)
+            is_corrected = is_corrected and (self._label is None or record.label != self._label)
             if record.picture:
                 self._conflict(record.path, "has gone from DATA, but a person added it, so it stays")
                 self._detach(record)

@@ -77,6 +77,15 @@ def _present(store: Store, label: str | None) -> str | None:
     return label and store.documents("former", [label]).get(label, label.encode()).decode()
 
 
+def _description(label: str | None, stored: list[Record]) -> str:
+    if not stored:
+        return f"Added a photograph as {label!r}" if label else "Added a photograph with no label"
+    before = repr(stored[0].label) if stored[0].label else "no label"
+    if label in (None, stored[0].label):
+        return f"Kept a photograph that the index already had under {before}"
+    return f"Moved a photograph that the index already had from {before} to {label!r}"
+
+
 def add_image(journal: Journal, photograph: Photograph, vector: np.ndarray) -> str:
     """Do what `Index.add_image` describes, and return the image's id."""
     store, digest = journal.store, str(digest_of(photograph.content))
@@ -88,8 +97,7 @@ def add_image(journal: Journal, photograph: Photograph, vector: np.ndarray) -> s
     same = [record for record in same if not record.removed] or same[:1]
 
     if not journal.change.description:
-        was = f", which was {same[0].label!r}" if same and same[0].label and given not in (None, same[0].label) else ""
-        journal.describe(f"Added a photograph{f' as {given!r}' if given else ''}{was}")
+        journal.describe(_description(given, [record for record in same if not record.removed]))
     unused_pictures = []
     if not same:
         for owner in owners:
@@ -126,15 +134,30 @@ def image_with(store: Store, id: str) -> Record:
     raise NoSuchImageError(f"No image has the id {id!r}. It may have been removed.")
 
 
-def relabel(journal: Journal, id: str, label: str | None) -> str:
-    store = journal.store
-    old, label = image_with(store, id), _present(store, label)
-    journal.describe(f"Relabelled {old.id} from {old.label!r} to {label!r}")
-    listed = old.listed or (
-        Listed(old.label, {}) if old.path else None
-    )  # Without one, it would not count as corrected.
-    journal.put([replace(old, label=label, listed=listed, generation=Calibrated.read(store).generation)])
-    return old.id
+def correct(journal: Journal, ids: Collection[str], given: Mapping[str, object]) -> list[str]:
+    """Give images these columns, among which may be `label`. Return the ids of those that this changes."""
+    store, records = journal.store, []
+    columns = {checked_text("A column", name): checked_text("A column's value", value) for name, value in given.items()}
+    label, generation = _present(store, checked_label(columns.pop("label", None))), Calibrated.read(store).generation
+    found = {record.id: record for record in store.find("id", ids) if not record.removed}
+    olds = [found.get(id) or image_with(store, id) for id in dict.fromkeys(ids)]
+    for old in olds:
+        meta = {name: value for name, value in {**old.meta, **columns}.items() if value or name not in columns}
+        new = replace(old, label=label if "label" in given else old.label, meta=meta)
+        if new != old:  # Without `listed`, it would not count as corrected.
+            listed = old.listed or (Listed(old.label, {}) if old.path else None)
+            records.append(replace(new, listed=listed, generation=generation))
+    if "label" not in given:
+        journal.describe(f"Set {some(list(columns), 3)} of {_counted(records)}")
+    else:
+        were = f" from {olds[0].label!r}" if olds[0].label and len({old.label for old in olds}) == 1 else ""
+        journal.describe(f"Moved {_counted(records)}{were} to {repr(label) if label else 'no label'}")
+    journal.put(records)
+    return [record.id for record in records]
+
+
+def _counted(images: Collection[object]) -> str:
+    return "an image" if len(images) == 1 else f"{len(images):,} images"
 
 
 def _images_at(store: Store, path: Path) -> list[Record]:
@@ -165,6 +188,8 @@ def remove(journal: Journal, paths: Collection[StrPath], ids: Iterable[str], lab
     for id in ids:
         found[f"the id {id!r}"] = store.find("id", {id, as_text(id)})
     for label in labels:
+        if (present := _present(store, as_label(label))) != as_label(label):
+            raise RequestError(f"{label!r} is now {present!r}, and nothing was removed. Give that label.")
         found[f"the label {label!r}"] = store.find("label", [as_label(label) or ""])
     if not found:
         raise KSPDError("Name what to remove: a path, an id or a label.")
@@ -177,8 +202,7 @@ def remove(journal: Journal, paths: Collection[StrPath], ids: Iterable[str], lab
         images |= {record.id: record for record in records if not record.removed}
 
     classes = sorted({repr(record.label) for record in images.values() if record.label})
-    what = "an image" if len(images) == 1 else f"{len(images):,} images"
-    journal.describe(f"Removed {what}{' of ' * bool(classes)}{some(classes, 3)}")
+    journal.describe(f"Removed {_counted(images)}{' of ' * bool(classes)}{some(classes, 3)}")
     now, generation = time.time(), Calibrated.read(store).generation
     listed = [record for record in images.values() if record.path]
     journal.put([replace(record, removed=now, picture=None, generation=generation) for record in listed])

@@ -17,7 +17,7 @@ from .given_queries import DOCUMENT, GivenQueries, keep_queries
 from .history import AUTOMATIC, DAYS, Change, Journal, Part, history_of
 from .model import IndexModel
 from .naming import Calibrated
-from .records import Listed, Record
+from .records import Record
 from .search import embed
 from .store import Store
 from .views import forget
@@ -30,8 +30,9 @@ def change_to_undo(store: Store, id: str | None) -> Change:
     """Without an id, it is the last that a person made, and that is neither an undoing nor undone."""
     history = history_of(store)
     if id is None:
+        of_lost_models = [change.id for change, _ in history if "model" in change.details][1:]
         for change, is_undone in history:
-            if not (is_undone or change.undoes or change.origin == AUTOMATIC):
+            if not (is_undone or change.undoes or change.origin == AUTOMATIC or change.id in of_lost_models):
                 return change
         raise RequestError(f"There is nothing to undo. A change is kept for {DAYS} days.")
     for change, is_undone in history:
@@ -53,10 +54,7 @@ def _reverted(
 
 
 def _under(present: Mapping[str | None, str], record: Record | None) -> Record | None:
-    if record is None or not present:
-        return record
-    listed = record.listed and Listed(present.get(record.listed.label, record.listed.label), record.listed.meta)
-    return replace(record, label=present.get(record.label, record.label), listed=listed)
+    return replace(record, label=present[record.label]) if record and record.label in present else record
 
 
 def _restored(before: Record | None, after: Record | None, now: Record | None) -> tuple[Record | None, bool]:
@@ -66,7 +64,8 @@ def _restored(before: Record | None, after: Record | None, now: Record | None) -
     if after is None:
         return now, before is not None and now.digest != before.digest
     if before is None:
-        return (None, False) if now.digest == after.digest else (now, True)
+        is_as_added = all(getattr(now, name) == getattr(after, name) for name in ("digest", "label", "meta", "picture"))
+        return (None, False) if is_as_added or now.removed else (now, True)
     names = (*_NOTICED, *_UNNOTICED)
     values, disputed = _reverted(*({name: getattr(each, name) for name in names} for each in (before, after, now)))
     if "digest" in disputed:
@@ -101,8 +100,12 @@ def _vectors_for(
 
 def _former_labels(store: Store, change: Change, part: Part) -> dict[str, bytes | None]:
     pairs, now = part.of_kind("former"), store.documents("former")
-    if any(now.get(label) not in pair for label, pair in pairs.items()):
-        raise RequestError(f"A class of the change {change.id} was renamed again since. Undo that first.")
+    old = (change.details.get("renamed") or [None])[0]
+    is_reused = (
+        old is not None and old not in now and (store.class_sums([old]).labels or store.documents("class", [old]))
+    )
+    if is_reused or any(now.get(label) not in pair for label, pair in pairs.items()):
+        raise RequestError(f"A label of the change {change.id} was renamed again or used again since. Undo that first.")
     return {label: before for label, (before, _) in pairs.items()}
 
 

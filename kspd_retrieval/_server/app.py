@@ -3,18 +3,19 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Response
-from fastapi_offline import FastAPIOffline
+from fastapi import Depends, FastAPI, Response
+from fastapi.security import APIKeyHeader
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from .._index import BrowsableIndex
-from .access import HEALTH, Access, Guard
+from .access import HEALTH, STATIC, TOKEN_HEADER, Access, Guard
 from .browsing import browsing_routes
 from .keeping import keeping_routes
 from .kept import KeptQueries
 from .limits import Admission, Limits
 from .metrics import Counting, Metrics
-from .page import page_response
+from .page import docs_response, page_response
 from .refusals import explain_errors
 from .reviewing import reviewing_routes
 from .schemas import Health, Refusal
@@ -25,7 +26,7 @@ from .teaching import teaching_routes
 _REFUSALS = {
     400: "The body cannot be parsed.",
     401: "The token is missing or wrong.",
-    403: "The request came from another site or used an unknown host name, or the server is read-only.",
+    403: "The request came from another site or used an unknown host name, or its token may not do this.",
     404: "There is no such image, class or query.",
     409: "A retraining or a rollback is still running.",
     408: "The upload took too long.",
@@ -44,23 +45,31 @@ def create_app(index: BrowsableIndex, access: Access, limits: Limits, kept: Kept
     """Create the application. This loads the model, so a wrong index or model raises here."""
     metrics = Metrics()
     service = Service(index, limits, metrics, kept)
-    # FastAPIOffline serves the scripts of /docs itself, where FastAPI would use another site's.
-    app = FastAPIOffline(
+    app = FastAPI(
         title="kspd",
         version=version("kspd-retrieval"),
         description=(
             f"An upload may be up to {limits.megabytes:g} MB, and an image up to {limits.megapixels:g} megapixels."
         ),
+        docs_url=None,
         redoc_url=None,
+        servers=[{"url": "."}],  # Every address is relative, so that a proxy may add a sub-path.
         redirect_slashes=False,
-        swagger_ui_parameters={"validatorUrl": None},
     )
+    # This only declares the token to OpenAPI. `Guard` checks it, before the body is read.
+    needs_token = Depends(APIKeyHeader(name=TOKEN_HEADER, auto_error=False))
     for routes in (search_routes, teaching_routes, browsing_routes, keeping_routes, reviewing_routes):
-        app.include_router(routes(service), responses=_documented(*_REFUSALS))
+        app.include_router(routes(service), dependencies=[needs_token], responses=_documented(*_REFUSALS))
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return page_response()
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return docs_response()
+
+    app.mount(STATIC.rstrip("/"), StaticFiles(packages=[("fastapi_offline", "static")]))  # The scripts of /docs.
 
     @app.head(HEALTH, include_in_schema=False)
     @app.get(HEALTH, tags=["operate"], responses=_documented(503))

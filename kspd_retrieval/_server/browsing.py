@@ -2,20 +2,20 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from .._data import as_label, thumbnail
 from .._errors import KSPDError, RequestError, unknown
 from .._reports import as_jpeg
 from .refusals import no_picture
-from .schemas import Class, Classes, Images, Info, StoredImage, file_name
+from .schemas import Class, Classes, Images, Info, Session, StoredImage, file_name
 from .service import Service
 
 _THUMBNAIL_SIDE = 320
 _MAX_VALUES = 1000
 
 Limit = Annotated[int, Query(ge=1, le=100, description="The largest number of entries on a page.")]
-_SEARCH = "List only the labels that contain this text, ignoring case."
+_SEARCH = "List only the classes that have all these words in their labels or columns, ignoring case."
 _AFTER = "The `next` of the previous page."
 JPEG_RESPONSE: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {}}}}
 
@@ -24,10 +24,15 @@ def browsing_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["browse"])
     index = service.index
 
+    @routes.get("/session")
+    async def session(request: Request) -> Session:
+        """Say what this client may do."""
+        return Session(may=request.scope["right"].name, keeps_queries=bool(service.kept.days))
+
     @routes.get("/info", response_model_exclude_unset=True)
     async def info() -> Info:
         """Return the index's size, model and calibration."""
-        facts = await service.call(index.info)
+        facts = await service.call(index.quick_info)
         return Info.model_validate(facts | {"missing_files": list(map(file_name, facts["missing_files"]))})
 
     @routes.get("/classes")
@@ -36,9 +41,15 @@ def browsing_routes(service: Service) -> APIRouter:
         offset: Annotated[int, Query(ge=0)] = 0,
         limit: Limit = 24,
     ) -> Classes:
-        """List the classes in the order of their labels, a page at a time."""
-        wanted = (as_label(search) or "").casefold()
-        found = [each for each in await service.call(index.classes) if wanted in each["label"].casefold()]
+        """List the classes in the order of their labels, a page at a time. One whose label is `search` comes first."""
+        words = (as_label(search) or "").casefold().split()
+
+        def matches(each: dict[str, Any]) -> bool:
+            text = " ".join([each["label"], *each["former_labels"], *each["meta"].values()]).casefold()
+            return all(word in text for word in words)
+
+        found = [each for each in await service.call(index.classes) if matches(each)]
+        found.sort(key=lambda each: each["label"].casefold().split() != words)
         shown = found[offset : offset + limit]
         examples = await service.call(index.examples, {each["label"]: each["count"] for each in shown})
         return Classes(total=len(found), classes=[Class(**each, image=examples.get(each["label"])) for each in shown])
@@ -61,11 +72,12 @@ def browsing_routes(service: Service) -> APIRouter:
     @routes.get("/images")
     async def images(
         label: Annotated[str, Query(description="List only the images with this label.")] = "",
+        unlabelled: Annotated[bool, Query(description="List only the images with no label.")] = False,
         after: Annotated[int, Query(ge=-1, lt=2**63, description=_AFTER)] = -1,
         limit: Limit = 24,
     ) -> Images:
         """List the stored images, a page at a time."""
-        records, following = await service.call(index.page, as_label(label), after, limit)
+        records, following = await service.call(index.page, "" if unlabelled else as_label(label), after, limit)
         # It is sent as text, since JavaScript would round so large a number.
         return Images(images=list(map(StoredImage.of, records)), next=None if following is None else str(following))
 

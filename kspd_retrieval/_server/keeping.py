@@ -13,7 +13,7 @@ from fastapi import APIRouter, File, Form, HTTPException, Query, UploadFile
 from fastapi.responses import FileResponse
 from starlette.background import BackgroundTask
 
-from .._console import ORIGIN, warn
+from .._console import ORIGIN, say, warn
 from .._data import Data
 from .._errors import KSPDError, RequestError, unknown
 from .._files import shipped
@@ -49,13 +49,21 @@ class Jobs:
         }
         ended = Job(action=action, state="failed", detail="It failed. The server's log has the cause.")
         try:
-            pipes = {"stdin": asyncio.subprocess.DEVNULL, "stdout": asyncio.subprocess.PIPE}
+            pipes = {
+                "stdin": asyncio.subprocess.DEVNULL,
+                "stdout": asyncio.subprocess.PIPE,
+                "stderr": asyncio.subprocess.PIPE,
+            }
             process = await asyncio.create_subprocess_exec(*command, env=environment, **pipes)  # type: ignore[arg-type]
             try:
-                printed, _ = await process.communicate()
+                printed, said = await process.communicate()
             except asyncio.CancelledError:  # The server is stopping. The index is as it was, or wholly switched.
                 process.terminate()
                 raise
+            say(log := said.decode(errors="replace").strip())
+            message = log.rpartition("\n")[2]
+            if message.startswith("kspd: ") and not {"/", os.sep} & set(message):  # A path stays in the log.
+                ended.detail = message.removeprefix("kspd: ")
             if not process.returncode:
                 ended = Job(action=action, state="done", outcome=json.loads(printed or "null"))
         except OSError as error:

@@ -1,6 +1,7 @@
 """Keeps a server's queries for review, in an SQLite file of their own, so that no query writes to the index."""
 
 import io
+import json
 import random
 import sqlite3
 import time
@@ -29,7 +30,7 @@ _TABLES = """
     PRAGMA auto_vacuum = FULL;
     CREATE TABLE IF NOT EXISTS queries (
         id TEXT PRIMARY KEY, time REAL, label TEXT, probability REAL, known INTEGER, is_sampled INTEGER,
-        expires REAL, size INTEGER, model TEXT, vector BLOB, picture BLOB
+        handled TEXT, expires REAL, size INTEGER, model TEXT, vector BLOB, picture BLOB
     );
     CREATE INDEX IF NOT EXISTS by_time ON queries (time, size, expires);
 """
@@ -49,12 +50,6 @@ class KeptQueries:
 
     def __init__(self, file: Path, days: float | None) -> None:
         self.file, self.days = file, days
-        if days:
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.touch(0o600)
-            except OSError as error:
-                raise KSPDError(f"Cannot keep queries in {file} ({error}). Let the server write there.") from error
         self.expire()
 
     @classmethod
@@ -66,6 +61,9 @@ class KeptQueries:
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
+            if self.days and not self.file.exists():
+                self.file.parent.mkdir(parents=True, exist_ok=True)
+                self.file.touch(0o600)
             with (
                 closing(sqlite3.connect(self.file if self.file.exists() else ":memory:", 30)) as connection,
                 connection,
@@ -76,9 +74,9 @@ class KeptQueries:
                     connection.executescript(f"{_TABLES} PRAGMA user_version = {FORMAT_VERSION};")
                 connection.execute("PRAGMA secure_delete = ON")
                 yield connection
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise KSPDError(
-                f"Cannot use the kept queries in {self.file} ({error}). Free space, or delete it."
+                f"Cannot use the kept queries in {self.file} ({error}). Check its disk and its rights, or delete it."
             ) from error
 
     def keep(self, image: ImageSource, embedding: Embedding, result: Result) -> None:
@@ -89,6 +87,7 @@ class KeptQueries:
             uuid.uuid4().hex, now, result.label, result.probability, result.known, random.random() < SAMPLED_SHARE
         )
         rest = (
+            None,
             now + 86_400 * (self.days or 0),
             picture.tell() + len(vector),
             embedding.model,
@@ -113,12 +112,16 @@ class KeptQueries:
             oldest = now - 86_400 * self.days if self.days else 0
             connection.execute("DELETE FROM queries WHERE expires < ? OR time < ?", (now, oldest))
 
-    def groups(self, everything: bool = False) -> list[list[Kept]]:
-        """Return the latest doubtful and sampled queries, alike ones together. The largest group comes first."""
-        wanted = "expires >= ? AND (? OR is_sampled OR NOT known) ORDER BY time DESC LIMIT ?"
+    def groups(self, everything: bool = False, undone: Sequence[str] = ()) -> list[list[Kept]]:
+        """Return the latest doubtful and sampled queries, alike ones together. The largest group comes first.
+
+        Those that were handled are left out, unless that was by one of the changes that are `undone`.
+        """
+        is_open = "(handled IS NULL OR handled IN (SELECT value FROM json_each(?)))"
+        wanted = f"{is_open} AND expires >= ? AND (? OR is_sampled OR NOT known) ORDER BY time DESC LIMIT ?"
         with self._open() as connection:
             query = f"SELECT {', '.join(Kept._fields)}, model, vector FROM queries WHERE {wanted}"
-            rows = connection.execute(query, (time.time(), everything, _MOST_LISTED)).fetchall()
+            rows = connection.execute(query, (json.dumps(undone), time.time(), everything, _MOST_LISTED)).fetchall()
         groups: dict[object, list[Kept]] = {}
         for model in {row[-2] for row in rows}:
             own = [row for row in rows if row[-2] == model]
@@ -136,6 +139,11 @@ class KeptQueries:
             return {
                 id: (picture, bool(sampled)) for id, picture, sampled in connection.execute(query, (time.time(), *ids))
             }
+
+    def mark(self, ids: Sequence[str], handled: str | None) -> None:
+        """`handled` is the id of the change that labelled them, or any other text if they were dismissed."""
+        with self._open() as connection:
+            connection.executemany("UPDATE queries SET handled = ? WHERE id = ?", [(handled, id) for id in ids])
 
     def delete(self, ids: Sequence[str]) -> None:
         with self._open() as connection:

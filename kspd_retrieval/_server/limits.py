@@ -1,19 +1,23 @@
 """Limits the size of an upload, and the number of requests that are in progress at once."""
 
 import asyncio
+from collections import deque
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from fastapi import HTTPException
 from prometheus_client import Gauge
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .._data import MAX_PIXELS
 from .._errors import require_between, require_count
 from .refusals import refusal
 
-# Without a deadline, a slow upload could keep its place in the queue and delay a shutdown for ever.
-SECONDS_FOR_AN_UPLOAD = 120
+# Without a deadline, a slow upload could keep its memory and delay a shutdown for ever.
+SECONDS_FOR_AN_UPLOAD, SECONDS_OF_SILENCE = 120, 20
+_BUSY = "The server has too many requests. Try again in a moment."
 
 
 @dataclass(frozen=True)
@@ -39,48 +43,86 @@ class Limits:
 class Admission:
     """Middleware that enforces the limits on requests under /v1.
 
-    It refuses a request before reading its body, or as soon as the body turns out too large.
+    A request takes its place in the queue only once its body has arrived, so slow uploads keep nobody waiting.
     """
 
     def __init__(self, app: ASGIApp, limits: Limits, gauge: Gauge) -> None:
         self._app = app
         self._limits = limits
-        self._in_progress = 0
+        self._in_progress = self._bytes_held = 0
         self._max_bytes = limits.megabytes * 10**6
         self._too_large = f"The upload is over {limits.megabytes:g} MB. Shrink the image first."
         gauge.set_function(lambda: self._in_progress)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not scope["path"].startswith("/v1/"):
-            await self._app(scope, receive, send)
-        elif int(Headers(scope=scope).get("content-length", 0)) > self._max_bytes:
-            await refusal(413, self._too_large)(scope, receive, send)
-        elif self._in_progress >= self._limits.queue:
-            response = refusal(503, "The server has too many requests. Try again in a moment.")
-            await response(scope, receive, send)
-        else:
+        if scope["type"] != "http" or not scope["path"].startswith("/v1/"):
+            return await self._app(scope, receive, send)
+        if int(Headers(scope=scope).get("content-length", 0)) > self._max_bytes:
+            return await refusal(413, self._too_large)(scope, receive, send)
+        body = deque[Message]()
+        with ExitStack() as held:
+            try:
+                await self._read(receive, body, held)
+                if self._in_progress >= self._limits.queue:
+                    raise HTTPException(503, _BUSY)
+            except HTTPException as error:
+                return await refusal(error.status_code, error.detail)(scope, receive, send)
+
+            async def replay() -> Message:
+                return body.popleft() if body else await receive()
+
             self._in_progress += 1
             try:
-                await self._app(scope, self._bounded(receive), send)
+                return await self._app(scope, replay, send)
             finally:
                 self._in_progress -= 1
 
-    def _bounded(self, receive: Receive) -> Receive:
-        """Wrap `receive` with limits on time and size. A chunked body states no length up front."""
-        received = 0
-        deadline = asyncio.get_running_loop().time() + SECONDS_FOR_AN_UPLOAD
+    def _release(self, size: int) -> None:
+        self._bytes_held -= size
 
-        async def receive_some() -> Message:
-            nonlocal received
+    async def _read(self, receive: Receive, body: deque[Message], held: ExitStack) -> None:
+        """A chunked body states no length up front. All bodies together get as much memory as a full queue's."""
+        loop, received = asyncio.get_running_loop(), 0
+        deadline = loop.time() + SECONDS_FOR_AN_UPLOAD
+        held.callback(lambda: self._release(received))
+        while not body or body[-1].get("more_body"):
             try:
-                async with asyncio.timeout_at(deadline):
-                    message = await receive()
+                async with asyncio.timeout_at(min(deadline, loop.time() + SECONDS_OF_SILENCE)):
+                    body.append(await receive())
             except TimeoutError:
-                detail = f"The upload took over {SECONDS_FOR_AN_UPLOAD} s. Send it again."
-                raise HTTPException(408, detail) from None
-            received += len(message.get("body", b""))
+                raise HTTPException(408, "The upload stalled, or was too slow. Send it again.") from None
+            size = len(body[-1].get("body", b""))
+            received, self._bytes_held = received + size, self._bytes_held + size
             if received > self._max_bytes:
                 raise HTTPException(413, self._too_large)
-            return message
+            if self._bytes_held > (self._limits.queue + 1) * self._max_bytes:
+                raise HTTPException(503, _BUSY)
 
-        return receive_some
+
+class Impatient(H11Protocol):
+    """Closes a connection that does not finish a request's headers in time, which uvicorn would keep for ever."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        self._await_headers()
+        super().on_response_complete()
+
+    def _await_headers(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        last = self.cycle
+        self._timer = self.loop.call_later(SECONDS_OF_SILENCE, self._close_unless_newer_than, last)
+
+    def _close_unless_newer_than(self, last: object) -> None:
+        if self.cycle is last:
+            self.transport.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        super().connection_lost(error)

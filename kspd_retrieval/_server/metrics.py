@@ -50,6 +50,9 @@ class Counting:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
         start = time.perf_counter()
         status = 500  # This stands if the application raises before it responds.
 

@@ -12,7 +12,7 @@ from .._index import BrowsableIndex
 from .access import Access
 from .app import create_app
 from .kept import KeptQueries
-from .limits import Limits
+from .limits import Impatient, Limits
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> KSPDError:
@@ -70,6 +70,7 @@ def serve(
         server_header=False,
         lifespan="off",
         ws="none",
+        http=Impatient,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped. With these handlers, we exit normally.

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .._data import as_text
+from .._data import COPIES, as_text
+from .._errors import RequestError
 from .._files import box_of, file_of
 from .._index import Match, Record, Result
 from .forms import MAX_COLUMNS, MAX_TEXT
@@ -44,12 +45,21 @@ class StoredImage(Schema):
     """Its other columns, which `where` can filter on."""
     box: Sequence[int] | None = None
     """The box that was embedded, if a table set one: left, top, right and bottom, in pixels."""
+    is_copy: bool
+    """Whether it is the index's own copy of an added photograph, whose file's name says nothing."""
 
     @classmethod
     def of(cls, record: Record) -> Self:
         path = record.path or str(record.picture)
         name = file_name(str(file_of(path)))
-        return cls(id=record.id, path=name, label=record.label, meta=dict(record.meta), box=box_of(path))
+        return cls(
+            id=record.id,
+            path=name,
+            label=record.label,
+            meta=dict(record.meta),
+            box=box_of(path),
+            is_copy=not record.path,
+        )
 
 
 class FoundImage(StoredImage):
@@ -67,6 +77,7 @@ class FoundImage(StoredImage):
             meta=dict(match.meta),
             score=match.score,
             box=match.box,
+            is_copy=PurePath(match.path).parent.name == COPIES,
         )
 
 
@@ -75,6 +86,8 @@ class Candidate(Schema):
 
     label: str
     probability: float
+    meta: dict[str, str] = {}
+    """The class's columns."""
 
 
 class Sighting(Schema):
@@ -281,9 +294,33 @@ class Info(Schema):
     expected: Expected | None = None
 
 
-class NewLabel(Schema):
-    label: str | None = Field(max_length=MAX_TEXT)
-    """The new label. Null or an empty string removes the label."""
+class ImageChange(Request):
+    label: Text | None = None
+    """The new label. Null or an empty string takes the label away. If the key is left out, the label stays."""
+    meta: Columns = {}
+    """The columns to set. Null or an empty string takes one away."""
+
+    @property
+    def given(self) -> dict[str, str | None]:
+        if any(name.strip() in ("", "id", "label") for name in self.meta):
+            raise RequestError("meta takes columns with names other than id and label.")
+        if not (given := self.meta | ({"label": self.label} if "label" in self.model_fields_set else {})):
+            raise RequestError("Give `label` or `meta`.")
+        return given
+
+
+class ImageIds(Request):
+    ids: list[str] = Field(min_length=1, max_length=10_000)
+
+
+class ImagesChange(ImageChange, ImageIds):
+    pass
+
+
+class Session(Schema):
+    may: str
+    """What the request's token allows: "search", "read" or "change"."""
+    keeps_queries: bool
 
 
 class Health(Schema):

@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Form
+from fastapi import APIRouter, Form, Response
 
 from .._embedding import unit_vectors
 from .._errors import KSPDError, RequestError
+from .browsing import JPEG_RESPONSE
 from .forms import BoxField, ImageField, only_fields, read_columns, read_upload
 from .refusals import no_picture
 from .schemas import Answer, Explanation, Vectors, file_name
@@ -49,6 +50,11 @@ def search_routes(service: Service) -> APIRouter:
             raise RequestError(str(error)) from error
         results = await service.call(lambda: service.index.search(vectors, **request.model_dump(exclude={"vectors"})))
         return [Answer.of(str(number), result) for number, result in enumerate(results)]
+
+    @routes.post("/preview", dependencies=[only_fields("image")], response_class=Response, responses=JPEG_RESPONSE)
+    async def preview(image: ImageField) -> Response:
+        """Return the photograph upright, as a JPEG of up to 2,048 px. It is for files that a browser cannot show."""
+        return Response(await service.preview(await read_upload(image, None)), media_type="image/jpeg")
 
     @routes.post("/explain", dependencies=[only_fields("image", "id", "box")])
     async def explain(

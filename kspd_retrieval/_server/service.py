@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import io
 import threading
 import time
 from collections import defaultdict
@@ -31,7 +32,7 @@ from .metrics import Metrics
 T = TypeVar("T")
 _SEARCHED_AT_ONCE = 256
 _ADDED_AT_ONCE = 10  # Each decodes its picture, and in Milvus they wait for the same tick.
-_EXPLAINED_WIDTH = 640
+_EXPLAINED_WIDTH, _PREVIEW_SIDE = 640, 2048
 _SECONDS_BETWEEN_EXPIRIES = 600
 # A change that waits for its turn occupies a place in the queue, which searches need too.
 _SECONDS_TO_BEGIN_A_CHANGE = 10
@@ -121,21 +122,31 @@ class Service:
     async def check_health(self) -> None:
         await asyncio.wrap_future(self._health.submit(self.index.model if self._loaded else self.index.settings))
 
+    async def _reading(self, work: Callable[[float], T]) -> T:
+        """Call `work` with the limit on pixels. Every upload comes here before anything else reads it."""
+        try:
+            return await self.decoding(work, self._limits.megapixels * 10**6)
+        except TooManyPixelsError as error:
+            raise HTTPException(413, str(error)) from error
+        except KSPDError as error:  # Its message names no file, so the client may see it.
+            raise RequestError(str(error)) from error
+
     async def _decode(self, upload: Upload, preprocessing: Preprocessing) -> np.ndarray:
-        """Return the upload's pixels. Every upload comes here before anything else reads it."""
+        def work(max_pixels: float) -> np.ndarray:
+            if upload.box is None:
+                return preprocessing.pixels(preprocessing.read(upload.content, max_pixels))
+            return preprocessing.pixels(regions(read_image(upload.content, None, max_pixels), [upload.box])[0])
 
-        def work() -> np.ndarray:
-            try:
-                max_pixels = self._limits.megapixels * 10**6
-                if upload.box is None:
-                    return preprocessing.pixels(preprocessing.read(upload.content, max_pixels))
-                return preprocessing.pixels(regions(read_image(upload.content, None, max_pixels), [upload.box])[0])
-            except TooManyPixelsError as error:
-                raise HTTPException(413, str(error)) from error
-            except KSPDError as error:  # Its message names no file, so the client may see it.
-                raise RequestError(str(error)) from error
+        return await self._reading(work)
 
-        return await self.decoding(work)
+    async def preview(self, upload: Upload) -> bytes:
+        def work(max_pixels: float) -> bytes:
+            picture = read_image(upload.content, _PREVIEW_SIDE, max_pixels)
+            picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+            picture.save(file := io.BytesIO(), "JPEG", quality=92)
+            return file.getvalue()
+
+        return await self._reading(work)
 
     def _embed_batch(self, images: list[tuple[_Model, np.ndarray]]) -> list[Embedding]:
         """Embed each image with its model. Just after a rebuild, a batch can have two models."""

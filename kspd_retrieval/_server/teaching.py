@@ -2,11 +2,10 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Form
-from fastapi.security import HTTPBearer
+from fastapi import APIRouter, Form
 
 from .forms import MAX_TEXT, BoxField, ImageField, only_fields, read_id, read_meta, read_upload
-from .schemas import NewLabel, StoredImage
+from .schemas import Count, ImageChange, ImageIds, ImagesChange, StoredImage
 from .service import Service
 
 _LABEL = "The image's class, which may be a new one."
@@ -21,9 +20,7 @@ _META = (
 
 
 def teaching_routes(service: Service) -> APIRouter:
-    # This only declares the token to OpenAPI. `Guard` checks it, before the body is read.
-    needs_token = Depends(HTTPBearer(auto_error=False))
-    routes = APIRouter(prefix="/v1", tags=["teach"], dependencies=[needs_token])
+    routes = APIRouter(prefix="/v1", tags=["teach"])
     index = service.index
 
     image_fields = only_fields("image", "label", "id", "meta", "box")
@@ -40,10 +37,20 @@ def teaching_routes(service: Service) -> APIRouter:
         upload = await read_upload(image, box)
         return StoredImage.of(await service.add(upload, label, read_id(id), read_meta(meta)))
 
+    @routes.patch("/images")
+    async def correct_images(change: ImagesChange) -> Count:
+        """Give several images another label or other columns, as one change."""
+        return Count(count=len(await service.call(index.correct, change.ids, change.given)))
+
+    @routes.post("/images/remove")
+    async def remove_images(request: ImageIds) -> Count:
+        """Remove several images, as one change."""
+        return Count(count=await service.call(lambda: index.remove(id=request.ids)))
+
     @routes.patch("/images/{id:path}")
-    async def correct_label(id: str, change: NewLabel) -> StoredImage:
-        """Give an image another label."""
-        await service.call(index.relabel, id, change.label)
+    async def correct_image(id: str, change: ImageChange) -> StoredImage:
+        """Give an image another label, or other columns."""
+        await service.call(index.correct, [id], change.given)
         return StoredImage.of(await service.call(index.record, id))
 
     @routes.delete("/images/{id:path}")

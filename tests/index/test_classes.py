@@ -5,6 +5,7 @@ import json
 import pytest
 
 import kspd_retrieval as kr
+from kspd_retrieval._index import BrowsableIndex
 from tests.index.vectors import vectors_of
 
 
@@ -72,3 +73,10 @@ def test_the_labels_may_be_in_a_column_of_any_name(kspd, index, tmp_path):
     (tmp_path / "products.csv").write_text("sku,price\nlabel0,1.20\n")
     kspd("index", "classes", tmp_path / "index", tmp_path / "products.csv", "--column", "label=sku")
     assert kspd("index", "classes", tmp_path / "index")[1].splitlines()[1].split() == ["label0", "43", "1.20"]
+
+
+def test_the_images_with_no_label_can_be_listed(products, place):
+    index = BrowsableIndex(place)
+    ids = [record.id for record in index.page("label2", -1, 9).records]
+    index.correct(ids, {"label": None})
+    assert sorted(record.id for record in index.page("", -1, 9).records) == sorted(ids)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import kspd_retrieval as kr
 from kspd_retrieval._data.tables.writing import escaped, unescaped
-from tests.index.vectors import About, vectors_of
+from tests.index.vectors import About, around, vectors_of
 from tests.photographs import picture, write_classes
 
 
@@ -146,3 +146,19 @@ def test_wrong_vectors_are_refused(arrays, cause, tmp_path):
     with pytest.raises(kr.KSPDError, match=cause):
         kr.Index.build(tmp_path / "index", tmp_path / "mine.npz")
     assert not (tmp_path / "index").exists()
+
+
+def test_an_index_from_an_export_knows_the_original_files_and_keeps_its_corrections(model_folder, tmp_path):
+    index = kr.Index.build(tmp_path / "index", photos := write_classes(tmp_path / "photos", 2, 4), model_folder)
+    index.relabel(index.query(photos / "class0/0.jpg").matches[0].id, "Path")
+    index.set_classes({"Path": {"ID": 1, "Split": "a"}})
+    index.export(tmp_path / "export")
+    again = kr.Index.build(tmp_path / "again", tmp_path / "export", model_folder)
+    assert again.add(photos).added == 0 and state(again) == state(index)
+
+
+def test_plain_arrays_calibrate_an_index_of_own_vectors(tmp_path):
+    labels = np.arange(60.0) % 6
+    index = kr.Index.build(tmp_path / "index", {"embeddings": around(labels.astype(int)), "labels": labels})
+    summary = index.calibrate({"embeddings": around(labels.astype(int), seed=1), "labels": labels.astype(int)})
+    assert (summary["calibrated_on"], summary["expected"]["images"]) == ("held-out images", 60)

@@ -152,3 +152,37 @@ def test_a_calibration_can_be_undone(write_classes, model_folder, tmp_path):
     for expected in (first, own):
         index.undo()
         assert {name: index.info()[name] for name in first} == {name: expected[name] for name in first}
+
+
+def test_adding_the_folder_again_keeps_a_swap_and_is_no_change(folder, tmp_path):
+    for old, new in (("class0", "spare"), ("class1", "class0"), ("spare", "class1")):
+        folder.rename(old, new)
+    swapped = state(folder)
+    (tmp_path / "photos/class0/0.jpg").touch()
+    changes = folder.add(tmp_path / "photos")
+    assert (changes.conflicts, state(folder), len(folder.history())) == ([], swapped, 3)
+
+
+def test_a_correction_outlives_a_merge_that_is_undone(folder, tmp_path):
+    first = next(id for id, (label, *_) in state(folder)[0].items() if label == "class0")
+    folder.relabel(first, "class1")
+    corrected = state(folder)
+    folder.rename("class0", "class1")
+    folder.add(tmp_path / "photos")
+    folder.undo()
+    folder.add(tmp_path / "photos")
+    assert state(folder) == corrected
+
+
+def test_a_rename_is_not_undone_into_a_class_that_has_taken_its_label(folder):
+    folder.rename("class0", "old")
+    folder.rename("class1", "class0")
+    with pytest.raises(kr.KSPDError, match="used again"):
+        folder.undo(folder.history()[1]["id"])
+
+
+def test_undo_goes_on_past_a_model_that_is_no_longer_kept(folder, run, model_folder):
+    folder.remove(label="class0")
+    folder.rebuild(run)
+    folder.rebuild(model_folder)
+    assert [folder.undo()["action"] for _ in range(2)] == ["rebuild", "remove"]

@@ -98,3 +98,12 @@ def test_an_index_that_has_learned_every_image_is_compared_by_fitting_it_again(k
     worse = json.loads(kspd("index", "retrain", tmp_path / "index", "cpu", *settings, "--json")[1])
     assert (worse["promoted"], worse["old"]["top1"], worse["queries"]) == (False, 1, 32)
     assert "lead       +0.0 points" in kspd("index", "retrain", tmp_path / "index")[1]
+
+
+def test_a_calibration_image_that_was_taught_since_is_no_query(lookalikes, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("kspd_retrieval._index.given_queries._KEPT_WHOLE_UP_TO", 0)  # As for a phone's photograph.
+    index = kr.Index.build(tmp_path / "index", lookalikes / "train", model_folder)
+    index.calibrate(lookalikes / "test")
+    index.add_image(lookalikes / "test/class0/0.png", "class0")
+    index.export(tmp_path / "export")
+    assert 30 <= len(list(tmp_path.glob("export/calibration/*"))) < 40

@@ -55,8 +55,6 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
                 return
             with self.changing():
                 assert self.index.rename(old, new) == list(self.labels.values()).count(old)
-            for number, label in self.listed.items():  # What DATA said is read as the new label too.
-                self.listed[number] = new if label == old else label
             self.labels = {number: new if label == old else label for number, label in self.labels.items()}
             self.former = {each: new if label == old else label for each, label in self.former.items() if each != new}
             self.former[old] = new
@@ -79,10 +77,10 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
             file = write(tmp_path / "more.npz", said, labels=[*said.values()])
             with self.changing():
                 changes = self.index.add(file, overwrite=overwrite)
-            said = {number: self.former.get(label, label) for number, label in said.items()}
             for number, new_label in said.items():
-                if overwrite or self.labels.get(number) == self.listed.get(number):
-                    self.labels[number] = new_label
+                before = self.listed.get(number)
+                if overwrite or self.labels.get(number) == self.former.get(before, before):
+                    self.labels[number] = self.former.get(new_label, new_label)
             self.listed |= said
             assert changes.added == len(self.labels) - count
 

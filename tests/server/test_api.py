@@ -62,6 +62,9 @@ def test_teaching_correcting_and_removing(server):
     assert Image.open(io.BytesIO(server.http.get(path).content)).size == (80, 72)
     assert server.http.patch(path, json={"label": " other "}, headers=AUTHORIZED).json()["label"] == "other"
     assert server.query(jpeg(7)).json()["label"] == "other"
+    changed = server.http.patch(path, json={"meta": {"store": None, "aisle": "3"}}).json()
+    assert (changed["label"], changed["meta"]) == ("other", {"aisle": "3"})
+    assert [server.http.patch(path, json=body).status_code for body in ({"lable": "x"}, {})] == [422, 422]
     assert [server.http.delete(path, headers=AUTHORIZED).status_code for _ in range(2)] == [200, 404]
     assert [server.add(jpeg(7), id=id).status_code for id in ("a\nb", "..")] == [422, 422]
     assert server.http.get("/v1/info").json()["count"] == 36

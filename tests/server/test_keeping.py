@@ -20,10 +20,6 @@ from tests.serving import AUTHORIZED, Server, jpeg
 def test_a_catalogue_is_kept_over_http(folder):
     with Server(folder, "--keep-queries", 1) as server:
         http = server.http
-        for path in ("history", "queries", "export", "job"):
-            assert http.get(f"/v1/{path}").status_code == 401
-        http.headers.update(AUTHORIZED)
-
         refused = http.put("/v1/classes", files={"table": ("p.csv", b"label,price\na,1\na,2")})
         assert (refused.status_code, refused.json()["detail"][:18]) == (422, "The table, line 3 ")
         assert http.put("/v1/classes", files={"table": ("p.csv", b"label,price\nclass0,1")}).json() == {"count": 1}
@@ -47,8 +43,10 @@ def test_a_catalogue_is_kept_over_http(folder):
         assert Image.open(io.BytesIO(http.get(f"/v1/queries/{ids[0]}").content)).size == (80, 72)
         assert len(http.post("/v1/queries/label", json={"ids": ids, "label": "new"}).json()["images"]) == 3
         assert server.query(jpeg(7, 3)).json()["label"] == "new"
-        assert http.post("/v1/queries/label", json={"ids": ids, "label": "new"}).status_code == 404
+        assert ids[0] not in http.get("/v1/queries", params={"everything": True}).text
         assert http.post("/v1/undo", json={}).json()["images"] == 3
+        assert ids[0] in http.get("/v1/queries", params={"everything": True}).text
+        assert [http.request(method, f"/v1/queries/{ids[0]}").status_code for method in ("DELETE", "GET")] == [204, 404]
         assert "Traceback" not in server.log
 
 
@@ -116,7 +114,6 @@ def test_the_server_answers_and_learns_throughout_a_retraining_and_a_rollback(bu
     kr.Index.build(address, lookalikes, model_folder, split="train").calibrate(lookalikes / "test")
     with Server(address, "--model", model_folder) as server:
         http, taught = server.http, 0
-        http.headers.update(AUTHORIZED)
         fingerprints = [http.get("/v1/info").json()["fingerprint"]]
         for action in ("retrain", "rollback"):
             assert http.post(f"/v1/{action}", json={}).status_code == 202

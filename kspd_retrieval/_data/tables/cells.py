@@ -21,7 +21,6 @@ MAX_LINE = 2**24
 EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl")
 OWN_NAMES = ("path", "label", "split", "id")  # The column names that this library defines.
 _HEADER_WITHIN = 20  # The header is looked for in this many lines, since a title may precede it.
-_NO_HEADER = "Start it with the line `path,label`, or name the column for the images with --column path=NAME."
 _SPACES = " "  # As a delimiter, this stands for any run of white space.
 _IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})"
 _END_OF_IMAGE_NAME = re.compile(rf"{_IMAGE_SUFFIX}(?=$|[\s,;\"])")
@@ -125,6 +124,15 @@ def _find_header(lines: list[str], chosen: set[str]) -> _Header | None:
     return best
 
 
+def _first_header(lines: list[str], chosen: set[str]) -> _Header | None:
+    """Return the first line that has one of the chosen names, in any case. It is for a table that lists no images."""
+    for start, delimiter in itertools.product(range(len(lines)), ",;\t"):
+        line_count, names = next(_split(lines[start:], delimiter))
+        if chosen.intersection(map(usual_names.plain, names)):
+            return _Header(start + line_count, delimiter, names)
+    return None
+
+
 def _numbered_header(lines: list[str]) -> _Header | None:
     """Make up a header for a list that has none, with the columns named by number.
 
@@ -160,11 +168,18 @@ def _require_well_formed(cells: list[str], header: _Header, place: str) -> None:
             raise KSPDError(f"{place} ends a cell that holds whole rows. Look for a stray quotation mark above it.")
 
 
-def _read_delimited(table: Path, lines: Iterator[str], chosen: set[str], remedy: str) -> Cells:
+def _read_delimited(table: Path, lines: Iterator[str], chosen: set[str], of_images: bool) -> Cells:
     first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
-    header = _find_header(first_lines, chosen) or _numbered_header(first_lines)
+    if of_images:
+        header = _find_header(first_lines, chosen) or _numbered_header(first_lines)
+    else:
+        header = _first_header(first_lines, set(map(usual_names.plain, chosen)))
     if header is None:
-        raise KSPDError(f"{table} has no header that kspd knows in its first {_HEADER_WITHIN} lines. {remedy}")
+        role, example = ("path", "path,label") if of_images else ("label", "label,price")
+        raise KSPDError(
+            f"{table} has no header with a column for the {'images' if of_images else 'labels'} in its first "
+            f"{_HEADER_WITHIN} lines. Start it with the line `{example}`, or name the column with --column {role}=NAME."
+        )
     names = [name for name in header.names if name]  # A column with no name is dropped.
     positions = [position for position, name in enumerate(header.names) if name]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -236,7 +251,7 @@ def _lines_of(table: Path, stream: TextIO) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def read_cells(table: Path, chosen: Iterable[str], remedy: str = _NO_HEADER) -> Cells:
+def read_cells(table: Path, chosen: Iterable[str], of_images: bool = True) -> Cells:
     """Parse a table. The column names that the user has `chosen` help to find its header."""
     _refuse_if_too_long(table)
     try:
@@ -245,7 +260,7 @@ def read_cells(table: Path, chosen: Iterable[str], remedy: str = _NO_HEADER) -> 
             if table.suffix.lower() == ".jsonl":
                 return _read_json_lines(table, lines)
             names = {_as_name(name) for name in chosen if name and not name.isdigit()}
-            return _read_delimited(table, lines, names, remedy)
+            return _read_delimited(table, lines, names, of_images)
     except UnicodeDecodeError:
         raise KSPDError(f'{table} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
     except csv.Error as error:

@@ -12,7 +12,6 @@ from .roles import column_named
 from .writing import write_table
 
 FORMER = "former_labels"
-_NO_LABELS = "Start it with a line such as `label,price`, or name the labels' column with --column label=NAME."
 
 
 def _former_labels(cell: str, place: str) -> list[str]:
@@ -30,10 +29,12 @@ def read_classes(file: Path, chosen: str | None = None) -> ClassTable:
     if not file.is_file() or file.suffix.lower() not in EXTENSIONS:
         raise KSPDError(f"{file} is not a table. Give a .csv file with one row for each class.")
     spellings = [chosen] if chosen else " ".join(usual_names.LABEL).split()
-    cells = read_cells(file, {form for name in spellings for form in (name, name.title(), name.upper())}, _NO_LABELS)
+    cells = read_cells(file, spellings, of_images=False)
     found = [column_named(cells, chosen)] if chosen else usual_names.in_first_group(cells.names, usual_names.LABEL)
     if len(found) != 1:
-        raise KSPDError(f"{file} has no single column for the labels. {_NO_LABELS}")
+        raise KSPDError(f"{file} has no single column for the labels. Name it with --column label=NAME.")
+    if any(name.lower() == "label" for name in cells.names if name != found[0]):
+        raise KSPDError(f"The labels of {file} are in {found[0]!r}, so give its column `label` another name.")
 
     columns: dict[str, Mapping[str, str]] = {}
     former: dict[str, str] = {}

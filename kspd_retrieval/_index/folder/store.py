@@ -378,7 +378,7 @@ class FolderStore(Store):
             found = self._database.records(f"{condition} AND row > ? ORDER BY row LIMIT ?", after, limit + 1)
         else:
             found = self._database.records(
-                f"{condition} AND label = ? AND row > ? ORDER BY row LIMIT ?", label, after, limit + 1
+                f"{condition} AND label IS ? AND row > ? ORDER BY row LIMIT ?", label or None, after, limit + 1
             )
         return Page(list(found.values())[:limit], list(found)[limit - 1] if len(found) > limit else None)
 

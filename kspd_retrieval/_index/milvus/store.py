@@ -166,7 +166,7 @@ class MilvusStore(Store):
         partition = self._parts.facts if removed else self._parts.images
         conditions = [has_tag([tag("removed")])] if removed else []
         if label is not None:
-            conditions.append(has_tag([label_tag(label)]))
+            conditions.append(has_tag([label_tag(label)]) if label else 'label == ""')
         first, rest = partition.rows.start, replace(partition, rows=partition.rows[after + 1 :])
         found = (
             list(islice(rest.scan(" and ".join(conditions), RECORD_FIELDS, 2 * limit), limit + 1)) if rest.rows else []

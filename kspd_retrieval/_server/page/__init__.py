@@ -6,12 +6,14 @@ The style and the scripts are inlined, since a browser cannot send the token whe
 import base64
 import functools
 import hashlib
-from collections.abc import Mapping
 from importlib.resources import files
 
 from fastapi.responses import HTMLResponse
 
-_SCRIPTS = ("api.js", "elements.js", "teach.js", "box.js", "search.js", "classes.js", "start.js")
+_SCRIPTS = tuple(
+    f"{name}.js"
+    for name in ["api", "elements", "changes", "photos", "viewer", "shelf", "listing", "desk", "adding", "start"]
+)
 
 
 def _read(name: str) -> str:
@@ -41,6 +43,10 @@ def _document() -> tuple[str, str]:
     return html, policy
 
 
-def page_response(status: int = 200, headers: Mapping[str, str] | None = None) -> HTMLResponse:
+def page_response() -> HTMLResponse:
     html, policy = _document()
-    return HTMLResponse(html, status, {"Content-Security-Policy": policy, **(headers or {})})
+    return HTMLResponse(html, headers={"Content-Security-Policy": policy})
+
+
+def docs_response() -> HTMLResponse:
+    return HTMLResponse(_read("docs.html"))

@@ -1,71 +1,31 @@
-// Builds the page's small parts. Text is inserted only as text nodes, so it is never read as HTML.
-
-const THUMBNAILS_AT_ONCE = 4;
-// Each lane is a chain of promises, which loads one thumbnail after another.
-const thumbnailLanes = Array.from({ length: THUMBNAILS_AT_ONCE }, () => Promise.resolve());
-let noticeTimer;
+// Builds the parts that the views share. A user's text only ever becomes a text node.
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
+  made.append(...children.flat().filter((child) => child || child === 0));
   return made;
 }
 
-/** Returns the text as nodes, with a chance to break the line after each underscore and dot. */
-function breakable(text) {
-  return text.split(/(?<=[_.])/).flatMap((part) => [part, element("wbr", {})]);
+const button = (text, onclick, className = "") => element("button", { type: "button", onclick, className }, text);
+const quiet = (text) => element("span", { className: "quiet" }, text);
+const named = (text) => element("bdi", {}, text);
+const percent = (share) => `${Math.min(99, Math.round(100 * share))}%`;
+const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
+const summary = (meta) => Object.values(meta).filter(Boolean).slice(0, 3).join(" · ");
+const nameOf = (image) => (image.is_copy ? "Added photograph" : image.path);
+const classLink = (label) => `#class/${encodeURIComponent(label)}`;
+
+function setState(target, text, isBusy = false) {
+  target.textContent = text;
+  target.classList.toggle("busy", isBusy);
 }
 
-function fillOptions(list, values) {
-  list.replaceChildren(...values.map((value) => new Option(value, value)));
+function showColumns(list, meta) {
+  const rows = Object.entries(meta).filter(([, value]) => value);
+  list.replaceChildren(...rows.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value))));
 }
 
-function counted(count, one, many) {
-  return `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
-}
-
-/** Formats a probability. It is capped at 99%, since no answer is certain. */
-function percent(probability) {
-  return `${Math.min(99, Math.round(100 * probability))}%`;
-}
-
-function setState(line, text, busy = false) {
-  line.textContent = text;
-  line.classList.toggle("busy", busy);
-}
-
-function notify(text) {
-  $("notice").textContent = text;
-  clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => ($("notice").textContent = ""), 6000);
-}
-
-/** An <img> cannot send the token, so the picture is fetched first. */
-async function storedPicture(id) {
-  const address = URL.createObjectURL(await (await call(imagePath(id))).blob());
-  return element("img", { src: address, alt: "", onload: () => URL.revokeObjectURL(address) });
-}
-
-/** Returns a placeholder that fills later. Few load at once, to leave the server free to search. */
-function thumbnail(id) {
-  const place = element("span", { className: "thumbnail quiet" });
-  const load = async () => {
-    // After this pause the card is in the page, unless a newer answer has already replaced it.
-    await new Promise((resolve) => setTimeout(resolve));
-    if (place.isConnected) place.append(await storedPicture(id).catch(() => "No picture"));
-  };
-  thumbnailLanes.push(thumbnailLanes.shift().then(load));
-  return place;
-}
-
-function card(id, title, note, onclick) {
-  const titleLine = element("span", {}, ...breakable(title));
-  const noteLine = element("span", { className: "quiet" }, note);
-  const contents = [thumbnail(id), titleLine, noteLine];
-  return element("li", {}, element("button", { className: "card", onclick }, ...contents));
-}
-
-/** Returns a function that makes abort signals. Each call aborts the previous call's signal. */
+/** Returns a function whose every call gives a new signal, and aborts the one before. */
 function onlyTheLatest() {
   let controller;
   return () => {
@@ -74,3 +34,111 @@ function onlyTheLatest() {
     return controller.signal;
   };
 }
+
+// An <img> cannot send the token, so a picture is fetched once it comes into view.
+const whenSeen = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    whenSeen.unobserve(target);
+    get(target.dataset.path).then(
+      (blob) => {
+        const image = element("img", { src: URL.createObjectURL(blob), alt: "", draggable: false });
+        image.onload = () => URL.revokeObjectURL(image.src);
+        target.replaceChildren(image);
+      },
+      () => target.replaceChildren(quiet("No picture")),
+    );
+  }
+});
+
+function thumbnail(path) {
+  const frame = element("span", { className: "thumbnail" });
+  if (!path) return frame;
+  frame.dataset.path = path;
+  whenSeen.observe(frame);
+  return frame;
+}
+
+const pictureOf = (id) => thumbnail(id && pathOf("images", id));
+
+function card(id, title, note, onclick) {
+  return element("button", { className: "card", onclick }, pictureOf(id), named(title), quiet(note));
+}
+
+function row(id, title, note, end, onclick) {
+  const words = element("span", {}, element("strong", {}, named(title)), quiet(note));
+  return element("li", {}, element("button", { className: "row", onclick }, id !== undefined && pictureOf(id), words, end));
+}
+
+/** Shows a dialog that the Back button closes, and resolves to its `returnValue` once it has closed. */
+function showDialog(dialog) {
+  return new Promise((resolve) => {
+    const goneBack = () => {
+      dialog.onclose = null;
+      dialog.close();
+      resolve(dialog.returnValue);
+    };
+    history.pushState("dialog", "");
+    addEventListener("popstate", goneBack, { once: true });
+    dialog.onclose = () => history.back();
+    dialog.returnValue = "";
+    dialog.showModal();
+    dialog.scrollTop = 0;
+  });
+}
+
+/**
+ * Asks for a class, and resolves to its label, or to null if the user gives up. A label that differs from a class's only
+ * in case is that class. `own` is the class that is being renamed, and with `orNone` the answer may be "".
+ */
+async function askForLabel(title, { own = null, orNone = false } = {}) {
+  const dialog = $("label-dialog");
+  const next = onlyTheLatest();
+  let chosen = null;
+  const choose = (label) => () => {
+    chosen = label;
+    dialog.close();
+  };
+  async function suggest() {
+    const typed = $("label").value.trim();
+    const signal = next();
+    $("label-choices").replaceChildren();
+    setState($("label-state"), "Looking…", true);
+    const found = await get(`classes?${new URLSearchParams({ search: typed, limit: 12 })}`, signal).catch((error) => error);
+    if (signal.aborted) return;
+    setState($("label-state"), found.message ?? "");
+    if (!found.classes) return;
+    const others = found.classes.filter(({ label }) => label !== own);
+    const isTyped = (label) => label.toLowerCase() === typed.toLowerCase();
+    const same = others.find(({ label }) => label === typed) ?? others.find(({ label }) => isTyped(label));
+    const note = ({ count, meta }) => (own ? `Merge into its ${counted(count, "image")}` : summary(meta) || counted(count, "image"));
+    const rows = others.map((each) => row(each.image, each.label, note(each), "", choose(each.label)));
+    const isFormer = !own && others.some((each) => each.former_labels.some(isTyped));
+    const isNew = typed && !same && !isFormer && typed !== own;
+    if (isNew) rows.push(row(undefined, typed, own ? "Rename it to this" : "Make this a new class", "+", choose(typed)));
+    if (orNone && !typed) rows.unshift(row(undefined, "No label", "", "", choose("")));
+    $("label-choices").replaceChildren(...rows);
+    // Enter makes a new class only if none could have been meant.
+    return same?.label ?? (isNew && (own || !others.length) ? typed : null);
+  }
+  $("label-title").textContent = title;
+  $("label").value = own ?? "";
+  $("label").oninput = suggest;
+  $("label-form").onsubmit = async (event) => {
+    event.preventDefault();
+    const label = await suggest();
+    if (label) choose(label)();
+    else $("label-choices").querySelector("button")?.focus();
+  };
+  const closed = showDialog(dialog);
+  $("label").select();
+  suggest();
+  await closed;
+  return chosen;
+}
+
+// The second tap of a double tap would land on whatever the first has put there.
+document.addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest("button:not(.repeats)")) return;
+  event.stopPropagation();
+  event.preventDefault();
+}, true);
