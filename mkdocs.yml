@@ -38,8 +38,10 @@ nav:
       - indexes.md
       - recognition.md
       - catalogue.md
+      - keeping.md
       - audit.md
       - serving.md
+      - deploying.md
       - milvus.md
       - extending.md
       - gpu.md

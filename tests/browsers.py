@@ -14,4 +14,6 @@ def chromium():
     if not CHROMIUM:
         pytest.skip("needs Chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        # A browser trusts loopback as if it had TLS. Under this name it acts as it does over plain HTTP.
+        arguments = ["--host-resolver-rules=MAP shop.test 127.0.0.1", "--no-proxy-server"]
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)

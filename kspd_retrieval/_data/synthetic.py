@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +14,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 from .._errors import KSPDError
+from .._files import stamp_of
 from .cutting import Cutout, cut_out
 from .sample import Sample
+from .threads import in_background
 
 Picture = Path | bytes
 Random = np.random.Generator
@@ -95,6 +98,14 @@ class Synthetic:
         return _photograph(canvas, severity, rng)
 
 
+@functools.lru_cache(4 * MOST_CLASSES_VIEWED)
+def _is_of_a_studio(picture: Path, stamp: str | None) -> bool:
+    """`stamp` is only the cache's key."""
+    with suppress(KSPDError):
+        return cut_out(picture, _SIDE).is_cut
+    return False
+
+
 def views_to_fit(samples: Sequence[Sample], each: ViewCount = "auto") -> list[tuple[int, Synthetic]]:
     """Return `each` views for every class of few images. A view comes with the position of the sample that it shows."""
     sizes, members = Counter(sample.label for sample in samples), defaultdict(list)
@@ -104,7 +115,13 @@ def views_to_fit(samples: Sequence[Sample], each: ViewCount = "auto") -> list[tu
             members[label].append(position)
     classes = list(members.values())
     if each == "auto":
-        classes = sorted(classes, key=len)[:MOST_CLASSES_VIEWED] if len(classes) > MOST_CLASSES_VIEWED else classes
+        if len(classes) > MOST_CLASSES_VIEWED:
+            classes.sort(key=len)
+        if not are_a_catalogue(samples):  # Photographs have real variation, from which views of photographs distract.
+            tried = classes[: 4 * MOST_CLASSES_VIEWED]
+            paths = [samples[positions[0]].path for positions in tried]
+            classes = list(compress(tried, in_background(lambda path: _is_of_a_studio(path, stamp_of(path)), paths)))
+        classes = classes[:MOST_CLASSES_VIEWED]
         # Among classes of many photographs, more views would outweigh those.
         most = _MOST_OF_A_CLASS if are_a_catalogue(samples) else _FEWEST_OF_A_CLASS
         each = min(most, _MOST_VIEWS // max(1, len(classes)))

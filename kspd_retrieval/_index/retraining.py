@@ -19,7 +19,7 @@ from .._embedding import sample_of_classes
 from .._errors import RequestError
 from .._files import StrPath, delete
 from .._models import PooledNet, load_model
-from .._recognition import FEWEST_IMAGES, MOST_CROSS_VALIDATED, HeldOut
+from .._recognition import FEWEST_IMAGES, MOST_CROSS_VALIDATED, Calibration, HeldOut
 from .._search import paired_difference
 from .building import Known, build, model_and_fit
 from .evaluation import assess
@@ -48,6 +48,7 @@ class _Holdings:
 
     name: str
     model: PooledNet
+    calibration: Calibration | None
     fitted: Fitted | None
     seen: Seen
     samples: Sequence[Sample]
@@ -78,7 +79,7 @@ class _Holdings:
             calibration_images(store, scratch / "calibration"),
             Seen.of(each for of in images.values() for each in of),
         )
-        return cls(name, old, Fitted.read(store), now, samples, learned, known, queries)
+        return cls(name, old, stored_calibration(store), Fitted.read(store), now, samples, learned, known, queries)
 
 
 class _Retraining:
@@ -137,7 +138,9 @@ class _Retraining:
         with quietly():
             build(store, Listing(self._scratch, None, gallery), model, "exact", None, self._processes, known)
             with store.reading():
-                recogniser = Recogniser.of(store, stored_calibration(store))  # type: ignore[arg-type]
+                # The present model answers as it does in the index, whose calibration may not be one for this gallery.
+                calibration = self._held.calibration if model is self._held.model else None
+                recogniser = Recogniser.of(store, calibration or stored_calibration(store))  # type: ignore[arg-type]
                 found = assess(store, IndexModel(store, None, device), recogniser, Listing(folder, None, queries))
         store.close()
         delete(folder)

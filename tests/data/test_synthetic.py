@@ -64,7 +64,7 @@ def test_views_show_their_object_among_other_classes_and_depend_only_on_their_se
         ([1] * 10, "auto", [24] * 10),
         ([1] * 128, "auto", [12] * 128),
         ([1] * 5000, "auto", [8] * 192),
-        ([40, 40, 3, 1], "auto", [8, 8]),
+        ([40, 40, 3, 1], "auto", []),
         ([4, 4], "auto", []),
         ([1, 2, 9], 5, [5, 5]),
         ([1, 1], 0, []),
@@ -72,6 +72,13 @@ def test_views_show_their_object_among_other_classes_and_depend_only_on_their_se
 )
 def test_classes_of_few_images_share_a_budget_of_views(sizes, each, expected):
     assert list(Counter(view.label for _, view in views_to_fit(samples_of(sizes), each)).values()) == expected
+
+
+def test_among_classes_of_photographs_only_a_studio_picture_gets_views(tmp_path):
+    ring("white").save(tmp_path / "studio.png")
+    picture(0, 0).save(tmp_path / "photo.png")
+    lone = [Sample(tmp_path / f"{name}.png", name) for name in ("studio", "photo")]
+    assert [view.label for _, view in views_to_fit([*samples_of([40, 40]), *lone])] == ["studio"] * 8
 
 
 def test_each_view_names_the_image_that_it_shows():

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import kspd_retrieval as kr
+from tests.browsers import chromium
 from tests.photographs import write_classes
 from tests.serving import Server
 
@@ -35,3 +36,25 @@ def server(shared_folder):
     with Server(shared_folder, "--max-megabytes", 1, "--max-megapixels", 1, "--max-queue", 24) as running:
         yield running
         assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="session")
+def _shop(built, tmp_path_factory):
+    folder = shutil.copytree(built, tmp_path_factory.mktemp("shop") / "index")
+    with Server(folder, "--keep-queries", 1, search_token="kiosk") as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture
+def shop(_shop):
+    """A server whose index a test may change. Each change is undone afterwards, so that the server can be shared."""
+    yield _shop
+    while _shop.http.post("/v1/undo", json={}).is_success:
+        pass
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running

@@ -137,8 +137,14 @@ async function askForLabel(title, { own = null, orNone = false } = {}) {
 }
 
 // The second tap of a double tap would land on whatever the first has put there.
-document.addEventListener("click", (event) => {
-  if (event.detail < 2 || !event.target.closest("button:not(.repeats)")) return;
-  event.stopPropagation();
-  event.preventDefault();
-}, true);
+let hasJustActed = false;
+for (const kind of ["mousedown", "click"]) {
+  document.addEventListener(kind, (event) => {
+    if (event.detail < 2) {
+      hasJustActed = Boolean(event.target.closest("button:not(.repeats)"));
+    } else if (hasJustActed) {
+      event.stopPropagation();
+      event.preventDefault();
+    }
+  }, true);
+}

@@ -6,15 +6,17 @@ let chosenFile = null;
 let filter = null;  // A column and its value.
 let isTaught = false;
 
+const mayTeach = () => document.body.dataset.may === "change";
+
 /** Returns the kind of an answer, its heading, the sentence under that, and the title of the other classes. */
 function inWords({ label, known, probability, candidates, matches }) {
   if (!matches.length) return ["absent", "No match", filter ? "No image passes the filter." : "The catalogue is empty."];
   if (label === null) return ["absent", "Similar photographs", "They have no labels, so they do not tell the class."];
-  if (known) return ["known", label, `${percent(probability)} sure.`, "Or is it"];
+  if (known) return ["known", label, `${percent(probability)} sure.`, mayTeach() ? "If not, tap the right one" : "Also possible"];
   const ofAny = candidates.reduce((sum, each) => sum + each.probability, 0);
-  if (ofAny >= 0.5) return ["unsure", "Not sure", `It is probably one of these (${percent(ofAny)}).`, ""];
+  if (ofAny >= 0.5) return ["unsure", "Not sure", `It is probably one of these (${percent(ofAny)}).`, mayTeach() ? "Tap the right one" : ""];
   const heading = filter ? "Not among those that pass the filter" : "Not in the catalogue";
-  return ["absent", heading, `The chance that it is one of the closest is ${percent(ofAny)}.`, "The closest"];
+  return ["absent", heading, `The chance that it is one of the closest is ${percent(ofAny)}.`, mayTeach() ? "If it is, tap it" : "The closest"];
 }
 
 function showVerdict(kind, heading, sentence, meta = {}) {
@@ -52,12 +54,11 @@ function showAnswer(answer, sent) {
   const [kind, heading, sentence, title] = inWords(answer);
   showVerdict(kind, heading, sentence, answer.known ? answer.meta : {});
   showSighting(answer.sighting, sent);
-  const mayTeach = document.body.dataset.may === "change";
   const others = answer.candidates.slice(answer.known ? 1 : 0).filter(({ probability }, rank) => probability >= 0.005 || rank < 2);
-  $("candidates-title").textContent = others.length ? [title, mayTeach && "Tap the right one"].filter(Boolean).join(answer.known ? "… " : ". ") : "";
+  $("candidates-title").textContent = others.length ? title : "";
   $("candidates").replaceChildren(...others.map(({ label, probability, meta }) => {
     const match = answer.matches.find((each) => each.label === label);
-    const action = mayTeach ? () => teach(label, answer, sent) : () => match && openImage(match, sent.image);
+    const action = mayTeach() ? () => teach(label, answer, sent) : () => match && openImage(match, sent.image);
     return row(match?.id ?? null, label, summary(meta), percent(probability), action);
   }));
   $("confirm").hidden = !answer.known;

@@ -44,11 +44,10 @@ async function showSession() {
 
 /** One photograph is a query, except where the user is adding. Several are added. */
 function useFiles(found) {
-  const mayAdd = document.body.dataset.may === "change";
   const isAdding = route.name === "add" || (route.name === "class" && route.label);
   if (!found.length) notify("That has no files. Save the picture, or copy it and paste it here.", "failed");
-  else if (found.length === 1 && !(mayAdd && isAdding)) usePhoto(found[0].file);
-  else if (mayAdd) listUploads(found, route.name === "class" && route.label ? route.label : undefined);
+  else if (found.length === 1 && !(mayTeach() && isAdding)) usePhoto(found[0].file);
+  else if (mayTeach()) listUploads(found, route.name === "class" && route.label ? route.label : undefined);
   else notify("Search with one photograph at a time. Adding several needs the token.", "failed");
 }
 

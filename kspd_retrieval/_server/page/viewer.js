@@ -118,6 +118,8 @@ $("viewer").onpointerup = $("viewer").onpointercancel = (event) => {
   if (next) changeBox(next);
   else drawBox(box);
 };
+// Otherwise Chromium takes a quick drag for a fling, and spends the next tap on stopping it.
+$("viewer").addEventListener("touchmove", (event) => event.preventDefault(), { passive: false });
 $("viewer").addEventListener("wheel", (event) => {
   event.preventDefault();
   zoomBy(Math.exp(-event.deltaY / 400), event);
