@@ -6,7 +6,7 @@ official layout, or a dataset in Python. Every kind is read into a `Dataset` of 
 
 from .augmentation import Augmentation, Transform
 from .batches import Batch, BatchSource, PixelSource, View, announce_views, views_of
-from .cutting import cut_out
+from .cutting import cut_out, has_plain_background
 from .doubts import (
     are_real_classes,
     copies_among,
@@ -120,6 +120,7 @@ __all__ = [
     "export_around",
     "find_scenes",
     "fit_to_measure",
+    "has_plain_background",
     "has_roles",
     "hold_out",
     "in_background",

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from .._errors import KSPDError
 from .images import ALPHA, ImageSource, read_image
 
 _TOLERANCE = 10  # The levels by which a plain background may vary. JPEG's ringing takes most of them.
 _PLAIN_BORDER = 0.45  # A pack shot may touch two edges of its picture, and cover most of them.
 _SPECK = 0.02  # Of the largest part's area. Smaller parts are dust.
 _LEAST_AREA = 0.02
+_SIDE_TO_JUDGE = 256
 
 
 class Cutout(NamedTuple):
@@ -76,3 +78,11 @@ def cut_out(source: ImageSource, side: int) -> Cutout:
     box = opaque.getbbox() or (0, 0, *picture.size)
     left, top, right, bottom = np.divide(box, picture.size * 2).tolist()
     return Cutout(tight.crop(box), filled.crop(box), (left, top, right, bottom), is_cut=True)
+
+
+def has_plain_background(source: ImageSource) -> bool:
+    """Return whether it is a studio picture. One that cannot be read is not."""
+    try:
+        return cut_out(source, _SIDE_TO_JUDGE).is_cut
+    except KSPDError:
+        return False

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 from .._errors import KSPDError
 from .._files import stamp_of
-from .cutting import Cutout, cut_out
+from .cutting import Cutout, cut_out, has_plain_background
 from .sample import Sample
 from .threads import in_background
 
@@ -101,9 +101,7 @@ class Synthetic:
 @functools.lru_cache(4 * MOST_CLASSES_VIEWED)
 def _is_of_a_studio(picture: Path, stamp: str | None) -> bool:
     """`stamp` is only the cache's key."""
-    with suppress(KSPDError):
-        return cut_out(picture, _SIDE).is_cut
-    return False
+    return has_plain_background(picture)
 
 
 def views_to_fit(samples: Sequence[Sample], each: ViewCount = "auto") -> list[tuple[int, Synthetic]]:

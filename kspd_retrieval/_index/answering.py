@@ -72,16 +72,21 @@ def _reranked(matches: list[Match], found: Alignments, k: int) -> list[Match]:
 
 
 def _references(
-    store: Store, asked: Asked, labels: np.ndarray, is_due: np.ndarray, only: Filter
+    store: Store, recogniser: Recogniser, asked: Asked, labels: np.ndarray, is_due: np.ndarray, only: Filter
 ) -> list[dict[str, str]]:
-    """Return for each query the image to compare it with, for each of its `labels` that is due."""
+    """Return for each query and each of its `labels` that is due the nearest studio picture, or else the nearest image."""
     references = []
     for i, row in enumerate(labels):
-        wanted = set(row[is_due[i]])
+        wanted, vector, own = set(row[is_due[i]]), asked.vectors[i], asked.own[i] if asked.own else None
+        studio = {label: ids for label in wanted if (ids := recogniser.studio.get(label))}
+        if only or own or any(len(ids) > 1 for ids in studio.values()):
+            among = only.also("id", [id for ids in studio.values() for id in ids])
+            found = nearest_of_classes(store, vector, sorted(studio), among, own)
+        else:
+            found = {label: id for label, (id,) in studio.items()}
         neighbours = zip(asked.neighbours.labels[i][::-1], asked.neighbours.ids[i][::-1], strict=True)
-        met = {label: id for label, id in neighbours if label in wanted}
-        own = asked.own[i] if asked.own else None
-        references.append(met | nearest_of_classes(store, asked.vectors[i], sorted(wanted - met.keys()), only, own))
+        found = {label: id for label, id in neighbours if label in wanted} | found
+        references.append(found | nearest_of_classes(store, vector, sorted(wanted - found.keys()), only, own))
     return references
 
 
@@ -95,12 +100,12 @@ def _verified(store: Store, recogniser: Recogniser, asked: Asked, request: Reque
     rule, left_out = calibration.rule, leaving_out(store, asked.own)
     shortlist = rivals = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, bool(request.only), DEPTH)
     is_due = worth_verifying(shortlist.scores / rule.sharpness)
-    references = _references(store, asked, shortlist.labels, is_due, request.only)
+    references = _references(store, recogniser, asked, shortlist.labels, is_due, request.only)
     if request.only:  # A class that may not be named still counts against a look-alike, and so do its keypoints.
         rivals = namer.shortlist(store, asked.vectors, asked.neighbours, left_out, False, DEPTH)
         is_excluded = (rivals.labels[:, :, None] != shortlist.labels[:, None, :]).all(2)
         is_due = worth_verifying(rivals.scores / rule.sharpness) & is_excluded
-        others = _references(store, asked, rivals.labels, is_due, Filter())
+        others = _references(store, recogniser, asked, rivals.labels, is_due, Filter())
         references = [own | other for own, other in zip(references, others, strict=True)]
 
     matches, ids = asked.matches, [set(each.values()) for each in references]

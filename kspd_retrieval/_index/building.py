@@ -48,7 +48,7 @@ from .naming import Calibrated
 from .store import Settings, State, Store, batches
 from .sync import Sync, in_chunks
 from .upkeep import recalibrate, suit_keypoints
-from .verifying import Verifier
+from .verifying import MOST_JUDGED, Verifier, note_studio_pictures
 from .views import forget, keep_synthetic_queries, keep_views, queries_are_due
 
 IMAGES_IN_A_COMMIT = 256
@@ -189,6 +189,7 @@ def _note_what_is_seen(draft: Store) -> None:
 def _finish(store: Store, draft: Store, runner: Runner | None = None) -> None:
     draft.optimize()
     if runner:
+        note_studio_pictures(draft, draft.read(lambda: [record.id for record in draft.sample(MOST_JUDGED + 1)]))
         draw_views(draft, runner)
     with draft.reading():
         needs_calibrating = not Calibrated.read(draft).generation and draft.count_classes()
@@ -286,7 +287,7 @@ def mirror(store: Store, draft: Store, is_same_model: bool) -> State:
         draft.put_pictures(
             {record.picture: None for record in had.values() if record.picture and record.picture not in used}
         )
-        for kind in ("class", "former"):
+        for kind in ("class", "former", "studio"):
             draft.put_documents(kind, dict.fromkeys(draft.documents(kind)) | store.documents(kind))
         mirror_history(store, draft)
         forget(draft, list(had.values()))

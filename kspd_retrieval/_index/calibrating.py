@@ -12,7 +12,7 @@ from .._embedding import some_of
 from .._files import digest_of
 from .._recognition import FEWEST_IMAGES, Calibration, Evidence, Source
 from .given_queries import GivenQueries
-from .naming import sampled_queries
+from .naming import sampled_queries, studio_pictures
 from .own_queries import centre_of, own_evidence, sampled_evidence
 from .records import Filter
 from .store import Store
@@ -37,6 +37,7 @@ class _Trial:
         self, verifier: Verifier, store: Store, whole: Evidence, given: GivenQueries | None, copies: Mapping[str, bytes]
     ) -> None:
         self._verifier, self._store, self._whole, self._given, self._copies = verifier, store, whole, given, copies
+        self._studio = studio_pictures(store)
         self._scenes = dict(zip(whole.digests.tolist(), whole.scenes.tolist(), strict=True))
 
     def _queries(self, digests: list[str]) -> dict[str, _Query]:
@@ -58,9 +59,15 @@ class _Trial:
     def _references(self, digest: str, query: _Query, labels: set[str]) -> dict[str, str]:
         """Return the image to compare with for each class. One of the index's own must not meet its own scene."""
         store, scene = self._store, self._scenes[digest]
+        in_studio = store.find("id", [id for label in labels for id in self._studio.get(label, ())])
+        apart_ids = [each.id for each in in_studio if self._given or self._scenes.get(each.digest) != scene]
+        studio = (
+            nearest_of_classes(store, query.vector, sorted(labels), Filter().also("id", apart_ids)) if apart_ids else {}
+        )
+        labels = labels - studio.keys()
         nearest = nearest_of_classes(store, query.vector, sorted(labels - {query.label}), Filter())
         if self._given:
-            return nearest
+            return nearest | studio
         rivals = store.find("id", nearest.values())
         nearest = {str(each.label): each.id for each in rivals if self._scenes.get(each.digest) != scene}
         if query.label in labels:
@@ -68,7 +75,7 @@ class _Trial:
             digests = {record.id: record.digest for record in store.find("id", set(ids) - {None})}
             if apart := [id for id in ids if self._scenes.get(digests.get(id), scene) != scene]:
                 nearest[query.label] = apart[0]
-        return nearest
+        return nearest | studio
 
     def supported(self, digests: list[str], only_truths: bool = False) -> Evidence:
         """Return the rows of these queries, with their support."""

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -139,6 +140,15 @@ def _shifts_of_classes(store: Store) -> dict[str, np.ndarray]:
     return shifts
 
 
+def studio_pictures(store: Store) -> dict[str | None, list[str]]:
+    """Return the ids of each class's studio pictures. In a photograph, the background would count as the object."""
+    by_class = defaultdict(list)
+    for record in store.find("digest", store.documents("studio")):
+        if not record.removed:
+            by_class[record.label].append(record.id)
+    return dict(by_class)
+
+
 def leaving_out(store: Store, own: Sequence[Record | None]) -> list[LeftOut]:
     """Keep each query from being compared with its `own` image."""
     labelled = {i: record for i, record in enumerate(own) if record and record.label is not None}
@@ -214,8 +224,11 @@ class Recogniser(NamedTuple):
     namer: Namer
     verified_namer: Namer
     calibration: Calibration
+    studio: Mapping[str | None, list[str]]
 
     @classmethod
     def of(cls, store: Store, calibration: Calibration) -> Self:
         namer = Namer(store, calibration.rule)
-        return cls(namer, namer.under(calibration.verified.rule) if calibration.verified else namer, calibration)
+        if not calibration.verified:
+            return cls(namer, namer, calibration, {})
+        return cls(namer, namer.under(calibration.verified.rule), calibration, studio_pictures(store))

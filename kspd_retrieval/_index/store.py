@@ -22,7 +22,7 @@ BATCH = 2000  # How many records to read or write at once.
 Key = Literal["id", "label", "digest", "path", "under", "source"]
 """What records are found by. "under" takes a file for its boxes, or a folder for everything in it."""
 
-Kind = Literal["index", "class", "former", "calibration", "views", "keypoints", "change", "undo", "model"]
+Kind = Literal["index", "class", "former", "calibration", "views", "keypoints", "studio", "change", "undo", "model"]
 """The kinds of document. docs/formats.md says what each holds, and what it is named after."""
 
 

@@ -26,7 +26,7 @@ from .history import expire
 from .model import IndexModel
 from .naming import Calibrated, keep_calibration, stored_calibration
 from .store import State, Store
-from .verifying import Verifier
+from .verifying import Verifier, note_studio_pictures
 from .views import keep_synthetic_queries, keep_views, lacking_views, queries_are_due
 
 QUICK_UP_TO = 2048  # The upkeep of an index of this many images is over sooner than a process could start.
@@ -113,6 +113,7 @@ def describe_further(store: Store, model: IndexModel, ids: Sequence[str]) -> Non
 
     try:
         runner, name, verifies = store.read(needs)
+        note_studio_pictures(store, ids)
         if runner:
             keep_views(store, runner, name, ids)
         if verifies:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .._console import progress
-from .._data import ImageSource, in_background
+from .._data import ImageSource, has_plain_background, in_background
 from .._files import digest_of
 from .._matching import Alignment, Keypoints, align
 from .._search import keypoints_of_query, keypoints_to_store
@@ -23,6 +23,7 @@ _ALWAYS, _WITHIN = 4, 0.3  # Past the first few, a class is verified if it is wi
 _QUERIES_AT_ONCE = 16
 _IMAGES_AT_ONCE = 128
 _MOST_REMEMBERED = 2048
+MOST_JUDGED = 16_384  # Of a larger change, no image is taken for a studio picture.
 
 Alignments = dict[str, Alignment | None]
 """By the images' ids. None means that an image was not found. One that could not be read is left out."""
@@ -43,6 +44,16 @@ def nearest_of_classes(
         return {}
     found, _ = search(store, vector[None], Request(len(labels), only.also("label", labels), one_per_label=True), [own])
     return {label: id for label, id in zip(found.labels[0], found.ids[0], strict=True) if id is not None}
+
+
+def note_studio_pictures(store: Store, ids: Sequence[str]) -> None:
+    def judge() -> dict[str, bytes]:
+        records = [record for record in store.find("id", ids) if record.digest and not record.removed]
+        judged = in_background(has_plain_background, list(map(store.image_of, records)))
+        return {str(record.digest): b"1" for record, is_plain in zip(records, judged, strict=True) if is_plain}
+
+    if 0 < len(ids) <= MOST_JUDGED and (found := store.read(judge)):
+        store.write(store.put_documents, "studio", found)
 
 
 def _packed(image: Path | bytes, digest: str | None) -> bytes | None:

@@ -149,8 +149,8 @@ def forget(store: Store, records: Sequence[Record]) -> None:
     digests -= {record.digest for record in store.find("digest", digests) if not record.removed}
     if not digests:
         return
-    store.put_documents("views", dict.fromkeys(digests))
-    store.put_documents("keypoints", dict.fromkeys(digests))
+    for kind in ("views", "keypoints", "studio"):
+        store.put_documents(kind, dict.fromkeys(digests))
     given = GivenQueries.read(store)
     if given and digests.intersection(given.props.split()):  # It may be in any view. The next calibration draws others.
         keep_queries(store, None, {})

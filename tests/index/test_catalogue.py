@@ -173,3 +173,10 @@ def test_a_run_learns_from_views_of_a_catalogue_and_its_report_shows_them(built,
     assert "18 views of 3 classes" in report and report.count("data:image/jpeg") == 3 * 6
     with pytest.raises(kr.KSPDError, match="No class has two images"):
         kr.train("cpu", TINY | {"data.views": 0}, data=built / "pictures", out=tmp_path / "other")
+
+
+def test_keypoints_keep_to_the_studio_picture_when_photographs_are_taught(catalogue):
+    studio = catalogue.query(photo := small(in_a_shop(KNOWN[0], 1))).sighting.id
+    taught = catalogue.add_image(photo.rotate(3), KNOWN[0].label)
+    result = catalogue.query(photo)
+    assert (result.matches[0].id, result.sighting.id) == (taught, studio)
