@@ -74,7 +74,7 @@ def _reranked(matches: list[Match], found: Alignments, k: int) -> list[Match]:
 def _references(
     store: Store, recogniser: Recogniser, asked: Asked, labels: np.ndarray, is_due: np.ndarray, only: Filter
 ) -> list[dict[str, str]]:
-    """Return for each query and each of its `labels` that is due the nearest studio picture, or else the nearest image."""
+    """Return for each query and each of its `labels` that is due the nearest studio picture, or else image."""
     references = []
     for i, row in enumerate(labels):
         wanted, vector, own = set(row[is_due[i]]), asked.vectors[i], asked.own[i] if asked.own else None

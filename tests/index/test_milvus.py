@@ -246,7 +246,13 @@ def test_a_search_that_a_rebuild_overtakes_begins_again(index, address, monkeypa
 def test_a_real_standalone_keeps_the_contract(repository):
     if not can_isolate():
         pytest.skip("needs a network namespace")
-    contract = ["tests/index/test_stores.py", "tests/index/test_corrections.py", "tests/release/test_stored.py"]
+    contract = [
+        "tests/index/test_stores.py",
+        "tests/index/test_corrections.py",
+        "tests/index/test_history.py",
+        "tests/index/test_classes.py",
+        "tests/release/test_stored.py",
+    ]
     overlaps = "last_moment or rebuild_overtakes or slow_writer or killed_writer or be_replaced or kept_whole"
     tests = [*contract, "tests/index/test_milvus.py", "-k", f"(milvus and not test_milvus.py) or {overlaps}"]
     command = [sys.executable, "-m", "tests.milvus", sys.executable, "-m", "pytest", "-q", *tests]
