@@ -39,7 +39,7 @@ def our_epoch(samples: Sequence[Sample], processes: Processes, settings: dict[st
     def epoch() -> None:
         for _ in descent.take_steps(0, 0):
             pass
-        descent.read_terms(0)
+        descent.read_steps(0)
 
     return epoch
 

@@ -19,7 +19,7 @@ from kspd_retrieval._data import read_data, scenes_of_queries
 from kspd_retrieval._index import head
 from kspd_retrieval._search import Estimate, paired_difference
 
-WORSE = {"train.epochs": 0, "model.pool": "avg", "data.image_size": 64}
+WORSE = {"train.epochs": 0, "model.pool": "avg", "model.pretrained": False, "data.image_size": 64}
 
 
 def lead_of(lead: Estimate) -> str:

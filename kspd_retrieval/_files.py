@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -25,6 +26,16 @@ _BOX = re.compile(rf"{BOX_MARK}(\d+),(\d+),(\d+),(\d+)$")
 
 PixelBox = tuple[int, int, int, int]
 """Left, top, right and bottom."""
+
+
+def pixel_box(*sides: float) -> PixelBox:
+    """Round a left, top, right and bottom to whole pixels. Raise ValueError unless they span at least two each way."""
+    if not math.isfinite(sum(sides)):
+        raise ValueError
+    left, top, right, bottom = (max(0, round(round(side, 2))) for side in sides)  # Fractions come with six digits.
+    if min(right - left, bottom - top) < 2:
+        raise ValueError
+    return left, top, right, bottom
 
 
 def with_box(file: Path, box: PixelBox | None) -> Path:

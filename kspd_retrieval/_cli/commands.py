@@ -115,6 +115,7 @@ def train(
     /,
     *settings: str,
     out: str,
+    start_from: Annotated[str | None, Parameter(name="--from")] = None,
     resume: bool = False,
     device: Device = None,
     reading: Reading = AS_USUAL,
@@ -128,13 +129,14 @@ def train(
         recipe: A name that `kspd recipes` lists, or a TOML file.
         settings: Changes to the recipe, as KEY=VALUE. `data.root` names the images.
         out: A new folder for the model, its checkpoints and its report.
+        start_from: A run, a saved model or an index to go on from, on new images or classes.
         resume: Continue from the last checkpoint in that folder.
     """
     from .._training import parse_overrides
     from .._workflows.train import train
 
     overrides = parse_overrides(settings) | reading.as_settings(drop_copies)
-    show(train(recipe, overrides, out=out, resume=resume, device=device).as_text())
+    show(train(recipe, overrides, out=out, resume=resume, device=device, start_from=start_from).as_text())
     say(f"The model is in {out}, and its report is {Path(out, 'report.html')}.")
 
 

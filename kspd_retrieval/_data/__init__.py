@@ -16,6 +16,7 @@ from .doubts import (
     require_several_classes,
     why_no_classes,
     without_copies,
+    without_false_classes,
 )
 from .exported import EMBEDDINGS, classes_in_export, export_around, write_export
 from .holding_out import deal_folds, hold_out
@@ -68,7 +69,7 @@ from .synthetic import (
     is_catalogue,
     views_to_fit,
 )
-from .tables import FORMER, read_classes, write_table
+from .tables import FORMER, is_number, read_classes, require_no_twins, vouched_for, write_table
 from .threads import in_background
 from .walking import COPIES
 
@@ -126,6 +127,7 @@ __all__ = [
     "in_background",
     "in_scenes",
     "is_catalogue",
+    "is_number",
     "labelled",
     "list_data",
     "model_for",
@@ -137,6 +139,7 @@ __all__ = [
     "read_data",
     "read_image",
     "read_in_frame",
+    "require_no_twins",
     "require_printable",
     "require_real_classes",
     "require_several_classes",
@@ -152,10 +155,12 @@ __all__ = [
     "thumbnail",
     "views_of",
     "views_to_fit",
+    "vouched_for",
     "warn_if_disjoint",
     "why_no_classes",
     "why_unreadable",
     "without_copies",
+    "without_false_classes",
     "write_export",
     "write_table",
 ]

@@ -23,7 +23,7 @@ from .preprocessing import Preprocessing
 from .sample import Sample
 from .synthetic import Synthetic, ViewCount, views_to_fit
 from .threads import in_background, worker_count
-from .workers import RESULTS_AHEAD, Workers
+from .workers import RESULTS_AHEAD, Workers, reruns_a_script
 
 # Worker processes take seconds to start, and need cores of their own.
 _MIN_VIEWS_FOR_WORKERS = 4096
@@ -195,7 +195,7 @@ class PixelSource:
             return self._requested_workers
         if self._processes.device.type == "cpu" or worker_count() < _MIN_CORES_FOR_WORKERS:
             return 0
-        if sum(map(len, shares)) < _MIN_VIEWS_FOR_WORKERS:
+        if sum(map(len, shares)) < _MIN_VIEWS_FOR_WORKERS or reruns_a_script():
             return 0
         count = worker_count() - 1
         # Batches come back through shared memory, of which a container often has only 64 MB.

@@ -86,6 +86,17 @@ def require_real_classes(dataset: Dataset) -> None:
         raise KSPDError(why_no_classes(dataset))
 
 
+def without_false_classes(dataset: Dataset) -> Dataset:
+    """Take away labels that are plainly not classes, such as `images`, and say so."""
+    if not _has_false_classes(dataset):
+        return dataset
+    warn(
+        f"The folders {some(dataset.classes, 4)} do not look like classes, so their images get no label. "
+        "Give the folder that contains the classes, or use --depth."
+    )
+    return replace(dataset, samples=[replace(sample, label=None) for sample in dataset.samples], classes=[])
+
+
 def require_several_classes(dataset: Dataset, samples: Sequence[Sample]) -> None:
     """Raise if `samples`, the images of `dataset` that form the gallery, are all of one class."""
     classes = classes_of(samples)

@@ -52,7 +52,7 @@ def export_around(root: Path) -> Path | None:
 
 
 def classes_in_export(folder: Path) -> ClassTable | None:
-    return read_classes(folder / CLASSES) if (folder / CLASSES).is_file() else None
+    return read_classes(folder / CLASSES, is_exported=True) if (folder / CLASSES).is_file() else None
 
 
 def read_export(folder: Path) -> Dataset:

@@ -22,6 +22,7 @@ from .._files import absolute, atomically, digest_of
 from .images import read_image
 from .sample import ROLES_IN_SEARCH, SPLITS
 from .tables import names as usual_names
+from .tables import vouched_for
 
 Example = tuple[Any, Any]
 """An image, and its label or None."""
@@ -201,6 +202,6 @@ def as_table(data: Any) -> Path:
         else:
             examples = _indexed_examples(dataset)
         for image, label in progress(examples, "Reading the dataset", len(dataset)):
-            writer.writerow([_as_file(image, digest_counts), label, split])
+            writer.writerow([_as_file(image, digest_counts), "" if label is None else vouched_for(str(label)), split])
     content = text.getvalue().encode(errors="backslashreplace")
     return cached_file(Path(_TABLES, f"{digest_of(content)}.csv"), content)

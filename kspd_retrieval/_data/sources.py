@@ -11,6 +11,7 @@ from .._errors import KSPDError, require_choice, require_count, unknown
 from .._files import StrPath, absolute, is_address
 from .._models import CATALOGUE
 from . import images, tables
+from .annotations import is_annotation, read_annotation, with_annotations
 from .exported import EMBEDDINGS, export_around, read_export
 from .folder import read_folder
 from .layouts import read_layout
@@ -20,7 +21,9 @@ from .tables_inside import with_tables_inside
 
 DataSource = Any
 """A path, a `Data`, or a dataset in Python."""
-_KINDS = "DATA is a folder of images, or a .csv table with the columns path and label."
+_KINDS = (
+    "DATA is a folder of images, a .csv or .xlsx table with the columns path and label, or COCO, YOLO or VOC files."
+)
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,13 @@ def list_data(source: DataSource) -> Dataset:
     elif export := export_around(root) if root.name != EMBEDDINGS else None:
         dataset = read_export(export)
     elif root.is_dir():
-        dataset = read_layout(root) or with_tables_inside(read_folder(root, data.depth), data.columns)
+        dataset = read_layout(root) or with_annotations(with_tables_inside(read_folder(root, data.depth), data.columns))
     elif not root.exists():
         raise KSPDError(f"{data} does not exist. {_KINDS}")
     elif root.suffix.lower() in images.EXTENSIONS:
         dataset = Dataset(root, [Sample(root)], [], kind="an image")
+    elif is_annotation(root):
+        dataset = read_annotation(root)
     elif root.suffix.lower() in tables.EXTENSIONS:
         dataset = tables.read_table(root, data.columns)
     else:
@@ -151,7 +156,7 @@ def only_split(dataset: Dataset, split: str | None) -> Dataset:
 
 
 def read_data(data: DataSource, split: str | None = None) -> Dataset:
-    """List the images of DATA, and print how it was read. No image is opened."""
+    """List the images of DATA, and print how it was read. No image is decoded."""
     dataset = list_data(data)
     if dataset.kind != "an image":
         say(summary(dataset))

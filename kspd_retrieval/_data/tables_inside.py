@@ -15,8 +15,8 @@ from .sample import ROLES_IN_SEARCH, SPLITS, Dataset, Sample, classes_of, part_i
 # A .txt file beside photographs is more often a note or a box than a list of images, so only
 # those with these names are tried.
 _TEXT_LISTS = {f"{name}.txt" for name in (*SPLITS, *ROLES_IN_SEARCH, "labels")}
-# Hidden files are skipped, and so are Kaggle's sample submissions, whose labels are made up.
-_SKIPPED = re.compile(r"^\.|^sample|submission", re.IGNORECASE)
+# Hidden files and Excel's lock files are skipped, and so are Kaggle's sample submissions, whose labels are made up.
+_SKIPPED = re.compile(r"^\.|^~\$|^sample|submission", re.IGNORECASE)
 
 
 def _is_table(file: Path) -> bool:
@@ -108,6 +108,8 @@ def _read_tables(files: list[Path], columns: Mapping[str, str]) -> tuple[list[Da
     for file in files:
         try:
             table = tables.read_table(file, columns)
+        except tables.UnclearError:
+            raise
         except KSPDError as error:
             problems.append(str(error))
             continue

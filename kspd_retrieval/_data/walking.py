@@ -1,7 +1,7 @@
 """Lists the images in folders, and skips the clutter that operating systems leave there."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +18,8 @@ class Contents(NamedTuple):
     folders: list[Path]
 
 
-def listing(folder: Path) -> Contents:
-    """Return a folder's images and sub-folders, in an order that is the same on every system."""
+def listing(folder: Path, suffixes: Collection[str] = EXTENSIONS) -> Contents:
+    """Return a folder's images, or other files, and its sub-folders, in an order that is the same on every system."""
     images, folders = [], []
     with os.scandir(folder) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
@@ -28,23 +28,24 @@ def listing(folder: Path) -> Contents:
             # An index that lies among the photographs must not add its copies to them.
             if entry.name == COPIES and (folder / CATALOGUE).exists():
                 continue
-            path = folder / entry.name
             if entry.is_dir():
-                folders.append(path)
-            elif path.suffix.lower() in EXTENSIONS:
-                images.append(path)
+                folders.append(folder / entry.name)
+            elif entry.name[entry.name.rfind(".") :].lower() in suffixes:
+                images.append(folder / entry.name)
     return Contents(images, folders)
 
 
-def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield every image under `folder`, following links."""
+def walk(
+    folder: Path, suffixes: Collection[str] = EXTENSIONS, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Yield every image under `folder`, or every file with one of these suffixes, following links."""
     resolved = folder.resolve()
     if resolved in ancestors:  # A link back up the tree would be followed for ever.
         return
-    images, folders = listing(folder)
+    images, folders = listing(folder, suffixes)
     yield from images
     for subfolder in folders:
-        yield from walk(subfolder, ancestors | {resolved})
+        yield from walk(subfolder, suffixes, ancestors | {resolved})
 
 
 def images_within(folder: Path, depth: int) -> Iterator[Path]:

@@ -11,8 +11,6 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,7 +19,6 @@ from torch.utils.data import DataLoader, Dataset
 T = TypeVar("T")
 R = TypeVar("R")
 RESULTS_AHEAD = 2  # How many results each worker prepares before they are asked for.
-_CONTEXT = multiprocessing.get_context("spawn")
 
 
 class _Calls(Dataset):
@@ -38,21 +35,16 @@ def _unchanged(result: R) -> R:
     return result
 
 
-@contextmanager
-def _hiding_main() -> Iterator[None]:
-    """Hide `__main__`, so that a process spawned meanwhile does not run the user's script again."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
+def reruns_a_script() -> bool:
+    """Whether starting a worker would import the user's script again, which is safe only under a main guard."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method != "fork" and "kspd_retrieval._cli" not in sys.modules
 
 
 @functools.cache
 def _exit_flag() -> Any:
     """Return a flag in shared memory, which is set when this process exits."""
-    flag = _CONTEXT.RawValue("b", 0)
+    flag = multiprocessing.RawValue("b", 0)
     atexit.register(setattr, flag, "value", 1)
     return flag
 
@@ -69,6 +61,8 @@ def _outlast_sigterm(exit_flag: Any, worker_id: int) -> None:
             os._exit(0)
 
     signal.signal(signal.SIGTERM, on_sigterm)
+    if "cv2" in sys.modules:  # Its threads do not survive a fork.
+        sys.modules["cv2"].setNumThreads(0)
 
 
 class Workers(Generic[T, R]):
@@ -89,7 +83,6 @@ class Workers(Generic[T, R]):
                 collate_fn=_unchanged,
                 pin_memory=pin_memory,
                 worker_init_fn=functools.partial(_outlast_sigterm, _exit_flag()),
-                multiprocessing_context=_CONTEXT,
                 # Without a generator of its own, the loader would draw from the global one.
                 generator=torch.Generator(),
                 prefetch_factor=RESULTS_AHEAD,
@@ -99,5 +92,5 @@ class Workers(Generic[T, R]):
     def map(self, arguments: Sequence[T]) -> Iterator[R]:
         """Return the results in order. A new call abandons the previous call's iterator."""
         self._arguments[:] = arguments
-        with _hiding_main(), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             return iter(self._loader)

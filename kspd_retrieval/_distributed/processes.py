@@ -13,26 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._errors import KSPDError
+from .cores import local_processes
+from .devices import device_for, interface_towards
 
 T = TypeVar("T")
 # This is long because the others wait while the main process builds an index or writes a report.
 _TIMEOUT = timedelta(hours=6)
-
-
-def _device(name: str | torch.device | None) -> torch.device:
-    """The named device, checked by using it. With no name, a GPU if there is one."""
-    if name is None:
-        if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
-            return torch.device("cpu")
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        torch.zeros(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0].split(". ")[0]
-        raise KSPDError(
-            f"Cannot use the device {name!r}: {cause}. Give cpu, cuda, cuda:N or mps.",
-        ) from error
-    return torch.device(name)
 
 
 @functools.cache
@@ -72,19 +58,22 @@ class Processes:
     @classmethod
     def single(cls, device: str | torch.device | None = None) -> Self:
         """This process alone, even if the launcher started others."""
-        return cls(_device(device))
+        return cls(device_for(device))
 
     @classmethod
-    def launched(cls, device: str | torch.device | None = None) -> Self:
-        """All the processes that the launcher started, or this one alone without a launcher."""
-        alone = cls.single(device)
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return alone
+    def launched(cls, device: str | torch.device | None = None, needs_gpu: bool = False) -> Self:
+        """All the processes that the launcher started, or this one alone. `needs_gpu` is as for `device_for`."""
+        count = int(os.environ.get("WORLD_SIZE", 1))
+        first = device_for(device, needs_gpu or count > 1, int(os.environ.get("LOCAL_RANK", 0)) if count > 1 else None)
+        if count == 1:
+            return cls(first)
         from accelerate import PartialState
 
-        on_cpu = alone.device.type == "cpu"
+        if count > local_processes() and (interface := interface_towards(os.environ.get("MASTER_ADDR", ""))):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        on_cpu = first.type == "cpu"
         state = PartialState(cpu=on_cpu, timeout=_TIMEOUT)
-        own_device = alone.device if on_cpu else state.device
+        own_device = first if on_cpu else state.device
         return cls(own_device, state.process_index, state.num_processes)
 
     @property

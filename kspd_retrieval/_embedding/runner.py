@@ -80,7 +80,7 @@ class Runner:
         workers: int | None = None,
         augmentation: Augmentation | None = None,
     ) -> Self:
-        """Create a runner that decodes images. This moves `model` to the device, as channels-last.
+        """Create a runner that decodes images. This moves `model` to the device, in its memory format.
 
         Args:
             precision: The backbone's precision; see `Encoder`.
@@ -92,7 +92,7 @@ class Runner:
                 "Create the model with in_chans=3."
             )
         device = processes.device
-        model.to(device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(device, torch.float32, memory_format=model.memory_format)  # type: ignore[call-overload]
         preprocessing = Preprocessing.from_config(resolve_model_data_config(model))
         batch_pixels = _PIXELS_ON_CPU if device.type == "cpu" else _PIXELS_ON_GPU
         image_pixels = preprocessing.height * preprocessing.width

@@ -40,6 +40,7 @@ from .model import (
     documents_of,
     fingerprint_in,
     former_model,
+    is_own,
     kept_model,
     name_of,
     trained_labels,
@@ -105,7 +106,7 @@ class Draft:
 
     def create(self, model: PooledNet, preset: str, samples: Sequence[Sample] = (), fit: Fit | None = None) -> None:
         name = name_of(model)
-        if self.store.folder or fit:
+        if (self.store.folder or fit) and not is_own(name):
             if not (folder := self.folder_with(name)):
                 folder = next(
                     (path for path in self._model_folders(name) if not path.exists()), self._model_folders(name)[-1]
@@ -315,7 +316,7 @@ def copy(store: Store, model: IndexModel, target: Store, preset: str) -> None:
     with ExitStack() as stack:
         draft = Draft(target, stack)
         draft.claim(store.name, settings.model)
-        if target.folder and settings.model != NO_MODEL_NAME:
+        if target.folder and settings.model != NO_MODEL_NAME and not is_own(settings.model):
             draft.create(store.read(model.load, settings.model), preset)
         else:
             draft.store.create(replace(settings, preset=preset))

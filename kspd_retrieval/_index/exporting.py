@@ -9,7 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from .._console import progress, some, warn
-from .._data import EMBEDDINGS, Dataset, Sample, cached_file, classes_of, scene_in, suffix_of, write_export, write_table
+from .._data import (
+    EMBEDDINGS,
+    Dataset,
+    Sample,
+    cached_file,
+    classes_of,
+    scene_in,
+    suffix_of,
+    vouched_for,
+    write_export,
+    write_table,
+)
 from .._embedding import Chunk, write_vectors
 from .._errors import KSPDError
 from .._files import atomically, box_of, file_of, with_box
@@ -18,7 +29,7 @@ from .._search.faiss_library import faiss
 from .classes import class_table, with_every_class
 from .given_queries import GivenQueries
 from .head import with_splits
-from .model import IndexModel, fingerprint_in, has_no_model
+from .model import IndexModel, fingerprint_in, has_no_model, is_own
 from .records import Record
 from .store import Store, batches
 
@@ -113,8 +124,11 @@ def export(store: Store, model: IndexModel, target: Path) -> int:
             faiss.write_index(flat, faiss.PyCallbackIOWriter(stream.write))
         write_export(folder, samples, with_every_class(class_table(store), store.class_sizes()))
         if held_out := calibration_images(store, folder / "calibration"):
-            rows = [[each.path.relative_to(folder).as_posix(), each.label, each.scene] for each in held_out]
+            rows = [
+                [each.path.relative_to(folder).as_posix(), vouched_for(each.label or ""), each.scene]
+                for each in held_out
+            ]
             write_table(folder / "calibration.csv", ["path", "label", "scene"], rows)
-        if model.is_available:
+        if model.is_available and not is_own(settings.model):
             save_model(model.load(settings.model), folder / "model")
     return len(samples)

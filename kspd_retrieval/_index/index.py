@@ -18,7 +18,7 @@ from .._distributed import Processes
 from .._embedding import OwnVectors, Runner, embed_samples
 from .._errors import KSPDError, RequestError, require_between
 from .._files import StrPath, absolute, is_address, require_unused
-from .._models import ImageSize, ModelSource, Tensors
+from .._models import ImageSize, ModelSource, OwnModel, Tensors
 from .._recognition import PRECISION
 from .._search import KEYPOINTS
 from . import building, evaluation, exporting, rebuilding, retraining, teaching, undoing, upkeep
@@ -30,7 +30,7 @@ from .given_queries import GivenQueries
 from .head import advice_on, hold_back
 from .history import Journal, expire, history_of
 from .listing import Listing
-from .model import IndexModel, fingerprint_in, has_no_model
+from .model import IndexModel, fingerprint_in, has_no_model, is_own
 from .naming import Calibrated, Recogniser, keep_calibration, stored_calibration
 from .records import Filter, Names, Where, as_names, checked_label
 from .results import Changes, Result, matches_of, with_columns
@@ -161,7 +161,7 @@ class Index:
         index = cls(path, device)
         store, listing = index._store, Listing.read(data, split)
         built_with = building.build(store, listing, model, preset, image_size, Processes.launched(device))
-        index._model.given = None if store.folder else built_with
+        index._model.given = None if store.folder and not isinstance(built_with, OwnModel) else built_with
         return index
 
     @classmethod
@@ -171,7 +171,7 @@ class Index:
         Args:
             path: The index's folder, or its Milvus address.
             device: "cpu", "cuda", "cuda:N" or "mps". The default is a GPU if there is one.
-            model: The MODEL that embedded the images. Only an index in Milvus needs it.
+            model: The MODEL that embedded the images. Only an index in Milvus, or of your own module, needs it.
 
         Returns:
             The open index.
@@ -376,7 +376,8 @@ class Index:
     def _runner(self, settings: Settings, processes: Processes) -> Runner:
         if processes.count == 1:
             return self._model.runner(settings.model)
-        return Runner.of(self._model.load(settings.model), processes)
+        load = functools.partial(self._model.load, settings.model)  # Only the main process is inside a block.
+        return Runner.of(load() if processes.is_main else self._store.read(load), processes)
 
     def add_image(
         self, image: ImageSource, label: str | None = None, id: str | None = None, meta: Mapping[str, str] | None = None
@@ -703,6 +704,8 @@ class Index:
         """
         succession = rebuilding.Succession(self._model)
         rebuilding.rebuild(self._store, model, preset, image_size, Processes.launched(self._device), succession)
+        if model is not None:  # The store holds any other model.
+            self._model.given = model if is_own(self._store.read(building.facts_of, self._store)[0].model) else None
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
         """Copy the index, with its ids, corrections and calibration. Nothing is embedded again.

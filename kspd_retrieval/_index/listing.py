@@ -20,6 +20,7 @@ from .._data import (
     export_around,
     read_data,
     require_real_classes,
+    without_false_classes,
 )
 from .._embedding import OwnVectors, VectorFile
 from .._errors import KSPDError
@@ -73,6 +74,7 @@ class Listing:
             root, dataset = absolute(data := as_data(data)), read_data(data, split)
         if measured:
             require_real_classes(dataset)
+        dataset = without_false_classes(dataset)
         return cls(root, split, dataset.samples, dataset.columns, vectors, dataset.class_table, dataset.owned)
 
     @classmethod

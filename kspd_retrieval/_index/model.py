@@ -13,7 +13,9 @@ from .._errors import KSPDError, RequestError
 from .._models import (
     HELD_OUT,
     NO_MODEL,
+    OWN,
     ModelSource,
+    OwnModel,
     PooledNet,
     classes_in,
     fingerprint,
@@ -32,6 +34,11 @@ _BYTES_IN_A_DOCUMENT = 2**26
 
 def has_no_model(store: Store) -> bool:
     return store.state.settings.model == NO_MODEL_NAME
+
+
+def is_own(name: str) -> bool:
+    """Whether it names a user's own module, which no store holds."""
+    return fingerprint_in(name).startswith(OWN)
 
 
 def name_of(model: PooledNet) -> str:
@@ -53,7 +60,8 @@ def documents_of(model: PooledNet) -> dict[str, bytes | None]:
         content = None
     elif brought.evidence.is_learned.any():  # A model without a classifier has no `classes`.
         classes = list(brought.class_sizes)
-    return {"trained": json.dumps(classes).encode(), "held out": content}
+    size = json.dumps(model.backbone.input_size[1:]).encode() if isinstance(model, OwnModel) else None
+    return {"trained": json.dumps(classes).encode(), "held out": content, "own size": size}
 
 
 def trained_labels(store: Store) -> list[str]:
@@ -137,8 +145,11 @@ class IndexModel:
     def is_available(self) -> bool:
         """Call it inside a block of the store."""
         store = self._store
-        is_at_hand = store.folder or self.given is not None or _parts_of(store, store.state.settings.model)
-        return bool(is_at_hand) and not has_no_model(store)
+        return self._is_at_hand(store.state.settings.model) and not has_no_model(store)
+
+    def _is_at_hand(self, name: str) -> bool:
+        store = self._store
+        return bool((store.folder and not is_own(name)) or self.given is not None or _parts_of(store, name))
 
     def load(self, name: str) -> PooledNet:
         """Load the model `name` afresh. Raises if it is damaged, or if the given one is another."""
@@ -147,17 +158,23 @@ class IndexModel:
             raise RequestError("This index was built from vectors, and has no model to embed an image. Give vectors.")
         if not store.folder and _parts_of(store, name):  # A server may still name the model before it.
             return held_model(store, name)
-        if not self.is_available:
+        if self.given is None and is_own(name):
+            raise KSPDError(
+                f"{store.name} was built with a module of your own, which it cannot hold. "
+                "Open it in Python, with kr.Index.open(path, model=module)."
+            )
+        if not self._is_at_hand(name):
             raise KSPDError(f"{store.name} holds no model. Use --model to name the one that embedded its images.")
         if self.given is not None:
-            model = model_of_embeddings(self.given, fingerprint_in(name))
+            size = store.documents("index", ["own size"]).get("own size") if is_own(name) else None
+            model = model_of_embeddings(self.given, fingerprint_in(name), json.loads(size or "null"))
             if name_of(model) != name:
                 raise KSPDError(
                     f"That is not the model of {store.name}: its fingerprint is {fingerprint(model)}, "
                     f"and the index's is {fingerprint_in(name)}. "
                     "Give the run, the saved model or the index that the images were embedded with."
                 )
-        if store.folder:
+        if store.folder and not is_own(name):
             self.given = None  # It is checked only once, since a later rebuild may bring another model.
             model = kept_model(store.folder / name, name)
         return model

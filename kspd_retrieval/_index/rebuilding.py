@@ -33,7 +33,7 @@ from .building import (
 from .given_queries import GivenQueries, keep_queries
 from .head import FORMER_FIT, Fitted, Seen, due_refit, with_splits
 from .history import AUTOMATIC, Change, Journal, history_of
-from .model import FORMER_MODEL, IndexModel, copy_model, fingerprint_in, former_model, held_model, hold_model
+from .model import FORMER_MODEL, IndexModel, copy_model, fingerprint_in, former_model, held_model, hold_model, is_own
 from .naming import Calibrated
 from .records import Record
 from .store import DisturbedError, State, Store
@@ -194,13 +194,13 @@ def _hand_over(store: Store, draft: Store, model: PooledNet, succession: Success
     documents: dict[str, bytes | None] = {Seen.name_for(new): seen.as_document() if seen else None}
     if succession.fitted:
         documents["fitted"] = succession.fitted.as_document()
-    if not draft.folder:
+    if not draft.folder and not is_own(new):
         hold_model(draft, model)
     former = former_model(store) if old == new else old
     if former and not copy_model(store, draft, former):
         try:
             hold_model(draft, succession.present.load(former))
-        except (KSPDError, FileNotFoundError):  # It is damaged, or it was never given.
+        except (KSPDError, FileNotFoundError):  # It is damaged, it was never given, or it is a user's own module.
             former = None
     if former:
         documents |= {FORMER_MODEL: former.encode(), **store.documents("index", [Seen.name_for(former)])}

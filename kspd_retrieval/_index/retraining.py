@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._console import quietly, say
-from .._data import Sample, deal_folds, find_scenes, numbered, scene_numbers, share_scenes, write_table
+from .._data import Sample, deal_folds, find_scenes, numbered, scene_numbers, share_scenes, vouched_for, write_table
 from .._distributed import Processes
 from .._embedding import sample_of_classes
 from .._errors import RequestError
@@ -27,7 +27,7 @@ from .exporting import calibration_images
 from .folder import FolderStore
 from .head import Fitted, Seen
 from .listing import Listing
-from .model import IndexModel
+from .model import IndexModel, is_own
 from .naming import Recogniser, stored_calibration
 from .rebuilding import Succession, images_to_embed, rebuild, samples_of
 from .store import Store
@@ -58,7 +58,8 @@ class _Holdings:
 
     @classmethod
     def read(cls, store: Store, model: IndexModel, scratch: Path) -> Self:
-        name = store.state.settings.model
+        if is_own(name := store.state.settings.model):
+            raise RequestError("kspd cannot train a module of your own. Train it, and give it to `index.rebuild`.")
         old, images = model.load(name), images_to_embed(store, None, scratch)
         samples, seen = samples_of(store, images), Seen.read(store)
         validated = set(HeldOut.parse(old.held_out).evidence.digests.tolist()) if old.held_out else set()
@@ -114,7 +115,9 @@ class _Retraining:
         from .._workflows.train import train
 
         table, run = self._scratch / "images.csv", self._scratch / "run"
-        rows = [[each.path, each.label, each.scene] for each in samples if each.split is None and each.label]
+        rows = [
+            [each.path, vouched_for(each.label), each.scene] for each in samples if each.split is None and each.label
+        ]
         write_table(table, ["path", "label", "scene"], rows)
         if self._recipe is None:
             return fit_head(load_model(self._held.model, copy=True).to(self._processes.device), table), {}

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from .._console import some, warn
-from .._data import Sample, export_around
+from .._data import Sample, export_around, is_number, require_no_twins
 from .._embedding import Chunk
 from .._errors import KSPDError
 from .._files import box_of, digest_of, file_of, stamp_of
@@ -210,6 +210,9 @@ class Sync:
         self._label = self._present.get(self._label, self._label)
         listing.require_model(store.state.settings.model)
         self._generation = Calibrated.read(store).generation
+        labels = {self._present.get(sample.label, sample.label or "") for sample in listing.samples}
+        if listing.columns and not self._overwrite and not self._label and any(map(is_number, labels)):
+            require_no_twins(labels, store.class_sizes())
 
         samples = {sample.path: sample for sample in listing.samples}
         self._matcher = _Matcher(store, listing, self._overwrite)

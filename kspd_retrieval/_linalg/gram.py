@@ -74,12 +74,18 @@ class _Gram(torch.autograd.Function):
         return _in_slices(_linear_backward, x.shape, x, grad), None
 
 
+def _gram(x: Tensor, gaussian: bool) -> Tensor:
+    if torch.jit.is_tracing():  # A trace cannot store an autograd function.
+        return _gaussian(x) if gaussian else _linear(x)
+    return _Gram.apply(x, gaussian)
+
+
 def gram(x: Tensor) -> Tensor:
     """Return `K_ij = ⟨x_i, x_j⟩` for the rows of `x`, (B, d, n)."""
-    return _Gram.apply(x, False)
+    return _gram(x, gaussian=False)
 
 
 def gaussian_gram(x: Tensor, theta: Tensor) -> Tensor:
     """Return `K_ij = exp(-θ‖x_i - x_j‖²)` for the rows of `x`, (B, d, n)."""
     # θ is applied by scaling the rows, so that its gradient needs no pass over K.
-    return _Gram.apply(x * (2 * theta).sqrt(), True)
+    return _gram(x * (2 * theta).sqrt(), gaussian=True)

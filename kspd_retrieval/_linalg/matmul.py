@@ -168,7 +168,7 @@ def by_matmul(matrices: Tensor, alpha: Tensor | None, eps: float, fused: bool = 
     needs_gradient = torch.is_grad_enabled() and (matrices.requires_grad or weights.requires_grad)
     if fused and matrices.numel():
         scaled = _fused_ladder(matrices, weights, scale, eps, needs_gradient)
-    elif needs_gradient:
+    elif needs_gradient and not torch.jit.is_tracing():  # A trace cannot store an autograd function.
         scaled = _Ladder.apply(matrices, weights, shift, scale, eps)
     else:
         scaled = _ladder(matrices, weights, shift, scale, None)

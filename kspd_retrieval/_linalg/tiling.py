@@ -7,6 +7,8 @@ _LARGEST_WHOLE = 128  # The largest matrix that one program can take without til
 # Large tiles need this much shared memory. An A100 allows a program 163 KB, and an H100 227 KB.
 # Cards of the GeForce and L series allow only 99 KB.
 _BYTES_FOR_LARGE_TILES = 160 * 1024
+# Before the H100, whose products read shared memory, a whole matrix spills the registers.
+_BYTES_FOR_WHOLE = 200 * 1024
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def tiling_for(d: int, shared_bytes: int) -> Tiling:
     size = padded_size(d)
     if size < _LARGEST_WHOLE:
         return Tiling(size, None, warps=4, stages=1)
-    if shared_bytes < _BYTES_FOR_LARGE_TILES:
+    if shared_bytes < (_BYTES_FOR_WHOLE if size == _LARGEST_WHOLE else _BYTES_FOR_LARGE_TILES):
         return Tiling(size, 64, warps=4, stages=3)
     if size == _LARGEST_WHOLE:
         return Tiling(size, None, warps=8, stages=1)

@@ -8,10 +8,11 @@ from .export import export_onnx
 from .factory import WHOLE_PICTURE, ImageSize, new_model, sides_of, swap_pool
 from .focus import LearnedFocus, cues_of, on_grid_of, saliency, strength, weights_from
 from .head import DEFAULT_HEAD, resolve_head
-from .identity import fingerprint
+from .identity import OWN, fingerprint
 from .model import PooledNet
 from .names import Name, Origin, Tensors
 from .neck import Neck, shares_of
+from .own import OwnModel
 from .recomputing import is_batch_norm
 from .sources import usual_input
 from .stages import front_layers, trained_weights
@@ -36,6 +37,7 @@ __all__ = [
     "DEFAULT_HEAD",
     "HELD_OUT",
     "NO_MODEL",
+    "OWN",
     "WHOLE_PICTURE",
     "Backbone",
     "Classifier",
@@ -46,6 +48,7 @@ __all__ = [
     "Name",
     "Neck",
     "Origin",
+    "OwnModel",
     "PooledNet",
     "Tensors",
     "classes_in",

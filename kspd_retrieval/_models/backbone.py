@@ -88,6 +88,7 @@ class Backbone(nn.Module):
         layers: The layers whose maps to return, as indices into `net.feature_info`. If they are
             given, `stages` is ignored.
         token: Whether to also return the backbone's own embedding, if it has one.
+        projected: Whether the token passes through timm's classifier, as CLIP's does through its projection.
 
     Attributes:
         architecture, args: What `timm.create_model` needs to build `net` again.
@@ -102,7 +103,9 @@ class Backbone(nn.Module):
         token_weights: The names in `net` of the weights that only the token depends on.
     """
 
-    def __init__(self, net: Any, stages: int, layers: Sequence[int] | None = None, token: bool = False) -> None:
+    def __init__(
+        self, net: Any, stages: int, layers: Sequence[int] | None = None, token: bool = False, projected: bool = False
+    ) -> None:
         super().__init__()
         is_from_timm = "architecture" in getattr(net, "pretrained_cfg", {})
         if not is_from_timm or not hasattr(net, "forward_features"):
@@ -112,6 +115,8 @@ class Backbone(nn.Module):
         self.net = net
         self.checkpointing = False
         self.ratio = 1
+        self._projected = projected
+        self._norm = not self.architecture.startswith("hiera_")  # Hiera has no norm for its maps, and refuses one.
 
         has_intermediates = hasattr(net, "forward_intermediates")
         token = token and has_token(net) and has_intermediates
@@ -138,7 +143,10 @@ class Backbone(nn.Module):
         self.outputs += ("token",)
         if pools_by_attention(pooling):
             self.outputs += ("attention",)
-        self.net.reset_classifier(0, pooling)
+        if self._projected:
+            self.args["num_classes"] = self.net.num_classes
+        else:
+            self.net.reset_classifier(0, pooling)
         use_fused_attention(self.net)
 
     def _prune_head(self) -> None:
@@ -212,7 +220,14 @@ class Backbone(nn.Module):
         with torch.inference_mode(False), torch.enable_grad():
             self.eval().requires_grad_()
             blank_image = next(self.parameters()).new_zeros(1, *self.input_size)
-            found = self._run(blank_image)
+            try:
+                found = self._run(blank_image)
+            except (RuntimeError, ValueError, AssertionError, TypeError, AttributeError) as error:
+                size = " x ".join(map(str, self.input_size[1:]))
+                raise KSPDError(
+                    f"{self.architecture} cannot give its feature maps at {size} px ({str(error)[:200]}). "
+                    "Use its own image size or a multiple of 32, or choose another backbone."
+                ) from error
         maps = [found[name] for name in MAPS if name in found]
         if any(feature_map.ndim != 4 for feature_map in maps):
             raise KSPDError(f"{self.architecture} has no feature map to pool. Choose another backbone.")
@@ -242,13 +257,15 @@ class Backbone(nn.Module):
         if not self.indices:
             return {"last_map": net.forward_features(x)}
         if "token" not in self.outputs:
-            maps = net.forward_intermediates(x, self.indices, norm=True, stop_early=True, intermediates_only=True)
+            maps = net.forward_intermediates(
+                x, indices=self.indices, norm=self._norm, stop_early=True, intermediates_only=True
+            )
             return dict(zip(self.outputs, maps, strict=True))
 
         last_attention: dict[str, Any] = {}
         with KeepLastAttention(last_attention):
-            final, maps = net.forward_intermediates(x, self.indices, norm=True)
-            token = net.forward_head(final, pre_logits=True)
+            final, maps = net.forward_intermediates(x, indices=self.indices, norm=self._norm)
+            token = net.forward_head(final, pre_logits=not self._projected)
         found = dict(zip(self.outputs[: len(maps)], maps, strict=True))
         found["token"] = token
         if "attention" in self.outputs:

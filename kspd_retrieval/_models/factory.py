@@ -16,6 +16,7 @@ from torch import nn
 
 from .._errors import KSPDError, require_between, require_count, require_format
 from .backbone import Backbone
+from .clip import has_projection
 from .head import DEFAULT_HEAD, HEAD_SETTINGS, Head, resolve_head
 from .model import FORMAT_VERSION, PooledNet
 from .sources import create_backbone
@@ -51,9 +52,9 @@ def _suited(head: Head, backbone: Backbone) -> Head:
 
 def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int, drop_rate: float) -> PooledNet:
     """Put the head that `settings` describes on the timm model `net`."""
-    head = resolve_head(settings)
+    head = resolve_head({"clip": has_projection(net)} | settings)
     wants_token = head.pools_token or head.focus == "attention"
-    backbone = Backbone(net, head.stages, head.layers, token=wants_token)
+    backbone = Backbone(net, head.stages, head.layers, token=wants_token, projected=head.clip and head.pool == "cls")
     if head.focus == "learned" and "guide" not in settings:
         head = replace(head, guide=backbone.guide)
     if backbone.outputs[-1] == "token" and not head.pools_token:
@@ -120,6 +121,8 @@ def _create(
     resolve_head(settings)  # Refuse a mistake before a download.
     is_saved = isinstance(pretrained_cfg, dict) and pretrained_cfg.get("source") in ("local-dir", "hf-hub")
     saved = pretrained_cfg if is_saved else {}
+    if saved:
+        settings.setdefault("clip", False)
     if num_classes is None:
         num_classes = saved.get("num_classes", 1000)
 
@@ -258,14 +261,17 @@ def new_model(
 
 
 def untrained(
-    backbone: str, size: tuple[int, int] | None, head: str = DEFAULT_HEAD, crop: Mapping[str, Any] = WHOLE_PICTURE
+    backbone: str, size: tuple[int, int] | None, head: str = DEFAULT_HEAD, as_in_timm: bool = False
 ) -> PooledNet:
-    """Put a new head on a pretrained backbone. The head is seeded, so every call agrees."""
-    net = create_backbone(backbone, pretrained=True, img_size=size)
+    """Put a new head on a pretrained backbone. The head is seeded, so every call agrees.
+
+    With `as_in_timm`, it has timm's crop and activation, as in the stored embeddings of format versions 1 and 2.
+    """
+    net = create_backbone(backbone, pretrained=True, img_size=size, as_published=not as_in_timm)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = _assemble(net, "kspd_net", {"head": head}, 0, 0.0)
-    model.pretrained_cfg |= crop
+        model = _assemble(net, "kspd_net", {"head": head, **({"clip": False} if as_in_timm else {})}, 0, 0.0)
+    model.pretrained_cfg |= {} if as_in_timm else WHOLE_PICTURE
     if size is not None:
         model.pretrained_cfg["input_size"] = (model.in_chans, *size)
     return model.eval()

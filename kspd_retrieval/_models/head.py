@@ -34,6 +34,7 @@ class Head:
         join: Whether the token, the backbone's own embedding, is appended to the descriptor.
         weighed: Whether a fit with labels chooses the share of each stage and of the token.
         guide: The map from which a learned focus is computed: 0 for the first, and -1 for the last.
+        clip: Whether the backbone is CLIP's as it was published, so that the pool "cls" takes its projection too.
     """
 
     pool: str
@@ -48,6 +49,7 @@ class Head:
     join: bool = False
     weighed: bool = False
     guide: int = -1
+    clip: bool = False
 
     @property
     def pools_token(self) -> bool:
@@ -127,6 +129,7 @@ def resolve_head(settings: Mapping[str, Any]) -> Head:
         join=given.get("join", is_joined) and pool not in BASELINES,
         weighed=given.get("weighed", is_joined),
         guide=given.get("guide", -1),
+        clip=given.get("clip", False),
     )
     _check_head(head, default_options)
     return head

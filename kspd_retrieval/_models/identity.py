@@ -16,6 +16,9 @@ from timm.data import resolve_model_data_config
 from .._pooling import pool_options
 from .head import Head
 from .model import PooledNet
+from .own import OwnModel
+
+OWN = "own-"  # How the fingerprint of an `OwnModel` begins.
 
 # These options are hashed even at their default values, as in version 1. Never add to them.
 _ALWAYS_HASHED = {
@@ -71,9 +74,11 @@ def fingerprint(model: PooledNet) -> str:
     settings = [head.pool, _hashed_options(head), head.focus, head.norm, model.embedding_size, inputs]
     if changed := _changed_defaults(head):
         settings.append(changed)
+    if isinstance(model, OwnModel):
+        settings.append(model.code_digest)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(model.state_dict().items()):
-        if not key.startswith("classifier."):
+        if not key.startswith("classifier.") and isinstance(value, torch.Tensor):
             flat = value.detach().cpu().contiguous().reshape(-1)
             digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    return OWN * isinstance(model, OwnModel) + digest.hexdigest()[:32]

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from .._errors import KSPDError, require_count
@@ -36,6 +37,7 @@ class PooledNet(nn.Module):
     pretrained_cfg: dict[str, Any]
     default_cfg: dict[str, Any]
     held_out: bytes | None = None  # Its predictions for images that it did not learn from, which calibrate an index.
+    memory_format = torch.channels_last  # The one in which a runner keeps it.
     hashed_crop: str | None = None  # What its fingerprint has in place of its `crop_mode`; see `factory.py`.
 
     def __init__(self, backbone: Backbone, head: Head, num_classes: int, drop_rate: float = 0.0) -> None:
@@ -227,6 +229,33 @@ class PooledNet(nn.Module):
         """
         return self.backbone.join(self.backbone(x))
 
+    @property
+    def feature_info(self) -> list[dict[str, Any]]:
+        """timm's description of each of the backbone's stages, other than those that were cut off."""
+        stages = list(self.backbone.net.feature_info)[: self.backbone.last_stage + 1 if self.backbone.indices else 0]
+        return [stage | {"module": BACKBONE_PREFIX + stage["module"]} for stage in stages]
+
+    def forward_intermediates(
+        self, x: Tensor, indices: int | list[int] | None = None, intermediates_only: bool = False, **options: Any
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """Return the feature maps of the backbone's stages, as any timm model does.
+
+        Args:
+            x: Normalised images, (B, 3, H, W).
+            indices: Positions in `feature_info`, or a number n for the last n. The default is all.
+            intermediates_only: Whether to leave out the result of `forward_features`, which takes a pass of its own.
+            options: `norm`, `output_fmt` and the backbone's other options.
+
+        Returns:
+            The result of `forward_features` and the list of maps, or that list alone.
+        """
+        if not self.feature_info:
+            raise KSPDError(f"{self.backbone.architecture} returns only its last map. Use forward_features.")
+        taken, _ = feature_take_indices(len(self.feature_info), indices)
+        options |= {"indices": taken, "stop_early": True, "intermediates_only": True}
+        maps = self.backbone.net.forward_intermediates(x, **options)
+        return maps if intermediates_only else (self.forward_features(x), maps)
+
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         """Run only the head.
 
@@ -267,7 +296,10 @@ class PooledNet(nn.Module):
         if global_pool is not None:
             self.unpooled = not global_pool
         if global_pool and global_pool != self.head.pool:
-            options = resolve_head({"head": "paper", "pool": global_pool}).pool_options
+            variant = "paper" if self.head.norm == "batch" else "tuned"
+            options = resolve_head({"head": variant, "pool": global_pool}).pool_options
+            if {global_pool, self.head.pool} == {"kspd", "cov"}:
+                options["reduce_to"] = self.head.pool_options["reduce_to"]
             join = self.head.join and global_pool not in BASELINES
             self._build_head(replace(self.head, pool=global_pool, pool_options=options, join=join))
 

@@ -11,6 +11,7 @@ from timm.models import PretrainedCfg, load_model_config_from_hf, parse_model_na
 from torch import nn
 
 from .._errors import KSPDError, unknown
+from .clip import OPEN_CLIP_ARCHITECTURE, needs_quick_gelu, open_clip_tower, open_clip_weights
 
 CONFIG = "config.json"
 _LARGEST_OWN_SIDE, _USUAL_SIDE = 512, 224
@@ -32,6 +33,8 @@ def _saved_config(name: str) -> tuple[str, dict[str, Any]]:
         return str(stored["architecture"]), stored.get("pretrained_cfg", stored)
     except Exception as error:
         # Any key of the file may be wrong, and the hub's client raises many kinds of error.
+        if tower := open_clip_tower(name):
+            return OPEN_CLIP_ARCHITECTURE, tower[1] | {"open_clip": tower[0]}
         raise KSPDError(
             f"Cannot read the {CONFIG} of {name} ({error!r}). Check the name, or restore the file."
         ) from error
@@ -46,14 +49,18 @@ def _registered_name(name: str, pretrained: bool) -> str:
     """Check a backbone's name, and return the name under which timm's registry knows it."""
     if name.startswith("local-dir:") and pretrained:
         folder = Path(name.removeprefix("local-dir:"))
-        if folder.is_dir() and not (folder / "model.safetensors").is_file():
+        if (folder / CONFIG).is_file() and not any(folder.glob("*model.safetensors")):
             raise KSPDError(
                 f"{folder} has no model.safetensors. Save the weights in that format, because a pickle is never opened."
             )
-    if ":" in name:
-        source, _ = parse_model_name(name)
-        if source is not None:
+    place = Path(name.removeprefix("local-dir:"))
+    is_ours = (place / "model" / CONFIG).is_file() or (place / "catalogue.sqlite").is_file()
+    if not is_ours and ":" in name and parse_model_name(name)[0] is not None:
+        if not architecture_of(name).startswith("kspd_"):
             return architecture_of(name)
+        is_ours = True
+    if is_ours and not is_backbone(name):
+        raise KSPDError(f"{name} is a trained kspd model, not a backbone. Go on from it with `kspd train --from`.")
 
     architecture, tag = split_model_name_tag(name)
     if not is_backbone(architecture):
@@ -87,7 +94,7 @@ def usual_input(name: str) -> UsualInput:
     _, height, width = config.get("input_size", (3, _USUAL_SIDE, _USUAL_SIDE))
     patch = re.search(r"_patch(\d+)", registered)
     if patch and timm.model_entrypoint(registered).__module__ in _PLAIN_TRANSFORMERS:
-        step = int(patch[1])
+        step = config.get("open_clip", {}).get("patch_size", int(patch[1]))
     elif config.get("fixed_input_size"):  # Its windows or its token mixing may suit no other size.
         return UsualInput(height, width, None)
     else:
@@ -125,12 +132,30 @@ def _needs_padding(net: nn.Module, img_size: Any) -> bool:
     return any(side % patch for side, patch in zip(sides, embed.patch_size, strict=True))
 
 
-def create_backbone(name: str, pretrained: bool, img_size: Any = None, **args: Any) -> nn.Module:
-    """Call `timm.create_model` for images of `img_size`, and turn its errors into a KSPDError."""
+def _from_open_clip(name: str, config: dict[str, Any], pretrained: bool, args: dict[str, Any]) -> nn.Module:
+    overlay = {key: value for key, value in config.items() if key != "open_clip"}
+    overlay |= {"file": str(open_clip_weights(name))} if pretrained else {}
+    args = config["open_clip"] | {"num_classes": config["num_classes"], "pretrained_cfg_overlay": overlay} | args
+    net: Any = _create(OPEN_CLIP_ARCHITECTURE, pretrained, args)
+    net.pretrained_cfg["open_clip"] = True
+    return net
+
+
+def create_backbone(
+    name: str, pretrained: bool, img_size: Any = None, as_published: bool = True, **args: Any
+) -> nn.Module:
+    """Call `timm.create_model` for images of `img_size`, and turn its errors into a KSPDError.
+
+    With `as_published`, weights that were trained with QuickGELU get it, though timm's plain name does not give it.
+    """
     registered = _registered_name(name, pretrained)
+    if ":" in name and "open_clip" in (stored := _saved_config(name)[1]):
+        return _from_open_clip(name, stored, pretrained, args | ({"img_size": img_size} if img_size else {}))
+    config = timm.get_pretrained_cfg(registered)
+    if pretrained and as_published and ":" not in name and needs_quick_gelu(config):
+        args.setdefault("act_layer", "quick_gelu")
     if img_size is None:
         return _create(name, pretrained, args)
-    config = timm.get_pretrained_cfg(registered)
     if config is not None and config.fixed_input_size:
         args["img_size"] = img_size
     net = _create(name, pretrained, args)

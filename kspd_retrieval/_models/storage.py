@@ -1,6 +1,7 @@
 """Saving a model in timm's format, and finding the one that a user's MODEL means."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
@@ -12,15 +13,16 @@ import torch
 from safetensors.torch import save
 from timm.data import resolve_model_data_config
 from timm.utils import unwrap_model
-from torch import nn
+from torch import Tensor, nn
 
 from .._errors import KSPDError, unknown
 from .._files import StrPath, absolute, atomically, require_unused
 from .._pooling import list_pools, package_of_pool
 from .._sqlite import begin_reading, explained
 from .factory import WEIGHTS, ImageSize, sides_of, untrained
-from .identity import fingerprint
+from .identity import OWN, fingerprint
 from .model import PooledNet
+from .own import OwnModel
 from .sources import CONFIG, architecture_of, is_backbone, usual_input
 
 ModelSource = StrPath | nn.Module
@@ -30,14 +32,54 @@ HELD_OUT = "held_out.npz"
 NO_MODEL = "none"  # The fingerprint of vectors that are the user's own.
 
 
-def _unwrapped(model: nn.Module) -> PooledNet:
-    """The model inside DDP, torch.compile or timm's EMA."""
+def _inside(model: nn.Module) -> PooledNet | None:
+    """The kspd model inside DDP, torch.compile or timm's EMA."""
     while not isinstance(model, PooledNet):
         inner = unwrap_model(model)
         if inner is model:
-            raise KSPDError(f"A {type(model).__name__} is not a kspd model. Make it one with swap_pool(model).")
+            return None
         model = inner
     return model
+
+
+def _unwrapped(model: nn.Module) -> PooledNet:
+    inner = _inside(model)
+    if inner is None or isinstance(inner, OwnModel):
+        raise KSPDError(
+            f"A {type(model).__name__} is not a kspd model. Make a timm model one with swap_pool(model). "
+            "Any other module can be measured and indexed as it is, and saved with its own `state_dict`."
+        )
+    return inner
+
+
+@torch.no_grad()
+def _behaviour(model: PooledNet) -> list[Tensor]:
+    """The maps count too, since a head that was never fitted gives any maps nearly the same embedding."""
+    shape = resolve_model_data_config(model)["input_size"]
+    image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
+    found = model.to(memory_format=torch.contiguous_format).backbone(image)
+    return [x.nan_to_num() for x in (*found.values(), *model.from_maps(found))]
+
+
+def _require_reopening(model: PooledNet, folder: Path) -> None:
+    """Raise unless the model that was written to `folder` computes what `model` does."""
+    try:
+        expected, opened = _behaviour(load_model(model, copy=True).cpu()), _from_timm(f"local-dir:{folder}").eval()
+        # Buffers that are computed and not stored come back without half precision's rounding.
+        tolerance = 0.05 if next(model.parameters()).element_size() == 2 else 1e-3
+        pairs = zip(expected, _behaviour(opened), strict=True)
+        if all(a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs):
+            return
+        cause = "it would give other embeddings"
+    except (KSPDError, RuntimeError, ValueError) as error:
+        keys = re.search(r'key\(s\) in state_dict: "(.*?)"', str(error.__cause__))
+        cause = f"timm's model and this one differ at {keys[1]}" if keys else " ".join(str(error).split())[:200]
+    raise KSPDError(
+        f"This model could not be opened again, so nothing was saved: {cause}. A saved model is rebuilt from the name "
+        f"{model.backbone.architecture}, without any change to its layers. Merge adapters into the weights first, as "
+        "with peft's merge_and_unload(), and save before reparameterising. Or keep model.state_dict() with the code "
+        "that builds it, and give torch.nn.Sequential(model) with no classes to kr.evaluate or kr.Index.build."
+    )
 
 
 def _config(model: PooledNet, names: Sequence[str] | None) -> dict[str, Any]:
@@ -68,8 +110,8 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
         classes: The names of the classifier's outputs, in order. The default is `model.classes`.
 
     Raises:
-        KSPDError: If `folder` is not empty, `model` is not a kspd model, or `classes` has the wrong
-            length.
+        KSPDError: If `folder` is not empty, `model` is not a kspd model, `classes` has the wrong
+            length, or the saved model would not open with the same embeddings, as after adding adapters.
 
     Example:
         >>> model = kr.swap_pool(timm.create_model("resnet18"), num_classes=2)
@@ -97,6 +139,7 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
         (partial / WEIGHTS).write_bytes(save(state))
         if model.held_out:
             (partial / HELD_OUT).write_bytes(model.held_out)
+        _require_reopening(model, partial)
 
 
 def classes_in(folder: Path) -> list[str]:
@@ -112,8 +155,8 @@ def _saved_in(folder: Path) -> Path:
     if (folder / CATALOGUE).is_file():
         with explained(folder), closing(begin_reading(folder / CATALOGUE)[0]) as catalogue:
             for (name,) in catalogue.execute("SELECT value FROM settings WHERE key = 'model'"):
-                if json.loads(name) == f"model-{NO_MODEL}":
-                    raise KSPDError(f"The index {folder} was built from vectors, and has no model. Name another.")
+                if json.loads(name).startswith((f"model-{NO_MODEL}", f"model-{OWN}")):
+                    raise KSPDError(f"The index {folder} is of your own vectors or module, and holds no model.")
                 return folder / json.loads(name)
     for candidate in (folder, folder / "model"):
         if (candidate / CONFIG).is_file():
@@ -148,7 +191,7 @@ def names_backbone(model: ModelSource | None) -> bool:
     """Whether MODEL is a plain timm model, with no head of ours. A folder of that name wins."""
     if not isinstance(model, str):
         return model is None
-    in_folder = model.startswith("local-dir:") and Path(model.removeprefix("local-dir:"), CONFIG).is_file()
+    in_folder = model.startswith("local-dir:") and any(Path(model.removeprefix("local-dir:")).glob(f"*{CONFIG}"))
     if in_folder or model.startswith("hf-hub:"):
         return is_backbone(architecture_of(model))
     return not Path(model).exists() and is_backbone(model)
@@ -190,7 +233,8 @@ def load_model(
             that `swap_pool` gives it, which `fit_head` can then fit. A model object is returned unchanged.
         image_size: For a plain backbone, the side of its input in pixels, or its height and width. The default
             is the backbone's own size, or 224 if that is over 512. The input shows the whole picture, padded.
-        copy: For a model object, return a copy of it, in fp32 and in evaluation mode.
+        copy: For a model object, return a copy of it, in fp32 and in evaluation mode. The object may then be any
+            module from images to vectors.
 
     Returns:
         A model like that of `swap_pool`. Its `embed` method turns normalised images into embeddings
@@ -212,8 +256,11 @@ def load_model(
         return untrained(name, usual_input(name)[:2] if image_size is None else sides_of(image_size))
     if not isinstance(model, nn.Module):
         loaded = _saved_model(str(model).removeprefix("local-dir:"))
+    elif copy and (inner := _inside(model)) is not None:
+        loaded = deepcopy(inner).float().eval()
     elif copy:
-        loaded = deepcopy(_unwrapped(model)).float().eval()
+        inputs = {} if image_size is None else {"input_size": (3, *sides_of(image_size))}
+        return OwnModel(deepcopy(model).float().cpu().eval(), inputs)
     else:
         loaded = _unwrapped(model)
     if image_size is not None:
@@ -221,16 +268,19 @@ def load_model(
     return loaded
 
 
-def model_of_embeddings(model: ModelSource | None, stored_fingerprint: str) -> PooledNet:
+def model_of_embeddings(
+    model: ModelSource | None, stored_fingerprint: str, own_size: ImageSize | None = None
+) -> PooledNet:
     """Load a copy of MODEL, to use with stored embeddings. The caller compares the fingerprints.
 
     Stored embeddings of a plain backbone may be of timm's own size and crop, and of the head "tuned" too. The
-    backbone then gets those.
+    backbone then gets those. `own_size` is the input's, if they are of an `OwnModel`.
     """
-    loaded = load_model(model, copy=True)
+    is_own = isinstance(model, nn.Module) and _inside(model) is None
+    loaded = load_model(model, image_size=own_size if is_own else None, copy=True)
     if names_backbone(model) and fingerprint(loaded) != stored_fingerprint:
         for head in ("joined", "tuned"):
-            released = untrained(str(model or DEFAULT_BACKBONE), None, head, crop={})
+            released = untrained(str(model or DEFAULT_BACKBONE), None, head, as_in_timm=True)
             if fingerprint(released) == stored_fingerprint:
                 return released
     return loaded

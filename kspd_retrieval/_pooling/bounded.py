@@ -29,4 +29,6 @@ class _Clamp(torch.autograd.Function):
 def bounded(parameter: Tensor, low: float, high: float) -> Tensor:
     """Return a learned scalar, clamped to [low, high] and in at least fp32."""
     dtype = torch.promote_types(parameter.dtype, torch.float32)
+    if torch.jit.is_tracing():  # A trace cannot store an autograd function.
+        return parameter.to(dtype).clamp(low, high)
     return _Clamp.apply(parameter.to(dtype), low, high)

@@ -15,7 +15,7 @@ from .rates import with_rates
 from .recipe import Recipe
 from .setup import Caches, build_model, build_objective, build_runner, choice_for, images_per_class
 from .svm import fit_svm
-from .trackers import require_trackers, tracking
+from .trackers import Log, no_log, require_trackers
 from .validation import Validation
 
 
@@ -63,6 +63,7 @@ class Job:
         self,
         folder: Path | None = None,
         descriptors: Cache | None = None,
+        log: Log = no_log,
     ) -> list[dict[str, float]]:
         """Train `model`, and return the history: one row of figures for each epoch.
 
@@ -74,7 +75,7 @@ class Job:
         if self._objective is None:
             fit_svm(self.runner, self.splits.train)
             return []
-        return self.run_phases(self.phases(descriptors), folder)
+        return self.run_phases(self.phases(descriptors), folder, log)
 
     def describing(self, descriptors: Cache) -> Runner:
         """A runner that computes each view's descriptor once. The pools must not change meanwhile."""
@@ -92,10 +93,9 @@ class Job:
         examples = Examples(self.splits.train, self.recipe, self._per_class)
         return plan(self.recipe, self._objective, examples, self.runner, descriptors)
 
-    def run_phases(self, phases: list[Phase], folder: Path | None = None) -> list[dict[str, float]]:
+    def run_phases(self, phases: list[Phase], folder: Path | None = None, log: Log = no_log) -> list[dict[str, float]]:
         """Like `run`, for the given phases only. It empties the list."""
         processes = self.runner.processes
         keeper = Keeper(phases[0].objective, processes, folder)
         validation = Validation(self.splits, self.model.classes)
-        with tracking(self.recipe, folder if processes.is_main else None) as log:
-            return Loop(keeper, validation, log).run(phases).history
+        return Loop(keeper, validation, log).run(phases).history

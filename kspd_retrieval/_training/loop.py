@@ -1,11 +1,12 @@
 """The training loop, which runs any list of phases."""
 
+import itertools
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._console import duration, say
 from .checkpoints import FIRST_FIT, Progress
@@ -27,6 +28,7 @@ class Loop:
     keeper: Keeper
     validation: Validation
     log: Log
+    _steps_before: dict[int, int] = field(default_factory=dict)  # By stage. The refit counts as one.
 
     def run(self, phases: list[Phase]) -> Progress:
         """Run the phases, continuing from the keeper's last checkpoint if there is one.
@@ -34,6 +36,8 @@ class Loop:
         The model ends with the weights that validated best, or else with the last ones. Each phase
         is removed from the list as it starts, so that its cache and optimizer are freed after it.
         """
+        counts = itertools.accumulate((phase.epochs * phase.steps or phase.epochs for phase in phases), initial=0)
+        self._steps_before.update(zip((phase.stage for phase in phases), counts, strict=False))
         saved = self.keeper.resume()
         if saved:
             state = saved.progress
@@ -83,17 +87,24 @@ class Loop:
             for _ in phase.take_steps(epoch, state.step - epoch * phase.steps):
                 state.step += 1
                 if state.step % _STEPS_BETWEEN_READS == 0:
-                    state.add_terms(phase.read_terms(epoch))
+                    self._read_steps(phase, state, epoch)
                 if processes.any(signalled.is_set()):
                     break
             # This raises if a loss was not finite, so it must come before any checkpoint.
-            state.add_terms(phase.read_terms(epoch))
+            self._read_steps(phase, state, epoch)
             if state.step == (epoch + 1) * phase.steps:
                 self._end_epoch(phase, state, start)
             self.keeper.keep_last(state, phase.state())
         if processes.any(signalled.is_set()):
             say(f"Stopped at {state.position}. To continue, run the same command with --resume.")
             raise SystemExit(_SIGTERM_STATUS)
+
+    def _read_steps(self, phase: Phase, state: Progress, epoch: int) -> None:
+        steps = phase.read_steps(epoch)
+        state.add_terms([step.terms for step in steps])
+        for step in steps:
+            figures = {f"step {name}": value for name, value in step.terms.items()}
+            self.log(figures | {"lr": step.lr}, self._steps_before[phase.stage] + step.number)
 
     def _end_epoch(self, phase: Phase, state: Progress, start: float) -> None:
         epoch = state.epochs_done
@@ -107,7 +118,7 @@ class Loop:
         figures = epoch_figures(phase, state, validated)
         seconds = time.perf_counter() - start
         state.end_epoch(figures, seconds)
-        self.log(figures, len(state.history))
+        self.log(figures, self._steps_before[phase.stage] + max(1, state.step))
         if has_checkpoints:
             say(epoch_line(phase, epoch, figures, seconds))
         self.keeper.keep_if_best(state, figures)

@@ -122,25 +122,6 @@ class _SetDistance(distances.BaseDistance):
         return self.between(self._maps(query_emb), self._maps(ref_emb))
 
 
-def multi_similarity(x: Tensor, targets: Tensor, alpha: float, beta: float, base: float) -> Tensor:
-    """Compute the library's `MultiSimilarityLoss` over all pairs.
-
-    The library's own code lists the pairs first, which makes the host wait for the GPU.
-    """
-    rows = nn.functional.normalize(x)
-    margins = rows @ rows.T - base
-    same = targets[:, None] == targets
-    itself = torch.eye(len(x), dtype=torch.bool, device=x.device)
-
-    def soft_maximum(exponents: Tensor, left_out: Tensor) -> Tensor:
-        """`log(1 + Σ exp)` of each row."""
-        return nn.functional.pad(exponents.masked_fill(left_out, -torch.inf), (0, 1)).logsumexp(1)
-
-    pulls = soft_maximum(-alpha * margins, ~same | itself)
-    pushes = soft_maximum(beta * margins, same)
-    return (pulls / alpha + pushes / beta).mean()
-
-
 class Metric(nn.Module):
     """One metric loss with its miner. It takes embeddings, or under a set distance flattened maps."""
 
@@ -166,9 +147,6 @@ class Metric(nn.Module):
             self.loss, self.miner = self._with_memory(name, size, settings.memory), None
         # Version 2 of the library keeps its queue's position outside `state_dict`, where a resume would lose it.
         self.register_buffer("position", torch.zeros(2, dtype=torch.long))
-        has_extras = settings.miner or settings.memory or shared
-        is_plain = not has_extras and settings.options.keys() <= {"alpha", "beta", "base"}
-        self._over_all_pairs = name == "MultiSimilarityLoss" and is_plain
         self._try_out(name, channels if self.on_maps else size)
 
     def _with_memory(self, name: str, size: int, memory: int) -> nn.Module:
@@ -193,8 +171,6 @@ class Metric(nn.Module):
             ) from error
 
     def forward(self, x: Tensor, targets: Tensor) -> Tensor:
-        if self._over_all_pairs:
-            return multi_similarity(x, targets, self.loss.alpha, self.loss.beta, self.loss.base)
         if not isinstance(self.loss, losses.CrossBatchMemory):
             if self.miner:
                 return self.loss(x, targets, self.miner(x, targets))

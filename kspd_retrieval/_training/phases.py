@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,14 @@ from .restoring import transposed_weights
 _OVERFLOWS_IN_A_ROW = 20
 
 Terms = dict[str, float]
+
+
+class Step(NamedTuple):
+    """A step's number in its phase, its loss terms, and the rate of the backbone's last layer, or else of the neck."""
+
+    number: int
+    terms: Terms
+    lr: float
 
 
 @dataclass(kw_only=True)
@@ -68,8 +77,8 @@ class Phase(ABC):
         """Run an epoch from its step `first`. Yields after each step, without waiting for a GPU."""
         yield from ()
 
-    def read_terms(self, epoch: int) -> list[Terms]:
-        """Returns the loss terms of each step since the last call. This waits for the device."""
+    def read_steps(self, epoch: int) -> list[Step]:
+        """Returns the steps since the last call. This waits for the device."""
         return []
 
     def state(self) -> OptimizerState:
@@ -149,7 +158,11 @@ class Descent(Phase):
             settings.micro_batch_size,
             settings.compile,
         )
-        self._unread: list[dict[str, Tensor]] = []  # Loss terms that are still on the device.
+        self._unread: list[tuple[int, dict[str, Tensor], float]] = []  # The terms are still on the device.
+        model, groups = encoder.model, self._optimizer.param_groups
+        group_of = {weight: group for group in groups for weight in group["params"]}
+        learning = [weight for weight in (*model.neck.parameters(), *model.backbone.parameters()) if weight in group_of]
+        self._reported = group_of[learning[-1]] if learning else groups[0]
         self._overflows = 0
 
     def state(self) -> OptimizerState:
@@ -164,24 +177,24 @@ class Descent(Phase):
         steps_done = epoch * self.steps + first
         for number, (batch, share) in enumerate(steps, start=steps_done + 1):
             self._schedule.step_update(number)
-            self._unread.append(self._backward(batch, share))
+            self._unread.append((number, self._backward(batch, share), self._reported["lr"]))
             self._scaler.step(self._optimizer)
             self._scaler.update()
             self._optimizer.zero_grad()
             yield
 
-    def read_terms(self, epoch: int) -> list[Terms]:
+    def read_steps(self, epoch: int) -> list[Step]:
         unread = self._unread
         self._unread = []
         # In fp16 the scaler skips a step that overflows, so only many in a row are an error.
         tolerated = _OVERFLOWS_IN_A_ROW if self._scaler.is_enabled() else 0
         finite_steps = []
-        for step in unread:
+        for number, step, lr in unread:
             values = torch.stack(list(step.values())).tolist()
             terms = dict(zip(step, values, strict=True))
             if math.isfinite(terms["loss"]):
                 self._overflows = 0
-                finite_steps.append(terms)
+                finite_steps.append(Step(number, terms, lr))
             else:
                 self._overflows += 1
                 if self._overflows > tolerated:

@@ -70,7 +70,7 @@ def plan(
         epochs=0,
         reads=head_runner,
         maps=runner,
-        starts_pools=True,
+        starts_pools=not settings.start_from,
         passes=passes_in_a_fit,
         **shared,
     )

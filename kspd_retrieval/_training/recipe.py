@@ -118,6 +118,7 @@ class Loss(Section):
 
 class Train(Section):
     method: Literal["gradient", "svm"] = "gradient"
+    start_from: str | None = None
     head_epochs: Count | Literal["auto"] = 3
     epochs: Count = 10
     batch_size: int = Field(default=32, ge=2)

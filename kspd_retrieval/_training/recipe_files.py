@@ -16,7 +16,7 @@ from .._files import StrPath, absolute, shipped
 from .recipe import FORMAT_VERSION, MetricLoss, Recipe
 
 # On the command line these keys take text, even if it looks like a number, as in data.root=2024.
-_TEXT_KEYS = ("data.root", "model.backbone", "description")
+_TEXT_KEYS = ("data.root", "model.backbone", "train.start_from", "description")
 # A resumed run may change these keys, because they do not affect its result. `data.root` may move,
 # since the images' names and labels are checked separately.
 _FREE_KEYS = (

@@ -32,6 +32,7 @@ from .._distributed import Processes, cpu_capabilities
 from .._embedding import Choice, MapCaches, Runner, choose, unreadable
 from .._errors import KSPDError
 from .._models import Encoder, PooledNet, cut_before, front_layers, new_model
+from .going_on import model_to_go_on
 from .losses import require_loss
 from .objective import Objective
 from .optimizer import require_optimizer
@@ -109,6 +110,8 @@ def scenes_of_training(splits: Splits, processes: Processes) -> Scenes:
 def build_model(recipe: Recipe, splits: Splits, choice: Choice | None = None) -> PooledNet:
     """Create the recipe's model, in evaluation mode. It seeds torch with the recipe's seed."""
     classes = classes_of(splits.train)
+    if recipe.train.start_from:
+        return model_to_go_on(recipe, classes)
     choice = choice or Choice()
     settings = recipe.model.settings | choice.settings
     if recipe.train.method == "svm":
@@ -182,7 +185,10 @@ def _has_random_crops(recipe: Recipe) -> bool:
 
 def _weights_of(recipe: Recipe) -> Hashable:
     """The seed determines the backbone's weights only if they are not pretrained."""
-    return recipe.model.backbone, "pretrained" if recipe.model.pretrained else recipe.train.seed
+    return (
+        recipe.train.start_from or recipe.model.backbone,
+        "pretrained" if recipe.model.pretrained else recipe.train.seed,
+    )
 
 
 def choice_for(recipe: Recipe, splits: Splits, processes: Processes, caches: Caches) -> Choice:
@@ -191,6 +197,8 @@ def choice_for(recipe: Recipe, splits: Splits, processes: Processes, caches: Cac
     def caching(runner: Runner, views: int) -> Runner:
         return caches.maps.reading(runner, views, _weights_of(recipe)) if recipe.train.cache else runner
 
+    if recipe.train.start_from:
+        return Choice()
     paths = tuple(sample.path for sample in splits.train)
     key = _weights_of(recipe), recipe.model.model_dump_json(), recipe.data.model_dump_json(), paths
     if key not in caches.choices:

@@ -1,4 +1,4 @@
-"""Sending each epoch's figures to TensorBoard, Weights & Biases or MLflow, through Accelerate."""
+"""Sending a run's figures to TensorBoard, Weights & Biases or MLflow, through Accelerate."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,8 +19,12 @@ from .recipe_files import flattened
 
 _TRACKERS = {"tensorboard": TensorBoardTracker, "wandb": WandBTracker, "mlflow": MLflowTracker}
 
-Log = Callable[[Mapping[str, float], int], None]
-"""A function that records an epoch's figures, given the epoch's number in the whole run."""
+Log = Callable[[Mapping[str, float], int | None], None]
+"""A function that records figures at a gradient step's number in the whole run. None stands for the latest one."""
+
+
+def no_log(figures: Mapping[str, float], step: int | None) -> None:
+    """The log of a job that no tracker follows."""
 
 
 def require_trackers(recipe: Recipe) -> None:
@@ -37,12 +41,15 @@ def tracking(recipe: Recipe, folder: Path | None) -> Iterator[Log]:
     """
     names = recipe.train.trackers if folder else []
     trackers: list[Any] = []
+    latest = 0
 
-    def log(figures: Mapping[str, float], number: int) -> None:
+    def log(figures: Mapping[str, float], step: int | None) -> None:
+        nonlocal latest
+        latest = latest if step is None else step
         for tracker in trackers:
             # MLflow does not allow "@" in the name of a metric.
             renamed = {name.replace("@", "_at_"): value for name, value in figures.items()}
-            tracker.log(renamed, step=number)
+            tracker.log(renamed, step=latest)
 
     with ExitStack() as stack:
         for name in names:

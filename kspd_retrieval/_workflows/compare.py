@@ -95,6 +95,8 @@ class _Comparison:
         trials: Trials,
         processes: Processes,
     ) -> None:
+        if recipe.train.start_from:
+            raise KSPDError("Every pool starts from the same plain backbone. Leave out train.start_from.")
         self.recipe = recipe
         self.fixed = fixed
         self.trials = trials

@@ -1,7 +1,7 @@
 """`kspd embed`: writing the embeddings of a set of images to a NumPy archive."""
 
 from .._console import warn
-from .._data import read_data
+from .._data import read_data, without_false_classes
 from .._distributed import Processes
 from .._embedding import UNFITTED, Runner, embed_samples, write_vectors
 from .._errors import KSPDError
@@ -22,7 +22,7 @@ def embed(
         raise KSPDError(f"The embeddings are written as a NumPy archive. Name it {target.stem}.npz.")
     processes = Processes.launched(device)
     processes.from_main(lambda: require_new_file(target))
-    samples = read_data(data, split).samples
+    samples = without_false_classes(read_data(data, split)).samples
     model = load_model(source, copy=True)
     if model.is_unfitted:
         warn(UNFITTED)

@@ -34,13 +34,18 @@ from .._search import Evaluation, can_rank, measure
 from .._training import (
     Caches,
     Job,
+    Log,
     Recipe,
     as_toml,
     choice_for,
+    going_on,
     load_recipe,
     read_splits,
     scenes_of_training,
+    tracking,
+    validation_of_start,
     with_data,
+    without_learned_validation,
     without_unreadable,
 )
 from . import run_folder
@@ -72,11 +77,17 @@ def final_evaluation(runner: Runner, whole: Splits, held_out: Splits) -> Evaluat
     return measure(runner, queries, gallery) if can_rank(queries, gallery) else None
 
 
+def _has_folds(recipe: Recipe, splits: Splits) -> bool:
+    """Folds cannot be held out of a backbone that has already learned their images."""
+    return recipe.cross_validates(len(splits.train)) and not validation_of_start(recipe)
+
+
 def _splits_for(recipe: Recipe, images: Splits, scenes: Sequence[int] | None) -> Splits:
     images = replace(images, train=in_scenes(images.train, scenes))
-    if scenes is not None and recipe.cross_validates(len(images.train)):
+    if scenes is not None and _has_folds(recipe, images):
         return images
-    return hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed)
+    held = hold_out(images, recipe.data.protocol, recipe.data.val_fraction, recipe.train.seed)
+    return held if images.val else without_learned_validation(recipe, held)
 
 
 def _chosen(
@@ -113,16 +124,16 @@ def _hardware(job: Job) -> str:
     return line
 
 
-def _finish(job: Job, folder: Path) -> tuple[History, list[Evaluation]]:
+def _finish(job: Job, folder: Path, log: Log) -> tuple[History, list[Evaluation]]:
     """Train and store the model, unless that is done. Returns the history, and the folds of any cross-validation."""
     processes, splits = job.runner.processes, job.splits
-    has_folds, descriptors = job.recipe.cross_validates(len(splits.train)), Cache(processes)
+    has_folds, descriptors = _has_folds(job.recipe, splits), Cache(processes)
     weights = processes.from_main(lambda: run_folder.finished_model(folder))
     if weights is None:
         say(f"Training {_summary(job)}")
         say(_hardware(job))
         announce_views(job.recipe.views_of(splits.train))
-        history = job.run(folder, descriptors if has_folds else None)
+        history = job.run(folder, descriptors if has_folds else None, log)
     else:
         say(f"The run in {folder} has finished. Measuring its model again.")
         job.model.load_state_dict(weights)
@@ -153,9 +164,9 @@ def _figures(job: Job, images: Splits, final: Evaluation | None, folds: Sequence
     return figures_of([final], "validation images", scenes, remark)
 
 
-def _measure(job: Job, choice: Choice, images: Splits, skipped: int, folder: Path) -> Figures:
+def _measure(job: Job, choice: Choice, images: Splits, skipped: int, folder: Path, log: Log) -> Figures:
     """Finish the run, measure its model, and write the metrics and the report."""
-    history, folds = _finish(job, folder)
+    history, folds = _finish(job, folder, log)
     runner = job.runner
     processes = runner.processes
     if runner.encoder.precision != "fp32":
@@ -167,6 +178,7 @@ def _measure(job: Job, choice: Choice, images: Splits, skipped: int, folder: Pat
         figures, summary = _figures(job, images, final, folds), f"This is {_summary(job)}"
         if figures:
             figures["skipped"] += skipped
+        log({f"final {name}": value for name, value in figures.items()}, None)
         write_text(folder / _METRICS, json.dumps(figures, indent=2) + "\n")
         alone = Runner.of(job.model, Processes(processes.device))
         classes, views = (
@@ -190,6 +202,7 @@ def train(
     device: str | None = None,
     data: DataSource = None,
     transform: Transform | None = None,
+    start_from: StrPath | None = None,
 ) -> Figures:
     """Train a model from a recipe, and measure it. This is `kspd train`.
 
@@ -202,6 +215,8 @@ def train(
         data: DATA, in place of the recipe's `data.root`.
         transform: An extra augmentation, from a PIL image to a PIL image. It gets each random crop
             during fine-tuning, so it needs `data.augment="crop"`.
+        start_from: A run, a saved model or an index to go on from. Its architecture, input and weights take the
+            place of the recipe's, and its neck and classifier are fitted again to DATA's classes.
 
     Returns:
         The dictionary that `evaluate` returns, on the test split. Without one, they are measured on
@@ -220,10 +235,12 @@ def train(
     if data is not None:
         overrides = with_data(overrides, as_data(data))
         settings = load_recipe(recipe, overrides)
+    if start_from is not None or settings.train.start_from:
+        settings = going_on(settings, start_from or str(settings.train.start_from), overrides or {})
     if settings.data.root:
         section = settings.data.model_copy(update={"root": str(absolute(settings.data.root))})
         settings = settings.model_copy(update={"data": section})
-    processes = Processes.launched(device)
+    processes = Processes.launched(device, needs_gpu=settings.train.epochs > 0)
 
     def require_usable() -> None:
         run_folder.require_usable(folder, settings, resume)
@@ -244,4 +261,5 @@ def train(
             )
             job, choice = _chosen(settings, _splits_for(settings, images, scenes), processes, transform, folder)
             skipped = len(listed.train) + len(listed.test) - len(images.train) - len(images.test)
-            return _measure(job, choice, images, skipped, folder)
+            with tracking(job.recipe, folder if processes.is_main else None) as log:
+                return _measure(job, choice, images, skipped, folder, log)

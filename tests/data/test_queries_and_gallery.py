@@ -168,4 +168,5 @@ def test_a_wrong_box_is_explained(box, message, tmp_path):
     (tmp_path / "t.csv").write_text(f"filename,class,xmin,ymin,xmax,ymax\na.png,cat,{box}\nb.png,cat,0,0,9,9")
     assert [sample.path.name for sample in read_data(tmp_path / "t.csv").samples] == ["b.png#xywh=0,0,9,9"]
     (tmp_path / "t.csv").write_text(f"path,label,xmin,ymin,xmax,ymax\na.png,cat,{box}")
-    assert [sample.path.name for sample in read_data(tmp_path / "t.csv").samples] == ["a.png"]
+    with pytest.raises(kr.KSPDError, match=message):
+        read_data(tmp_path / "t.csv")

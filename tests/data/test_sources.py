@@ -81,7 +81,7 @@ def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
         (b'path,label\na.jpg,"cat\nb.jpg,dog\nc.jpg,5"\n', "line 4 ends a cell that holds whole rows"),
         (b"path,label\na.jpg,cat,black\n", "line 2 has more cells"),
         (b"path,label,\na.jpg,Ford, Focus\n", "line 2 has more cells"),
-        (b"path,label\na.jpg,cat\n\0\0\0\n", "line 3 contains null bytes"),
+        (b"path,label\na.jpg,cat\n\0\0\0\n", "line 3: The path contains null bytes"),
         (b'path,label\na.jpg,"cat\nb.jpg,dog\n', "quotation mark"),
         (b"path,id\na.jpg,1\nb.jpg,1\n", "repeats the id"),
         (b"path,label\na.jpg,cat\na.jpg,dog\n", "again"),

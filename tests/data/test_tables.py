@@ -2,6 +2,7 @@
 
 import json
 
+import openpyxl
 import pytest
 
 import kspd_retrieval as kr
@@ -66,7 +67,7 @@ def test_each_kind_of_table_gives_the_folder_s_samples_and_metrics(name, root, m
     ("text", "question", "columns"),
     [
         (
-            lines("file,species,breed", "{id}.png,dog,{label}"),
+            lines("file,species,breed", "{id}.png,{id},{label}"),
             "label=species or --column label=breed",
             {"label": "Breed"},
         ),
@@ -185,3 +186,107 @@ def test_a_cell_that_no_person_typed_is_refused(name, text, message, root):
     (root / name).write_text(text)
     with pytest.raises(kr.KSPDError, match=message):
         read_data(root / name)
+
+
+def workbook(file, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file
+
+
+def test_a_workbook_is_read_as_it_is_shown(root):
+    rows = [["Our stock"], [], [None, "Path", "Label", "price"], [None, "images/a00.png", 4012347000016, 2.5]]
+    rows.append([None, "images/a01.png", "007", None])
+    samples = read_data(workbook(root / "t.xlsx", notes=[["nothing"]], stock=rows)).samples
+    assert [(each.label, each.meta["price"]) for each in samples] == [("4012347000016", "2.5"), ("007", "")]
+
+
+def test_a_merged_cell_labels_all_its_rows(root):
+    book = openpyxl.Workbook()
+    for row in (["path", "label"], ["images/a00.png", "wren"], ["images/a01.png"]):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(root / "t.xlsx")
+    assert found(root / "t.xlsx") == [("a00", "wren"), ("a01", "wren")]
+
+
+def test_a_workbook_that_cannot_be_read_says_why(root):
+    rows = [["path", "label"], ["images/a00.png", 10**17]]
+    (root / "old.xlsx").write_text("path,label")
+    far = openpyxl.Workbook()
+    far.active["XFD1000000"] = "stray"
+    far.save(root / "far.xlsx")
+    causes = {"rounded a long number": workbook(root / "long.xlsx", one=rows), "no .xlsx": root / "old.xlsx"}
+    causes |= {"both the sheets": workbook(root / "two.xlsx", one=rows, two=rows), "spans over": root / "far.xlsx"}
+    for cause, file in causes.items():
+        with pytest.raises(kr.KSPDError, match=cause):
+            read_data(file)
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [
+        ("4.01235E+12", "rounded"),
+        ("4,01235E+12", "rounded"),
+        ("1e+05", "rounded"),
+        ("101.0", "pandas"),
+        ("2-Sep", "date"),
+        ("2024-03-01", "date"),
+        ("#REF!", "formula"),
+        ("CafÃ©", "encoding"),
+    ],
+)
+def test_a_label_that_a_tool_has_changed_is_refused_unless_it_is_vouched_for(label, cause, root):
+    (root / "t.csv").write_text(f'path,label\nimages/a00.png,x\nimages/a01.png,"{label}"', encoding="utf-8")
+    for data in (root, root / "t.csv"):
+        with pytest.raises(kr.KSPDError, match=f"line 3 has the label .*{cause}"):
+            read_data(data)
+    (root / "t.csv").write_text(f'path,label\nimages/a01.png,"\'{label}"', encoding="utf-8")
+    assert read_data(root / "t.csv").classes == [label]
+    assert read_data([(root / "images/a00.png", label)]).classes == [label]
+
+
+def test_r_s_missing_value_is_no_class(root, caplog):
+    (root / "t.csv").write_text('"","path","label"\n"1","images/a00.png","1.0"\n"2","images/a01.png",NA\n"3",a.png,1.5')
+    assert read_data(root / "t.csv").classes == ["1.0", "1.5"]
+    (root / "t.csv").write_text("path,label\nimages/a00.png,NA")
+    assert read_data(root / "t.csv").classes == ["NA"]
+    assert "line 2 has the label NA, which R" in caplog.text
+
+
+def test_an_index_refuses_labels_that_have_lost_their_zeros(root, model_folder):
+    (root / "first.csv").write_text("path,label\nimages/a00.png,007\nimages/a01.png,008")
+    (root / "second.csv").write_text("path,label\nimages/a02.png,7")
+    with kr.Index.build(root.parent / "index", root / "first.csv", model_folder) as index:
+        with pytest.raises(kr.KSPDError, match="label '7', and the index has the class '007'"):
+            index.add(root / "second.csv")
+        assert len(index) == 2
+
+
+@pytest.mark.parametrize("prefix", ["/data/upload/7/", "D:\\work\\images\\", "s3://bucket/"])
+def test_another_machine_s_paths_find_the_files_beside_the_table(prefix, root, caplog):
+    (root / "t.csv").write_text(lines("image,label", prefix + "{id}.png,{label}"))
+    assert found(root / "t.csv") == IMAGES
+    assert "from another place" in caplog.text
+
+
+def test_two_files_of_another_machine_are_not_one_namesake_here(root):
+    (root / "t.csv").write_text("path,label\n/mnt/cat/a00.png,cat\n/mnt/dog/a00.png,dog")
+    assert found(root / "t.csv") == []
+
+
+@pytest.mark.parametrize("header", ["path,species,individual_id", "image,species,individual_id"])
+def test_a_species_is_not_preferred_to_an_individual(header, root):
+    (root / "t.csv").write_text(f"{header}\nimages/a00.png,orca,1\nimages/a01.png,orca,2\nimages/a02.png,beluga,3")
+    for data in (root, root / "t.csv"):
+        with pytest.raises(kr.KSPDError, match="label=species or --column label=individual_id"):
+            read_data(data)
+
+
+def test_a_class_s_name_is_preferred_to_its_number(root):
+    (root / "t.csv").write_text("image,class_id,class_name\na00.png,0,wren\na01.png,1,robin")
+    assert read_data(root / "t.csv").classes == ["robin", "wren"]

@@ -26,6 +26,7 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_training_step_never_waits_for_the_device(data, precision):
     settings = {"data.root": data, "data.image_size": 64, "model.pretrained": False, "train.batch_size": 16}
+    settings |= {"loss.metric.MultiSimilarityLoss.weight": 0}  # The library lists the pairs on the host.
     recipe = load_recipe("default", settings | {"train.refit": False, "train.precision": precision})
     phase = Job(recipe, read_splits(recipe), Processes.single("cuda")).phases()[-1]
     phase.begin(None)
@@ -36,7 +37,7 @@ def test_a_training_step_never_waits_for_the_device(data, precision):
         next(steps)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert phase.read_terms(0)
+    assert phase.read_steps(0)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

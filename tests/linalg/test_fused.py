@@ -1,5 +1,7 @@
 """The fused solver with no GPU: under Triton's interpreter, and compiled for named architectures."""
 
+import re
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +16,7 @@ triton = pytest.importorskip("triton")
 
 # What one program may use, from CUDA's table of compute capabilities.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}
+MOST_SPILLED_BYTES = 0
 HALVES = {"kept", "below", "above", "rungs", "before", "after"}
 
 
@@ -29,7 +32,7 @@ def test_the_kernels_agree_with_fp64_under_the_interpreter(tier, repository, pre
 @pytest.mark.slow
 @pytest.mark.parametrize("d", [48, 128, 512])
 @pytest.mark.parametrize("capability", SHARED_KB)
-def test_the_kernels_compile_for_tensor_cores_and_fit_shared_memory(capability, d):
+def test_the_kernels_compile_for_tensor_cores_and_fit_shared_memory(capability, d, tmp_path):
     from triton.backends.compiler import GPUTarget
 
     from kspd_retrieval._linalg import kernels
@@ -47,6 +50,9 @@ def test_the_kernels_compile_for_tensor_cores_and_fit_shared_memory(capability, 
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), tiling.options)
         assert 0 < compiled.metadata.shared <= limit
         assert ("wgmma" if capability == 90 else "mma.sync") in compiled.asm["ptx"]
+        (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
+        assert int(re.search(rb"STACK:(\d+)", usage)[1]) <= MOST_SPILLED_BYTES, (name, usage)
 
 
 @pytest.mark.parametrize(("dtype", "reason"), [(torch.float32, "NVIDIA GPU"), (torch.float64, "fp64")])

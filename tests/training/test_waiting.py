@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from pytorch_metric_learning.losses import MultiSimilarityLoss
 from torch.amp import GradScaler
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -62,19 +61,19 @@ def last_phase(photos, tmp_path_factory):
 @pytest.mark.parametrize(
     ("settings", "reads"),
     [
-        ({"train.micro_batch_size": 2}, False),
-        ({"loss.metric.MultiSimilarityLoss.miner": "MultiSimilarityMiner", "train.precision": "fp32"}, True),
+        ({"train.micro_batch_size": 2, "loss.metric.MultiSimilarityLoss.weight": 0}, False),
+        ({"train.precision": "fp32"}, True),
     ],
-    ids=["default", "with a miner"],
+    ids=["softmax alone", "with a pair loss"],
 )
-def test_a_step_of_the_default_recipe_reads_no_value_on_the_host(last_phase, settings, reads):
+def test_only_a_pair_loss_makes_a_step_read_a_value_on_the_host(last_phase, settings, reads):
     phase, found = last_phase(settings), []
     steps = phase.take_steps(0, 0)
     next(steps)
     with PythonReads(found), OperatorReads(found):
         next(steps)
     assert bool(found) == reads, found
-    assert len(phase.read_terms(0)) == 2
+    assert len(phase.read_steps(0)) == 2
 
 
 def test_the_default_encoder_is_one_graph(last_phase):
@@ -102,15 +101,6 @@ def test_a_compiler_that_fails_is_explained(trained, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", broken)
     with pytest.raises(kr.KSPDError, match=r"train\.compile=false"):
         trained({"train.compile": True, "train.head_epochs": 0, "model.pool": "avg"})
-
-
-@pytest.mark.parametrize("options", [{}, {"alpha": 1, "beta": 30, "base": 0.2}])
-@pytest.mark.parametrize("targets", [[0, 0, 1, 1, 1, 2], [0, 1, 2, 3, 4, 5], [7] * 6])
-def test_the_loss_over_all_pairs_is_the_library_s(targets, options):
-    x, targets = (torch.randn(6, 4, dtype=torch.float64) + 1).requires_grad_(), torch.tensor(targets)
-    ours = Metric("MultiSimilarityLoss", MetricLoss(options=options), 8, 4, 4)(x, targets)
-    theirs = MultiSimilarityLoss(**options)(x, targets)
-    torch.testing.assert_close([ours, *torch.autograd.grad(ours, x)], [theirs, *torch.autograd.grad(theirs, x)])
 
 
 def test_a_batch_that_overflowed_stays_out_of_the_memory():

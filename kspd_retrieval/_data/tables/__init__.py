@@ -4,10 +4,26 @@
 and `samples` puts these together.
 """
 
-from .cells import EXTENSIONS, read_cells
+from .cells import EXTENSIONS, UnclearError, read_cells
 from .classes import FORMER, read_classes, write_classes
+from .damage import is_number, require_no_twins, vouched_for
+from .locating import Locator
 from .roles import ROLES
 from .samples import read_table
 from .writing import write_table
 
-__all__ = ["EXTENSIONS", "FORMER", "ROLES", "read_cells", "read_classes", "read_table", "write_classes", "write_table"]
+__all__ = [
+    "EXTENSIONS",
+    "FORMER",
+    "ROLES",
+    "Locator",
+    "UnclearError",
+    "is_number",
+    "read_cells",
+    "read_classes",
+    "read_table",
+    "require_no_twins",
+    "vouched_for",
+    "write_classes",
+    "write_table",
+]

@@ -8,33 +8,32 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from ..._errors import KSPDError
 from ..images import EXTENSIONS as IMAGE_EXTENSIONS
-from . import names as usual_names
+from .names import LABEL, OWN, PATH, in_any_group
+from .workbook import sheets_of
 from .writing import unescaped
 
 MAX_ROWS = 20_000_000
 MAX_CELL = 131_072  # In characters. The module csv has the same limit.
 MAX_LINE = 2**24
-EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl")
-OWN_NAMES = ("path", "label", "split", "id")  # The column names that this library defines.
+EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl", ".xlsx")
 _HEADER_WITHIN = 20  # The header is looked for in this many lines, since a title may precede it.
 _SPACES = " "  # As a delimiter, this stands for any run of white space.
-_IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})"
-_END_OF_IMAGE_NAME = re.compile(rf"{_IMAGE_SUFFIX}(?=$|[\s,;\"])")
+_END_OF_IMAGE_NAME = re.compile(rf"(?i:{'|'.join(map(re.escape, sorted(IMAGE_EXTENSIONS)))})(?=$|[\s,;\"])")
+_QUOTED_NAMES = re.compile(r'"[^"]*"([,;\t]"[^"]*")+')
+_BARE_NA = re.compile(r'("[^"]*")|(?<![^,;\t])NA(?![^,;\t\r\n])')
+
+
+class UnclearError(KSPDError):
+    """A table that is plainly meant for these images needs the user's word. It is never merely skipped."""
 
 
 @dataclass(frozen=True)
 class Cells:
-    """A table as text.
-
-    Attributes:
-        names: The columns' names. With no header, they are "1", "2" and so on.
-        rows: The rows below the header, each with one cell for each name.
-        lines: For each row, the number of its last line in the file.
-    """
+    """A table as text. With no header, its columns' `names` are "1", "2" and so on. `lines` numbers the `rows`."""
 
     file: Path
     names: list[str]
@@ -42,12 +41,11 @@ class Cells:
     lines: list[int]
     has_header: bool = True
 
-    def column(self, name: str) -> Iterator[str]:
+    def column(self, name: str) -> list[str]:
         position = self.names.index(name)
-        return (row[position] for row in self.rows)
+        return [row[position] for row in self.rows]
 
     def place(self, row: int) -> str:
-        """Return the file and the line of a row, for a message."""
         return f"{self.file}, line {self.lines[row]}"
 
 
@@ -62,26 +60,18 @@ def names_an_image(cell: str) -> bool:
 
 
 def _as_name(cell: str) -> str:
-    return cell.lower() if cell.lower() in OWN_NAMES else cell
+    return cell.lower() if cell.lower() in OWN else cell
 
 
 def _split_at_spaces(line: str) -> list[str]:
     """Split a line into words, but keep together an image's path that begins it and has spaces."""
-    words = line.split()
-    if not words or names_an_image(words[-1]):
+    words, suffix = line.split(), _END_OF_IMAGE_NAME.search(line)
+    if not suffix or names_an_image(words[-1]):
         return words
-    suffix = _END_OF_IMAGE_NAME.search(line)
-    if not suffix:
-        return words
-    path = line[: suffix.end()].strip()
-    return [path, *line[suffix.end() :].split()]
+    return [line[: suffix.end()].strip(), *line[suffix.end() :].split()]
 
 
-def _split(
-    lines: Iterable[str],
-    delimiter: str,
-    strict: bool = False,
-) -> Iterator[tuple[int, list[str]]]:
+def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Yield the number of each row's last line, and its cells. A quoted cell may span lines."""
     if delimiter == _SPACES:
         return enumerate(map(_split_at_spaces, lines), 1)
@@ -89,112 +79,69 @@ def _split(
     return ((reader.line_num, [unescaped(cell.strip()) for cell in row]) for row in reader)
 
 
-def _first_line_with_an_image(lines: list[str]) -> int:
-    for position, line in enumerate(lines):
-        if _END_OF_IMAGE_NAME.search(line):
-            return position
-    return len(lines)
-
-
-def _find_header(lines: list[str], chosen: set[str]) -> _Header | None:
-    """Try each line with each delimiter, and return the one that looks most like a header.
-
-    The header is the only row whose content can be recognised, so it also settles the delimiter.
-    """
+def _find_header(lines: list[str], chosen: list[str], of_images: bool) -> _Header | None:
+    """Return the line and the delimiter that give the most known names, among them that of the paths or labels."""
+    first_data = next((n for n, line in enumerate(lines) if _END_OF_IMAGE_NAME.search(line)), len(lines))
+    needed = [*(PATH if of_images else () if chosen else LABEL), *("".join(name.split()) for name in chosen)]
     candidates = []
-    first_data_line = _first_line_with_an_image(lines)
     for start, delimiter in itertools.product(range(len(lines)), ",;\t" + _SPACES):
-        line_count, cells = next(_split(lines[start:], delimiter))
-        names = list(map(_as_name, cells))
-        path_names = usual_names.in_any_group(names, usual_names.PATH)
-        path_names += [name for name in names if name in chosen]
-        # Among the data, a word such as `image` is more likely a label than a column's name.
-        is_header = "path" in names or (path_names and start < first_data_line)
-        if not is_header:
-            continue
-        while not names[-1]:
-            names.pop()
-        label_names = usual_names.in_any_group(names, usual_names.LABEL)
-        recognised = set(names) & {*OWN_NAMES, *path_names, *label_names}
-        merit = (delimiter != _SPACES, "path" in names, len(recognised))
-        candidates.append((merit, _Header(start + line_count, delimiter, names)))
-    if not candidates:
-        return None
-    _, best = max(candidates, key=lambda candidate: candidate[0])
-    return best
-
-
-def _first_header(lines: list[str], chosen: set[str]) -> _Header | None:
-    """Return the first line that has one of the chosen names, in any case. It is for a table that lists no images."""
-    for start, delimiter in itertools.product(range(len(lines)), ",;\t"):
         line_count, names = next(_split(lines[start:], delimiter))
-        if chosen.intersection(map(usual_names.plain, names)):
-            return _Header(start + line_count, delimiter, names)
-    return None
+        names = list(map(_as_name, names)) if of_images else names
+        # Among the data, a word such as `image` is more likely a label than a column's name.
+        if "path" in names or (start < first_data and in_any_group(names, needed)):
+            merit = delimiter != _SPACES, "path" in names, len(set(in_any_group(names, [*needed, *OWN, *LABEL])))
+            candidates.append((merit, _Header(start + line_count, delimiter, names)))
+    if candidates:
+        return max(candidates, key=lambda candidate: candidate[0])[1]
+    return _numbered_header(next(filter(None, map(str.strip, lines)), "")) if of_images else None
 
 
-def _numbered_header(lines: list[str]) -> _Header | None:
-    """Make up a header for a list that has none, with the columns named by number.
-
-    The delimiter is the one that separates an image's name from the rest of the first row.
-    """
-    first_row = next(filter(None, map(str.strip, lines)), "")
+def _numbered_header(first_row: str) -> _Header | None:
+    """Make up a header. The delimiter is the one that separates an image's name from the rest of the row."""
     for delimiter in "\t,;" + _SPACES:
         _, cells = next(_split([first_row], delimiter))
-        if not any(map(names_an_image, cells)):
-            continue
         if delimiter == _SPACES and names_an_image(first_row):
             return _Header(0, "\t", ["1"])  # Each line is one path, which may contain spaces.
-        if delimiter == _SPACES or len(cells) > 1:
+        if len(cells) > 1 and any(map(names_an_image, cells)):
             return _Header(0, delimiter, [str(number) for number in range(1, len(cells) + 1)])
     return None
 
 
-def _require_well_formed(cells: list[str], header: _Header, place: str) -> None:
-    """Raise if a row has too many cells, or if an unclosed quote made a cell swallow later rows."""
-    if any(cells[len(header.names) :]):
-        if header.delimiter == _SPACES:
-            remedy = "Separate the cells by commas, so that they may contain spaces."
-        else:
-            remedy = f"Name the extra column, or quote any cell that contains {header.delimiter!r}."
+def _require_well_formed(cells: list[str], names: list[str], delimiter: str, place: str) -> None:
+    if any(cells[len(names) :]):
+        remedy = f"Name the extra column, or quote any cell that contains {delimiter!r}."
+        remedy = "Separate the cells by commas, so that they may contain spaces." if delimiter == _SPACES else remedy
         raise KSPDError(f"{place} has more cells than the header. {remedy}")
-    delimiters_in_a_row = max(1, len(header.names) - 1)
-    for name, cell in zip(header.names, cells, strict=False):
-        _, _, later_lines = cell.replace("\r", "\n").partition("\n")
-        counts = (line.count(header.delimiter) for line in later_lines.splitlines())
-        has_rows = later_lines and any(count >= delimiters_in_a_row for count in counts)
+    for name, cell in zip(names, cells, strict=False):
+        later = cell.splitlines()[1:]
+        has_rows = any(line.count(delimiter) >= max(1, len(names) - 1) for line in later)
         # Free text, such as a caption, may rightly have several lines with commas in them.
-        if has_rows and (name in OWN_NAMES or _END_OF_IMAGE_NAME.search(later_lines)):
+        if has_rows and (name in OWN or any(map(_END_OF_IMAGE_NAME.search, later))):
             raise KSPDError(f"{place} ends a cell that holds whole rows. Look for a stray quotation mark above it.")
 
 
-def _read_delimited(table: Path, lines: Iterator[str], chosen: set[str], of_images: bool) -> Cells:
+def _read_delimited(table: Path, lines: Iterator[str], chosen: list[str], of_images: bool) -> Cells:
     first_lines = list(itertools.islice(lines, _HEADER_WITHIN))
-    if of_images:
-        header = _find_header(first_lines, chosen) or _numbered_header(first_lines)
-    else:
-        header = _first_header(first_lines, set(map(usual_names.plain, chosen)))
-    if header is None:
+    if not (header := _find_header(first_lines, chosen, of_images)):
         role, example = ("path", "path,label") if of_images else ("label", "label,price")
         raise KSPDError(
             f"{table} has no header with a column for the {'images' if of_images else 'labels'} in its first "
             f"{_HEADER_WITHIN} lines. Start it with the line `{example}`, or name the column with --column {role}=NAME."
         )
-    names = [name for name in header.names if name]  # A column with no name is dropped.
-    positions = [position for position, name in enumerate(header.names) if name]
+    positions = [position for position, name in enumerate(header.names) if name]  # A column with no name is dropped.
+    names = [header.names[position] for position in positions]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise KSPDError(f"{table} has two columns named {repeated[0]!r}. Rename or delete one.")
 
-    cells = Cells(table, names, rows=[], lines=[], has_header=header.last_line > 0)
-    lowercase_names = [name.lower() for name in names]
-    body = itertools.chain(first_lines[header.last_line :], lines)
+    cells, lowercase = Cells(table, names, [], [], header.last_line > 0), [name.lower() for name in names]
+    body: Iterable[str] = itertools.chain(first_lines[header.last_line :], lines)
+    if header.last_line and _QUOTED_NAMES.fullmatch(first_lines[header.last_line - 1].strip()):
+        body = (_BARE_NA.sub(lambda found: found[1] or "", line) for line in body)  # R quotes the text "NA".
     for line_in_body, row in _split(body, header.delimiter, strict=True):
         line = header.last_line + line_in_body
-        _require_well_formed(row, header, f"{table}, line {line}")
+        _require_well_formed(row, header.names[: positions[-1] + 1], header.delimiter, f"{table}, line {line}")
         row = [row[position] if position < len(row) else "" for position in positions]
-        # Tables that were concatenated repeat the header.
-        is_header = cells.has_header and [cell.lower() for cell in row] == lowercase_names
-        if any(row) and not is_header:
+        if any(row) and [cell.lower() for cell in row] != lowercase:  # Concatenated tables repeat the header.
             cells.rows.append(row)
             cells.lines.append(line)
     return cells
@@ -210,57 +157,49 @@ def _as_cell(value: object) -> str:
 
 
 def _read_json_lines(table: Path, lines: Iterator[str]) -> Cells:
-    records = []
-    line_numbers = []
+    records = {}
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
+        place = f"{table}, line {number}"
         try:
-            fields = json.loads(line).items()
-            records.append({_as_name(name): _as_cell(value) for name, value in fields})
+            if line.strip():
+                records[number] = {_as_name(name): _as_cell(value) for name, value in json.loads(line).items()}
         except RecursionError:
-            raise KSPDError(f"{table}, line {number} is nested too deeply. Give each column a plain value.") from None
+            raise KSPDError(f"{place} is nested too deeply. Give each column a plain value.") from None
         except (ValueError, AttributeError):
             example = '{"file_name": "a.jpg", "label": "wren"}'
-            raise KSPDError(
-                f"{table}, line {number} is not a JSON object. Each line must be one, such as {example}."
-            ) from None
-        if len(line) > MAX_CELL and max(map(len, [*records[-1], *records[-1].values()]), default=0) > MAX_CELL:
-            raise KSPDError(f"{table}, line {number} has a value of over {MAX_CELL:,} characters. Shorten it.")
-        line_numbers.append(number)
-    names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
-    rows = [[record.get(name, "") for name in names] for record in records]
-    return Cells(table, names, rows, line_numbers)
+            raise KSPDError(f"{place} is not a JSON object. Each line must be one, such as {example}.") from None
+        if any(len(text) > MAX_CELL for field in records.get(number, {}).items() for text in field):
+            raise KSPDError(f"{place} has a value of over {MAX_CELL:,} characters. Shorten it.")
+    names = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
+    return Cells(table, names, [[record.get(name, "") for name in names] for record in records.values()], [*records])
 
 
-def _refuse_if_too_long(table: Path) -> None:
-    """Count the lines without parsing them, so that a huge table is refused quickly."""
-    line_count = 0
-    with table.open("rb") as stream:
-        while block := stream.read(2**22):
-            line_count += block.count(b"\n")
-            if line_count > MAX_ROWS + _HEADER_WITHIN:
-                raise KSPDError(f"{table} has over {MAX_ROWS:,} rows. Split it, and add the parts one at a time.")
+def _lines_of(table: Path) -> Iterator[str]:
+    with table.open("rb") as raw:  # Counting the lines without parsing them refuses a huge table quickly.
+        counts = itertools.accumulate(block.count(b"\n") for block in iter(lambda: raw.read(2**22), b""))
+        if any(count > MAX_ROWS + _HEADER_WITHIN for count in counts):
+            raise KSPDError(f"{table} has over {MAX_ROWS:,} rows. Split it, and add the parts one at a time.")
+    with table.open(encoding="utf-8", newline="") as stream:
+        while line := stream.readline(MAX_LINE + 1):
+            if len(line) > MAX_LINE:
+                raise KSPDError(f"{table} has a line of over {MAX_LINE:,} characters. Give each image its own line.")
+            yield line.removeprefix("\ufeff")  # Concatenated tables have a byte-order mark each.
 
 
-def _lines_of(table: Path, stream: TextIO) -> Iterator[str]:
-    while line := stream.readline(MAX_LINE + 1):
-        if len(line) > MAX_LINE:
-            raise KSPDError(f"{table} has a line of over {MAX_LINE:,} characters. Give each image a line of its own.")
-        # Concatenated tables have a byte-order mark each, so any line may begin with one.
-        yield line.removeprefix("\ufeff")
+def _sheet_of(table: Path, chosen: list[str], of_images: bool) -> Iterator[str]:
+    sheets = sheets_of(table)
+    names = [name for name, lines in sheets.items() if _find_header(lines[:_HEADER_WITHIN], chosen, of_images)]
+    if len(names) > 1:
+        raise UnclearError(f"{table} has a table in both the sheets {names[0]!r} and {names[1]!r}. Hide all but one.")
+    return iter(sheets[names[0]] if names else ())
 
 
 def read_cells(table: Path, chosen: Iterable[str], of_images: bool = True) -> Cells:
     """Parse a table. The column names that the user has `chosen` help to find its header."""
-    _refuse_if_too_long(table)
+    names, suffix = [name for name in chosen if name and not name.isdigit()], table.suffix.lower()
     try:
-        with table.open(encoding="utf-8", newline="") as stream:
-            lines = _lines_of(table, stream)
-            if table.suffix.lower() == ".jsonl":
-                return _read_json_lines(table, lines)
-            names = {_as_name(name) for name in chosen if name and not name.isdigit()}
-            return _read_delimited(table, lines, names, of_images)
+        lines = _sheet_of(table, names, of_images) if suffix == ".xlsx" else _lines_of(table)
+        return _read_json_lines(table, lines) if suffix == ".jsonl" else _read_delimited(table, lines, names, of_images)
     except UnicodeDecodeError:
         raise KSPDError(f'{table} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
     except csv.Error as error:

@@ -1,238 +1,148 @@
-"""Decides which of a table's columns is the path, which is the label, and so on.
+"""Decides which of a table's columns is the path, which is the label, and so on: their roles.
 
-What a column is used for is its role. A column is free while it has no role yet.
-
-A table with a column named `path` is in this library's own form. Such a table is valid without
-labels, and its other columns may be any metadata, so less is guessed about it than about others.
+A table with a column named `path` is in this library's own form. It is valid without labels, and its other columns
+may be any metadata, so there a label is recognised only by its name.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 from ..._errors import KSPDError, unknown
 from ..sample import ROLES_IN_SEARCH, SPLITS
-from . import names as usual_names
-from .cells import Cells, names_an_image
+from . import names as usual
+from .cells import Cells, UnclearError, names_an_image
 
 ROLES = ("path", "label", "split", "id", "scene")
 """The roles that a user may assign to a column, with --column."""
-_ONE_HOT = {"0": False, "0.0": False, "": False, "1": True, "1.0": True}
+IS_SET = {"0": False, "0.0": False, "": False, "1": True, "1.0": True}
+_LIKE_BOXES = re.compile(r"(b|bounding)?box(es)?(xywh|xyxy)?|bboxes|objects|[xy]cent(er|re)|regionshapeattributes")
 
 
 @dataclass
 class Roles:
-    """The name of the column that has each role.
+    """The `columns` of each role. Several for the label are flags, one for each class. `notes` are warnings."""
 
-    Attributes:
-        one_hot: One column of 0 and 1 for each class, in place of `label`.
-        box: The columns for left, top, right and bottom. With `box_has_size`, the last two are
-            the width and the height.
-        scene, camera: The columns that determine `Sample.scene`.
-        note: A warning for the user about these choices.
-    """
-
-    path: str
-    label: str | None = None
-    split: str | None = None
-    id: str | None = None
-    one_hot: Sequence[str] = ()
-    is_query: str | None = None
-    is_gallery: str | None = None
-    camera: str | None = None
-    scene: str | None = None
-    box: Sequence[str] = ()
+    columns: dict[str, list[str]] = field(default_factory=dict)
     box_has_size: bool = False
-    note: str | None = field(default=None, compare=False)
+    notes: list[str] = field(default_factory=list)
 
-    def in_use(self) -> dict[str, list[str]]:
-        """Map each role that has any columns to their names."""
-        columns = {}
-        for role in (*ROLES, "is_query", "is_gallery", "camera"):
-            if name := getattr(self, role):
-                columns[role] = [name]
-        if self.one_hot:
-            columns["label"] = list(self.one_hot)
-        if self.box:
-            columns["box"] = list(self.box)
-        return columns
+    def __getitem__(self, role: str) -> str | None:
+        """Return the role's column, if it has exactly one."""
+        names = self.columns.get(role, ())
+        return names[0] if len(names) == 1 else None
 
 
-def _ask_to_choose(cells: Cells, role: str, names: Sequence[str]) -> str:
-    columns = " or ".join(map(repr, names))
-    options = " or ".join(f"--column {role}={name}" for name in names)
-    return f"In {cells.file} the {role} could be the column {columns}. Choose with {options}."
+def _only(cells: Cells, role: str, names: list[str]) -> list[str]:
+    if len(names) > 1:
+        options = " or ".join(f"--column {role}={name}" for name in names)
+        question = f"In {cells.file} the {role} could be the column {' or '.join(map(repr, names))}."
+        raise UnclearError(f"{question} Choose with {options}.")
+    return names
 
 
-def _path_column(cells: Cells, free: list[str]) -> str:
-    if "path" in free:
-        return "path"
-    first_row = dict(zip(cells.names, cells.rows[0], strict=True))
-    with_image_names = [name for name in free if names_an_image(first_row[name])]
-    if with_image_names:
-        found = usual_names.in_first_group(with_image_names, usual_names.PATH) or with_image_names
-    else:
-        found = usual_names.in_first_group(free, usual_names.PATH)
-    if not found:
-        raise KSPDError(f"{cells.file} has no column for the images. Name it with --column path=NAME.")
-    if len(found) > 1:
-        raise KSPDError(_ask_to_choose(cells, "path", found))
-    return found[0]
+def _path_column(cells: Cells, free: list[str]) -> list[str]:
+    of_images = [name for name in free if names_an_image(cells.rows[0][cells.names.index(name)]) or name == "path"]
+    if found := usual.in_first_group(of_images or free, usual.PATH) or of_images:
+        return _only(cells, "path", found)
+    raise KSPDError(f"{cells.file} has no column for the images. Name it with --column path=NAME.")
 
 
-def _split_column(cells: Cells, free: list[str]) -> str | None:
+def _split_column(cells: Cells, free: list[str]) -> list[str]:
     """Return the column `split`, or else a likely one that contains only the names of splits."""
-    if "split" in free:
-        return "split"
-    candidates = usual_names.in_any_group(free, usual_names.SPLIT) if cells.has_header else free
-    for name in candidates:
-        values = {cell.lower() for cell in cells.column(name)}
-        if values <= {*SPLITS, *ROLES_IN_SEARCH}:
-            return name
-    return None
+    for name in usual.in_any_group(free, usual.SPLIT) if cells.has_header else free:
+        if name == "split" or {cell.lower() for cell in cells.column(name)} <= {*SPLITS, *ROLES_IN_SEARCH}:
+            return [name]
+    return []
 
 
-def _box_columns(free: list[str]) -> tuple[list[str], bool]:
-    """Return the four columns of a box, if any, and whether the last two are its size."""
-    for group in (*usual_names.CORNERS, *usual_names.CORNER_AND_SIZE):
-        found = [usual_names.among(free, name) for name in group.split()]
-        if all(found):
-            return [names[0] for names in found], group in usual_names.CORNER_AND_SIZE
-    return [], False
-
-
-def _is_flag(cells: Cells, name: str) -> bool:
-    """Return whether a column contains only zeros, ones and empty cells."""
-    return all(cell in _ONE_HOT for cell in cells.column(name))
-
-
-def _repeats_like_labels(cells: Cells, name: str) -> bool:
-    """Return whether a column's values repeat, as labels do and captions or links do not."""
-    values = set(cells.column(name))
-    repeats = 4 * len(values) <= 3 * len(cells.rows)
-    return repeats and not any(value.startswith(("{", "[")) for value in values)
+def _all_of(free: list[str], group: str) -> list[str]:
+    found = [usual.in_any_group(free, [name]) for name in group.split()]
+    return [names[0] for names in found] if all(found) else []
 
 
 def _one_hot_columns(cells: Cells, free: list[str], is_own_form: bool) -> list[str]:
-    """Return the columns that encode the label as one flag for each class, if there are such.
-
-    In our own form, flags may be any metadata. There they count as classes only if at least three
-    of them are ever set, and exactly one is set in every row.
-    """
-    flags = [name for name in free if _is_flag(cells, name)]
-    is_set = _ONE_HOT.__getitem__
-    ever_set = [name for name in flags if any(map(is_set, cells.column(name)))]
-    if len(flags) < 2 or (is_own_form and len(ever_set) < 3):
+    """In our own form, flags count as classes only if at least three are ever set, and exactly one in every row."""
+    flags = {name: cells.column(name) for name in free if IS_SET.keys() >= set(cells.column(name))}
+    set_in_row = [sum(map(IS_SET.__getitem__, row)) for row in zip(*flags.values(), strict=True)]
+    ever_set = sum(any(map(IS_SET.__getitem__, column)) for column in flags.values())
+    if len(flags) < 2 or (is_own_form and ever_set < 3):
         return []
-    rows = zip(*map(cells.column, flags), strict=True)
-    set_in_row = [sum(map(is_set, row)) for row in rows]
-    if is_own_form or flags != free:
-        return flags if set(set_in_row) == {1} else []
-    # The table has nothing but flags, so they are its classes. A row with none set is unlabelled.
-    most_set = max(set_in_row)
-    if most_set > 1:
-        place = cells.place(set_in_row.index(most_set))
+    if is_own_form or list(flags) != free:
+        return list(flags) if set(set_in_row) == {1} else []
+    if max(set_in_row) > 1:
         raise KSPDError(
-            f"{place} marks several classes, but an image can have only one label. "
-            "Mark one in each row, or use a single column with --column label=NAME."
+            f"{cells.place(set_in_row.index(max(set_in_row)))} marks several classes, but an image can have only one "
+            "label. Mark one in each row, or use a single column with --column label=NAME."
         )
-    return flags
+    return free
 
 
-def one_hot_label(values: Mapping[str, str], columns: Sequence[str]) -> str:
-    """Return the name of the column that is set in a row, or "" if none is."""
-    for name in columns:
-        # Roboflow marks the images that have no class in a column named "Unlabeled".
-        if _ONE_HOT[values[name]] and name != "Unlabeled":
-            return name
-    return ""
+def _rivals(cells: Cells, names: Sequence[str]) -> list[str]:
+    """Return the columns that divide the rows in different ways. A class's name and its number are no rivals."""
+    divisions: dict[tuple[int, ...], str] = {}
+    for name in names:
+        numbers: dict[str, int] = {}
+        divisions.setdefault(tuple(numbers.setdefault(cell, len(numbers)) for cell in cells.column(name)), name)
+    return [name for division, name in divisions.items() if any(division)] or list(divisions.values())
 
 
-def _find_label(cells: Cells, roles: Roles, free: list[str]) -> None:
-    """Set `roles.label` or `roles.one_hot`, or say in `roles.note` why there is no label."""
-    is_own_form = "path" in cells.names
-    found = usual_names.in_first_group(free, usual_names.LABEL)
-    if not found and not is_own_form:
-        found = usual_names.in_first_group(free, usual_names.LABEL_IF_NO_OTHER)
-
+def _label_columns(cells: Cells, free: list[str]) -> list[str]:
+    is_own_form, named = "path" in cells.names, usual.in_any_group(free, usual.LABEL)
+    if "label" in named:
+        return ["label"]
+    if not is_own_form:
+        named = named or usual.in_first_group(free, usual.LABEL_IF_NO_OTHER)
     # In a table of nothing but flags, a name such as `target` may be just one of the classes.
-    may_be_a_class = found != ["label"] and not is_own_form
-    if not found or (may_be_a_class and all(_is_flag(cells, name) for name in free)):
-        roles.one_hot = _one_hot_columns(cells, free, is_own_form)
-    if roles.one_hot:
-        return
-
-    if not found and not is_own_form:
-        # No name is recognised, so the label can only be whatever column is left.
-        is_one_left = len(free) == 1
-        if not cells.has_header or (is_one_left and _repeats_like_labels(cells, free[0])):
-            found = free
-
-    if len(found) == 1:
-        roles.label = found[0]
-    elif found:
-        question = _ask_to_choose(cells, "label", found)
-        if not is_own_form:
-            raise KSPDError(question)
-        roles.note = f"{question} Until then its images are unlabelled."
-    elif set(free) - {"id"}:
-        roles.note = (
-            f"{cells.file} has no `label` column, so its images are unlabelled. Name one with --column label=NAME."
-        )
-
-
-def _id_column_is_usable(cells: Cells) -> bool:
-    """Outside our own form, a column `id` supplies the ids only if they are complete and unique."""
-    if "path" in cells.names:
-        return True
-    ids = list(cells.column("id"))
-    return all(ids) and len(set(ids)) == len(ids)
+    has_only_flags = not is_own_form and all(IS_SET.keys() >= set(cells.column(name)) for name in free)
+    if (not named or has_only_flags) and (flags := _one_hot_columns(cells, free, is_own_form)):
+        return flags
+    if named or not cells.has_header:
+        return _only(cells, "label", _rivals(cells, named) or free)
+    if is_own_form or len(free) != 1:
+        return []
+    values = set(cells.column(free[0]))  # Labels repeat, as captions and links do not.
+    return free if 4 * len(values) <= 3 * len(cells.rows) and not any(v.startswith(("{", "[")) for v in values) else []
 
 
 def column_named(cells: Cells, name: str) -> str:
     """Return the table's own spelling of a column name that the user typed."""
-    if name in cells.names:
-        return name
-    for column in cells.names:
-        if usual_names.plain(column) == usual_names.plain(name):
+    for column in sorted(cells.names, key=lambda column: column != name):
+        if usual.plain(column) == usual.plain(name):
             return column
     raise unknown(f"column of {cells.file}:", name, cells.names)
 
 
 def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
-    """Assign roles to the columns of a table that has at least one row.
+    """Assign roles to the columns of a table that has rows. In `chosen`, "" says that no column has a role."""
+    roles = Roles({role: [column_named(cells, name)] for role, name in chosen.items() if name})
+    free = [name for name in cells.names if [name] not in roles.columns.values()]
 
-    Args:
-        chosen: The column that the user chose for each role, if any. An empty name means that no
-            column has that role.
-    """
-    given = {role: column_named(cells, name) if name else None for role, name in chosen.items()}
-    not_given = [name for name in cells.names if name not in given.values()]
-    path = given.get("path") or _path_column(cells, not_given)
-    roles = Roles(path, label=given.get("label"), id=given.get("id"), scene=given.get("scene"))
+    def assign(role: str, names: list[str]) -> None:
+        if names and role not in roles.columns and (role not in chosen or role == "path"):
+            roles.columns[role] = list(names)
+            free[:] = [name for name in free if name not in roles.columns[role]]
 
-    def free() -> list[str]:
-        used = set(chain.from_iterable(roles.in_use().values()))
-        return [name for name in not_given if name not in used]
-
-    if "split" in given:
-        roles.split = given["split"]
-    else:
-        roles.split = _split_column(cells, free())
-    roles.box, roles.box_has_size = _box_columns(free())
-    is_query = usual_names.among(free(), "is_query")
-    is_gallery = usual_names.among(free(), "is_gallery")
-    if is_query and is_gallery:
-        roles.is_query = is_query[0]
-        roles.is_gallery = is_gallery[0]
-    if cameras := usual_names.in_first_group(free(), usual_names.CAMERA):
-        roles.camera = cameras[0]
-    scenes = usual_names.in_first_group(free(), usual_names.SCENE)
-    is_only_label = scenes == free() and "label" not in given and "path" not in cells.names
-    if scenes and "scene" not in given and not is_only_label:
-        roles.scene = scenes[0]
-    if "label" not in given:
-        _find_label(cells, roles, free())
-    if "id" not in given and "id" in free() and _id_column_is_usable(cells):
-        roles.id = "id"
+    assign("path", roles.columns.get("path") or _path_column(cells, free))
+    assign("split", _split_column(cells, free))
+    for group in (*usual.CORNERS, *usual.CORNER_AND_SIZE):
+        if "box" not in roles.columns:
+            assign("box", _all_of(free, group))
+            roles.box_has_size = group in usual.CORNER_AND_SIZE
+    for role, name in zip(("is_query", "is_gallery"), _all_of(free, "is_query is_gallery"), strict=False):
+        assign(role, [name])
+    assign("camera", usual.in_first_group(free, usual.CAMERA)[:1])
+    scenes = usual.in_first_group(free, usual.SCENE)
+    if scenes != free or "label" in chosen or "path" in cells.names:  # Otherwise it is the label.
+        assign("scene", scenes[:1])
+    if "label" not in chosen:
+        assign("label", _label_columns(cells, free))
+        if "label" not in roles.columns and set(free) - {"id"}:
+            remedy = "Name one with --column label=NAME."
+            roles.notes.append(f"{cells.file} has no `label` column, so its images are unlabelled. {remedy}")
+    if "id" in free and ("path" in cells.names or len(set(cells.column("id")) - {""}) == len(cells.rows)):
+        assign("id", ["id"])
+    if "box" not in roles.columns and (unread := [n for n in free if _LIKE_BOXES.fullmatch(usual.plain(n))]):
+        remedy = "Give each box a row, with `bbox` as left, top, width and height in pixels."
+        roles.notes.append(f"The column {unread[0]!r} of {cells.file} is not read as a box. {remedy}")
     return roles

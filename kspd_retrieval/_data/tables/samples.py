@@ -1,204 +1,149 @@
 """Turns a table's rows into samples."""
 
-import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ..._errors import KSPDError
-from ..._files import PixelBox, with_box
+from ..._files import PixelBox, pixel_box, with_box
 from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, as_scene, classes_of, require_printable
-from .cells import OWN_NAMES, Cells, read_cells
+from .cells import Cells, UnclearError, read_cells
+from .damage import require_unrounded_ids, undamaged_labels
 from .locating import Locator
-from .names import SCENE, in_any_group
-from .roles import Roles, find_roles, one_hot_label
+from .names import OWN, SCENE, in_any_group
+from .roles import IS_SET, Roles, find_roles
 
-_YES = {"true", "1", "1.0", "yes"}
-_NO = {"false", "0", "0.0", "no", "", "nan"}
-# An image's role, by its cells under `is_query` and `is_gallery`.
-_ROLE_BY_FLAGS: dict[tuple[bool, bool], Role] = {
-    (True, False): "query",
-    (False, True): "gallery",
-    (True, True): "both",
-}
-
-Row = dict[str | None, str]
-"""A row's cells by column. None maps to "", so a role that has no column reads as an empty cell."""
+_FLAGS = IS_SET | {"true": True, "yes": True, "false": False, "no": False, "nan": False}
+_ROLES: dict[tuple[bool, ...], Role] = {(True, False): "query", (False, True): "gallery", (True, True): "both"}
 
 
-def _box(values: Row, roles: Roles) -> PixelBox | None:
+def _box(cells: tuple[str, ...], has_size: bool) -> PixelBox | None:
     """Return a row's box, if it has one. Raise ValueError if the cells are not a box in pixels."""
-    cells = [values[name] for name in roles.box]
-    if all(cell.lower() in ("", "nan") for cell in cells):
+    if all(cell.lower() in ("", "nan", "na") for cell in cells):
         return None
-    left, top, right, bottom = map(float, cells)
-    if roles.box_has_size:
-        right, bottom = left + right, top + bottom
-    if not math.isfinite(left + top + right + bottom):
-        raise ValueError
-    left, top, right, bottom = (max(0, round(side)) for side in (left, top, right, bottom))
-    if min(right - left, bottom - top) < 2:
-        raise ValueError
-    return left, top, right, bottom
+    if len(cells) == 1:
+        cells = tuple(re.split(r"\s*;\s*" if ";" in cells[0] else r"[\s,]+", cells[0].strip("[]() ")))
+    left, top, right, bottom = (float(cell.replace(",", ".")) for cell in cells)
+    return pixel_box(left, top, right + left * has_size, bottom + top * has_size)
 
 
-def _rows_with_bad_boxes(cells: Cells, roles: Roles, notes: list[str]) -> set[int]:
-    """Return the positions of the rows to leave out for an invalid box, and add to `notes`.
-
-    If most rows are invalid, the columns are not boxes in pixels. A table with a column `path` is
-    then read without boxes, by clearing `roles.box`. Any other table is refused.
-    """
-    if not roles.box:
-        return set()
-    bad = []
-    for number, row in enumerate(cells.rows):
+def _boxes(cells: Cells, roles: Roles) -> dict[int, PixelBox | None]:
+    """Return the box of each row, other than the few whose box is not valid."""
+    if not (names := roles.columns.get("box")):
+        return dict.fromkeys(range(len(cells.rows)))
+    boxes, bad = {}, []
+    for row, values in enumerate(zip(*map(cells.column, names), strict=True)):
         try:
-            _box(dict(zip(cells.names, row, strict=True)), roles)
+            boxes[row] = _box(values, roles.box_has_size)
         except ValueError:
-            bad.append(number)
-    if not bad:
-        return set()
-    cause = f"{cells.place(bad[0])} has no valid box in the columns {', '.join(roles.box)}."
-    if 2 * len(bad) <= len(cells.rows):
-        notes.append(f"{cause} Left out {len(bad):,} such rows.")
-        return set(bad)
-    if "path" not in cells.names:
-        raise KSPDError(f"{cause} Give four numbers, in pixels and not in fractions.")
-    notes.append(f"{cause} They are read as plain columns, and whole photographs are used.")
-    roles.box = ()
-    return set()
+            bad.append(row)
+    if bad:
+        cause = f"{cells.place(bad[0])} has no valid box under {', '.join(names)}."
+        if len(bad) > sum(map(bool, boxes.values())):
+            raise UnclearError(f"{cause} Give four numbers, in pixels and not in fractions, or rename what is no box.")
+        roles.notes.append(f"{cause} Left out {len(bad):,} such rows.")
+    return boxes
 
 
-def _flag(place: str, values: Row, name: str | None) -> bool:
-    cell = values[name].lower()
-    if cell not in _YES | _NO:
-        raise KSPDError(f"{place} has {values[name]!r} under {name}. Use true or false.")
-    return cell in _YES
+def _labels(cells: Cells, roles: Roles) -> list[str]:
+    names = roles.columns.get("label", [])
+    if len(names) == 1:
+        return undamaged_labels(cells.column(names[0]), cells.place, roles.notes)
+    # Roboflow marks the images that have no class in a column named "Unlabeled".
+    flags = {name: cells.names.index(name) for name in names if name != "Unlabeled"}
+    return [next((name for name, position in flags.items() if IS_SET[row[position]]), "") for row in cells.rows]
 
 
-def _split_and_role(place: str, values: Row, roles: Roles) -> tuple[str | None, Role | None]:
-    split = values[roles.split].lower()
+def _split_and_role(cell: Mapping[str, str]) -> tuple[str | None, Role | None]:
+    split = cell.get("split", "").lower()
     if split in ROLES_IN_SEARCH:
         return "test", ROLES_IN_SEARCH[split]
     if split and split not in SPLITS:
         raise KSPDError(
-            f"{place} has the split {values[roles.split]!r}. "
-            "Use train, val or test, or query and gallery. "
+            f"The split is {cell['split']!r}. Use train, val or test, or query and gallery. "
             "If that column is not a split, give --column split= with nothing after it."
         )
-    is_query = _flag(place, values, roles.is_query)
-    is_gallery = _flag(place, values, roles.is_gallery)
-    role = _ROLE_BY_FLAGS.get((is_query, is_gallery))
-    if roles.is_query and not roles.split:
+    flags = [cell[name].lower() for name in ("is_query", "is_gallery") if name in cell]
+    if not _FLAGS.keys() >= set(flags):
+        raise KSPDError(f"is_query and is_gallery are {' and '.join(map(repr, flags))}. Use true or false.")
+    role = _ROLES.get(tuple(_FLAGS[flag] for flag in flags))
+    if flags and "split" not in cell:
         return ("test" if role else "train"), role
     return SPLITS.get(split), role
 
 
-def _scene(values: Row, roles: Roles, label: str | None, role: Role | None) -> str | None:
-    if scene := as_scene(values[roles.scene]):
-        return scene
-    if role and (camera := values[roles.camera]):
-        return f"{label} on camera {camera}"
-    return None
+def _sample(cell: Mapping[str, str], meta: Mapping[str, str], box: PixelBox | None, locate: Locator) -> Sample:
+    """Return the sample of one row, from its cell for each role."""
+    if "\0" in cell["path"]:
+        raise KSPDError("The path contains null bytes, so the table is damaged. Save it again.")
+    if not cell["path"]:
+        raise KSPDError("The row has no path. Fill it in, or delete the row.")
+    if cell.get("id") == "":
+        raise KSPDError("The row has no id. Fill it in, or delete the column of ids.")
+    require_printable("The id", cell.get("id", ""))
+    label, (split, role) = as_label(cell["label"]), _split_and_role(cell)
+    scene = as_scene(cell.get("scene", ""))
+    if not scene and role and cell.get("camera"):
+        scene = f"{label} on camera {cell['camera']}"
+    file = locate(cell["path"].replace("\\", "/"), [cell.get("split", ""), label or ""])
+    return Sample(with_box(file, box), label, split, cell.get("id"), meta, role, scene)
 
 
-def _hidden_columns(roles: Roles) -> set[str | None]:
-    """Return the columns that do not become `Sample.meta`.
-
-    A label column with another name, such as `breed`, is not hidden, so that filters can use it.
-    """
-    hidden = {*OWN_NAMES, roles.path, roles.split}
-    if roles.path != "path":
-        hidden.update(roles.one_hot)
-    if roles.path.isdigit():  # The table has no header, so the label's column has no name to use.
-        hidden.add(roles.label)
-    return hidden
+def _meta_columns(cells: Cells, roles: Roles) -> dict[str, str]:
+    """Map the keys of `Sample.meta` to their columns. A label with a name such as `breed` stays, for filters."""
+    hidden = {*OWN, roles["path"], roles["split"]}
+    if not cells.has_header or (roles["path"] != "path" and not roles["label"]):
+        hidden.update(roles.columns.get("label", ()))
+    columns = {name: name for name in cells.names if name not in hidden}
+    if (scene := roles["scene"]) and not in_any_group([scene], SCENE):  # An index knows it only by a usual name.
+        columns["scene"] = scene
+    return columns
 
 
-def _sample(place: str, values: Row, roles: Roles, locate: Locator) -> Sample:
-    """Return the sample of one row. `place` names that row in errors."""
-    name = values[roles.path].replace("\\", "/")
-    if not name:
-        raise KSPDError(f"{place} has no path. Fill it in, or delete the row.")
-    if "\0" in name:
-        raise KSPDError(f"{place} contains null bytes, so the table is damaged. Save it again.")
-    if roles.id and not values[roles.id]:
-        raise KSPDError(f"{place} has no id. Fill it in, or delete the `{roles.id}` column.")
-    texts = {column: cell for column, cell in values.items() if column is not None}
-    try:
-        label = as_label(one_hot_label(texts, roles.one_hot) or values[roles.label])
-        require_printable("The id", values[roles.id])
-    except KSPDError as error:
-        raise KSPDError(f"{place}: {error}") from None
-    split, role = _split_and_role(place, values, roles)
-    file = locate(name, hints=[values[roles.split], label or ""])
-    hidden = _hidden_columns(roles)
-    if roles.scene and not in_any_group([roles.scene], SCENE):  # An index knows the column only by a usual name.
-        texts["scene"] = values[roles.scene]
-    return Sample(
-        path=with_box(file, _box(values, roles)),
-        label=label,
-        split=split,
-        id=values[roles.id] or None,
-        meta={column: cell for column, cell in texts.items() if column not in hidden},
-        role=role,
-        scene=_scene(values, roles, label, role),
-    )
-
-
-def _samples(cells: Cells, roles: Roles, left_out: set[int]) -> list[Sample]:
+def _samples(cells: Cells, roles: Roles) -> list[Sample]:
     """Return one sample for each image, and check that the rows are consistent with each other."""
-    locate = Locator(cells.file, [name.replace("\\", "/") for name in cells.column(roles.path)])
+    locate = Locator(cells.file, [name.replace("\\", "/") for name in cells.column(str(roles["path"]))])
+    roles.notes += filter(None, [locate.note])
+    if ids := roles["id"]:
+        require_unrounded_ids(cells.column(ids), cells.place)
+    labels, meta_columns = _labels(cells, roles), _meta_columns(cells, roles)
+    single = {role: names[0] for role, names in roles.columns.items()}
     samples: dict[Path, Sample] = {}
-    ids: set[str] = set()
-    for number, row in enumerate(cells.rows):
-        values: Row = {None: ""}
-        values.update(zip(cells.names, row, strict=True))
-        # Tables that were concatenated repeat the header.
-        is_header = cells.has_header and values[roles.path].lower() == roles.path.lower()
-        if number in left_out or is_header:
+    by_id: dict[str, Path] = {}
+    for row, box in _boxes(cells, roles).items():
+        values = dict(zip(cells.names, cells.rows[row], strict=True))
+        cell = {role: values[name] for role, name in single.items()} | {"label": labels[row]}
+        if cells.has_header and cell["path"].lower() == single["path"].lower():  # A concatenated table's header.
             continue
-        place = cells.place(number)
-        sample = _sample(place, values, roles, locate)
-        earlier = samples.get(sample.path)
-        if earlier is None:
-            samples[sample.path] = sample
-            if sample.id in ids:
-                raise KSPDError(f"{place} repeats the id {sample.id!r}. Give each image its own.")
-            if sample.id is not None:
-                ids.add(sample.id)
-        elif earlier != sample:
+        place = cells.place(row)
+        try:
+            sample = _sample(cell, {key: values[name] for key, name in meta_columns.items()}, box, locate)
+        except KSPDError as error:
+            raise KSPDError(f"{place}: {error}") from None
+        earlier = samples.setdefault(sample.path, sample)
+        if earlier != sample:
             # An image may be listed once as a query and once in the gallery.
             if {earlier.role, sample.role} != {"query", "gallery"} or earlier.label != sample.label:
-                raise KSPDError(f"{place} lists {values[roles.path]} again, with other values. Keep one of the rows.")
+                raise KSPDError(f"{place} lists {cell['path']} again, with other values. Keep one of the rows.")
             samples[sample.path] = replace(earlier, role="both")
-        first = next(iter(samples.values()))
-        if (sample.split is None) != (first.split is None):
-            raise KSPDError(
-                f"{place}: some rows have a split and others do not. Give a split in every row, or in none."
-            )
+        if sample.id and by_id.setdefault(sample.id, sample.path) != sample.path:
+            raise KSPDError(f"{place} repeats the id {sample.id!r}. Give each image its own.")
+        if (sample.split is None) != (next(iter(samples.values())).split is None):
+            raise KSPDError(f"{place}: some rows have a split and others do not. Give one in every row, or in none.")
     return list(samples.values())
 
 
 def read_table(table: Path, columns: Mapping[str, str]) -> Dataset:
-    """Read a table of images. Every cell is kept as text, and other columns become `Sample.meta`.
-
-    Args:
-        columns: The column that the user chose for each role, such as {"label": "breed"}.
-    """
+    """Read a table of images. `columns` has the user's choice for each role, such as {"label": "breed"}."""
     cells = read_cells(table, columns.values())
     if not cells.rows:
         return Dataset(table, [], [])
     roles = find_roles(cells, columns)
-    notes = [roles.note] if roles.note else []
-    left_out = _rows_with_bad_boxes(cells, roles, notes)
-    samples = _samples(cells, roles, left_out)
-
-    used = roles.in_use()
+    samples = _samples(cells, roles)
     if not any(sample.role for sample in samples):  # Cameras matter only to queries and a gallery.
-        used.pop("camera", None)
-    names = list(cells.names)
-    if "label" in used and "label" not in names:
-        names.append("label")
-    classes = classes_of(samples)
-    return Dataset(table, samples, classes, columns=names, kind="a table", roles=used, notes=notes)
+        roles.columns.pop("camera", None)
+    names = list(dict.fromkeys([*cells.names, *{"label"}.intersection(roles.columns)]))
+    order = ("path", "label", "split", "id", "scene", "is_query", "is_gallery", "camera", "box")
+    used = {role: roles.columns[role] for role in order if role in roles.columns}
+    return Dataset(table, samples, classes_of(samples), names, "a table", used, roles.notes)

@@ -37,6 +37,7 @@ _MIN_EF_SEARCH = 16
 _MAX_EF_SEARCH = 2048
 
 _MAX_K_ON_GPU = 2048  # On a GPU, FAISS allows no larger k or nprobe.
+_HANDLES_BYTES = 2**29
 _SCRATCH_BYTES = 2**28  # By default FAISS takes up to 1.5 GB of a GPU, which the model may need.
 
 
@@ -208,12 +209,20 @@ class FaissIndex:
     def is_on_gpu(self) -> bool:
         return self._on_gpu is not None
 
+    def _fits_on(self, gpu: int) -> bool:
+        """On a full GPU, FAISS aborts the process while it starts, and raises nothing."""
+        try:
+            free, _ = torch.cuda.mem_get_info(gpu)
+        except RuntimeError:
+            return False
+        return free > _SCRATCH_BYTES + _HANDLES_BYTES + 2 * self.index.ntotal * (self.index.code_size + 8)
+
     def copy_to(self, device: torch.device) -> None:
         """Run unfiltered searches on `device` from now on, if FAISS can."""
         if device.type != "cuda" or not self.has_gpu_form:
             return
         gpu = torch.cuda.current_device() if device.index is None else device.index
-        if gpu >= count_gpus():
+        if gpu >= count_gpus() or not self._fits_on(gpu):
             return
         try:
             self._resources = faiss.StandardGpuResources()
