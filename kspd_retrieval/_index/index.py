@@ -161,7 +161,10 @@ class Index:
         index = cls(path, device)
         store, listing = index._store, Listing.read(data, split)
         built_with = building.build(store, listing, model, preset, image_size, Processes.launched(device))
-        index._model.given = None if store.folder and not isinstance(built_with, OwnModel) else built_with
+        if isinstance(built_with, OwnModel):
+            index._model.own = built_with
+        elif not store.folder:
+            index._model.given = built_with
         return index
 
     @classmethod
@@ -704,8 +707,8 @@ class Index:
         """
         succession = rebuilding.Succession(self._model)
         rebuilding.rebuild(self._store, model, preset, image_size, Processes.launched(self._device), succession)
-        if model is not None:  # The store holds any other model.
-            self._model.given = model if is_own(self._store.read(building.facts_of, self._store)[0].model) else None
+        if model is not None and is_own(self._store.read(building.facts_of, self._store)[0].model):
+            self._model.own = model
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
         """Copy the index, with its ids, corrections and calibration. Nothing is embedded again.
@@ -728,6 +731,7 @@ class Index:
         building.copy(self._store, self._model, copied._store, preset)
         if not copied._store.folder:  # It keeps no model, so it borrows ours.
             copied._model.given = self._store.folder or self._model.given
+        copied._model.own = self._model.own
         return copied
 
     def calibrate(

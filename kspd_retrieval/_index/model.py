@@ -133,10 +133,16 @@ def held_model(store: Store, name: str) -> PooledNet:
 
 
 class IndexModel:
-    """The model of one store. `given` is the one that the user named, which a store without a folder needs."""
+    """The model of one store.
+
+    Attributes:
+        given: The one that the user named, which a store without a folder needs.
+        own: The user's own module, if the store is known to be of that.
+    """
 
     def __init__(self, store: Store, given: ModelSource | None, device: str | None) -> None:
         self.given = given
+        self.own: ModelSource | None = None
         self._store, self._device = store, device
         self._lock = threading.Lock()
         self._loaded: tuple[str, Runner] | None = None
@@ -144,37 +150,44 @@ class IndexModel:
     @property
     def is_available(self) -> bool:
         """Call it inside a block of the store."""
-        store = self._store
-        return self._is_at_hand(store.state.settings.model) and not has_no_model(store)
+        return self._is_at_hand(self._store.state.settings.model) and not has_no_model(self._store)
 
     def _is_at_hand(self, name: str) -> bool:
-        store = self._store
-        return bool((store.folder and not is_own(name)) or self.given is not None or _parts_of(store, name))
+        is_kept = self.own is not None if is_own(name) else self._store.folder or _parts_of(self._store, name)
+        return bool(is_kept) or self.given is not None
+
+    def _checked(self, source: ModelSource, name: str) -> PooledNet:
+        size = self._store.documents("index", ["own size"]).get("own size") if is_own(name) else None
+        model = model_of_embeddings(source, fingerprint_in(name), json.loads(size or "null"))
+        if name_of(model) != name:
+            raise KSPDError(
+                f"That is not the model of {self._store.name}: its fingerprint is {fingerprint(model)}, "
+                f"and the index's is {fingerprint_in(name)}. "
+                "Give the run, the saved model or the index that the images were embedded with."
+            )
+        return model
 
     def load(self, name: str) -> PooledNet:
         """Load the model `name` afresh. Raises if it is damaged, or if the given one is another."""
         store = self._store
         if name == NO_MODEL_NAME:
             raise RequestError("This index was built from vectors, and has no model to embed an image. Give vectors.")
+        if is_own(name):
+            if (source := self.given if self.own is None else self.own) is None:
+                raise KSPDError(
+                    f"{store.name} was built with a module of your own, which it cannot hold. "
+                    "Open it in Python, with kr.Index.open(path, model=module)."
+                )
+            model = self._checked(source, name)
+            self.own, self.given = model, None
+            return model
         if not store.folder and _parts_of(store, name):  # A server may still name the model before it.
             return held_model(store, name)
-        if self.given is None and is_own(name):
-            raise KSPDError(
-                f"{store.name} was built with a module of your own, which it cannot hold. "
-                "Open it in Python, with kr.Index.open(path, model=module)."
-            )
         if not self._is_at_hand(name):
             raise KSPDError(f"{store.name} holds no model. Use --model to name the one that embedded its images.")
         if self.given is not None:
-            size = store.documents("index", ["own size"]).get("own size") if is_own(name) else None
-            model = model_of_embeddings(self.given, fingerprint_in(name), json.loads(size or "null"))
-            if name_of(model) != name:
-                raise KSPDError(
-                    f"That is not the model of {store.name}: its fingerprint is {fingerprint(model)}, "
-                    f"and the index's is {fingerprint_in(name)}. "
-                    "Give the run, the saved model or the index that the images were embedded with."
-                )
-        if store.folder and not is_own(name):
+            model = self._checked(self.given, name)
+        if store.folder:
             self.given = None  # It is checked only once, since a later rebuild may bring another model.
             model = kept_model(store.folder / name, name)
         return model

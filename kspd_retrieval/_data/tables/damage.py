@@ -50,7 +50,7 @@ def undamaged_labels(cells: Sequence[str], place: Callable[[int], str], notes: l
     if missing := [row for row, cell in enumerate(cells) if cell in _MISSING]:
         notes.append(
             f"{place(missing[0])} has the label {cells[missing[0]]}, which R or pandas writes for an "
-            f"empty cell. Its {len(missing):,} rows count as a class. Empty those cells, or put an apostrophe before it."
+            f"empty cell. Its {len(missing):,} rows count as a class. Empty them, or put an apostrophe before it."
         )
     numbers: dict[str, str] = {}
     for cell in filter(str.isdecimal, distinct):
