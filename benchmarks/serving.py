@@ -8,6 +8,7 @@ The index is copied first. The clients share the server's cores.
 import argparse
 import itertools
 import json
+import math
 import os
 import shutil
 import statistics
@@ -18,7 +19,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -31,7 +32,7 @@ from kspd_retrieval._data import read_data
 from kspd_retrieval._embedding import some_of
 from kspd_retrieval._workflows.embed import embed
 
-CLIENTS, WRITERS, KEPT_BY_A_WRITER = 16, 2, 20
+CLIENTS, WRITERS, KEPT_BY_A_WRITER, STALLED = 16, 2, 20, 64
 BOUNDARY = "7c1f0b6e5d4a4f8b9e2d"
 HEADERS = {"Content-Type": f"multipart/form-data; boundary={BOUNDARY}", "Authorization": f"Bearer {BOUNDARY}"}
 
@@ -100,6 +101,24 @@ def compare(address: str, index: Path, files: list[Path], rounds: int) -> None:
     print_table(["embed, images a second", "serve", "ratio", "p50, ms", "p99, ms"], [row])
 
 
+def beside_stalled_uploads(address: str, image: bytes) -> None:
+    """Each stalled client sends its headers and half of an image, and then nothing."""
+
+    def slowest() -> float:
+        outcomes = [outcome for _ in range(10) for outcome in query_all(address, iter([image]))]
+        return max(took if status == 200 else math.inf for status, took in outcomes)
+
+    alone, body = slowest(), form(image)
+    with ExitStack() as stalled:
+        for _ in range(STALLED):
+            connection = stalled.enter_context(closing(HTTPConnection(address)))
+            connection.request("POST", "/v1/query", body[: len(body) // 2], HEADERS | {"Content-Length": len(body)})
+        time.sleep(1)
+        print_table(
+            ["slowest of ten queries, s", f"beside {STALLED} stalled uploads"], [[f"{alone:.2f}", f"{slowest():.2f}"]]
+        )
+
+
 def endure(address: str, server: psutil.Process, files: list[Path], minutes: int) -> None:
     """The writers add images under new labels and remove their oldest, so the index keeps its size."""
     images, numbers = [file.read_bytes() for file in files], itertools.count()
@@ -146,6 +165,7 @@ def main() -> None:
         index = shutil.copytree(arguments.index, Path(folder, "index"))
         with served(index) as (address, server):
             compare(address, index, files, arguments.rounds)
+            beside_stalled_uploads(address, files[0].read_bytes())
             endure(address, server, files, arguments.minutes)
 
 

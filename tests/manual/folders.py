@@ -30,6 +30,9 @@ _STAND_IN_IMAGES = 15
 def write_stand_in(grocery):
     products = [(group, name) for group, names in _STAND_IN.items() for name in names]
     for number, (group, name) in enumerate(products):
+        write_picture(
+            grocery / "dataset/iconic-images-and-descriptions" / group / name / f"{name}_Iconic.jpg", number, 0
+        )
         for seed, split in enumerate(("train", "test")):
             for i in range(1, _STAND_IN_IMAGES + 1):
                 write_picture(grocery / "dataset" / split / group / name / f"{name}_{i:03}.jpg", number, 100 * seed + i)

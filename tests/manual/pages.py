@@ -5,7 +5,7 @@ A fenced block's first line says what happens to it:
     sh                    runs in bash. Its last line may be `kspd serve`, which runs until the page ends.
     python                runs in a process of its own.
     ANY title="FILE"      is saved as that file.
-    text                  is what the block before it printed.
+    text                  is what the block before it printed. A line `...` stands for any others.
     console               needs other hardware, data or a network, so it does not run.
 """
 
@@ -26,6 +26,10 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 _FENCE = re.compile(r'^```(\w+)(?: title="(\S+)")?\n(.*?)^```$', re.DOTALL | re.MULTILINE)
+# A path, an id, a product's name, the pool that came second, or a number.
+_VARYING = re.compile(
+    r"(?<!\S)/\S+|\b[0-9a-f]{8,}\b|\b[A-Z][a-z]+(-[A-Z][a-z]+)+|(?<=vs )\w+|(?<![\w@])[+-]?\d[\d,]*(\.\d+)?"
+)
 _PORT_IN_MANUAL = "8000"
 
 
@@ -43,6 +47,17 @@ class Block(NamedTuple):
 def blocks(page):
     found = _FENCE.finditer(page.read_text(encoding="utf-8"))
     return [Block(*match.groups(), match.span(3)) for match in found]
+
+
+def shape_of(line):
+    """A printed line without its figures, and without the names that depend on the images."""
+    return " ".join(_VARYING.sub("#", line).split())
+
+
+def missing_from(printed, shown):
+    """The lines that a page shows, and that were not printed in that order, figures aside."""
+    rest = iter(map(shape_of, printed.splitlines()))
+    return [line for line in shown.splitlines() if line.strip() not in ("", "...") and shape_of(line) not in rest]
 
 
 def kspd_arguments(code):
@@ -79,6 +94,7 @@ class Terminal(ExitStack):
             command, cwd=self.folder, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
         assert done.returncode == 0, f"{command[-1]}\n{done.stdout}"
+        assert '{"detail":' not in done.stdout, f"The server refused {command[-1]}\n{done.stdout}"
         return done.stdout
 
     def _serve(self, code):
@@ -100,7 +116,7 @@ class Terminal(ExitStack):
         return log.read() + link.replace(f":{self.port}", f":{_PORT_IN_MANUAL}")
 
 
-def run_page(page, folder, adapt=lambda code: code):
+def run_page(page, folder):
     """Run a page's blocks in order. Returns each `text` block with what was printed for it."""
     outputs = []
     printed = None
@@ -111,5 +127,5 @@ def run_page(page, folder, adapt=lambda code: code):
                 outputs.append((block, printed))
             if block.file:
                 (folder / block.file).write_text(block.code, encoding="utf-8")
-            printed = terminal.run(block.language, adapt(block.code)) if block.runs else None
+            printed = terminal.run(block.language, block.code) if block.runs else None
     return outputs

@@ -14,7 +14,7 @@ from kspd_retrieval._pooling import registry
 from kspd_retrieval._training import load_recipe, losses, parse_overrides
 from tests.manual import reference
 from tests.manual.folders import prepare, write_examples, write_stand_in
-from tests.manual.pages import PAGES, ROOT, blocks, kspd_arguments, run_page
+from tests.manual.pages import PAGES, ROOT, blocks, kspd_arguments, missing_from, run_page
 
 PUBLIC = dict(reference.public_objects())
 
@@ -53,17 +53,17 @@ def test_links_lead_somewhere_and_commands_parse(page):
                 load_recipe(words[1] if words[0] == "train" else "compare", parse_overrides(bound.args[1:]))
 
 
-def without_dino_s_download(code):
-    return code.replace("kspd train dino", "kspd train dino model.pretrained=false data.image_size=56")
+def test_an_output_may_differ_from_its_page_only_in_figures():
+    shown = "Read /home/you/more: 6 images.\n...\nrecall@1  75.0%  Pink-Lady"
+    assert missing_from("Read /tmp/x: 1,200 images.\nOther words\nrecall@1 9.5% Royal-Gala", shown) == []
+    assert missing_from("Read /tmp/x: 6 images.\nrecall@2  75.0%  Pink-Lady", shown) == shown.splitlines()[2:]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(block.runs for block in blocks(page))], ids=name_of)
-def test_the_examples_run(page, grocery, examples, reader):
-    folder = prepare(page, reader, grocery, examples)
-    for shown, printed in run_page(page, folder, without_dino_s_download):
-        assert printed.strip(), f"Nothing was printed, where the page shows:\n{shown.code}"
-        assert '"detail"' not in printed, "The server refused the request."
+def test_the_examples_print_what_their_page_shows(page, grocery, examples, reader):
+    for shown, printed in run_page(page, prepare(page, reader, grocery, examples)):
+        assert missing_from(printed, shown.code) == [], printed
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The wheel contains every file of the package, and works outside a checkout."""
+"""A wheel and a git URL each bring every file of the package, and work outside a checkout."""
 
 import json
 import shutil
@@ -8,19 +8,33 @@ import pytest
 
 from tests.launching import ENVIRONMENT, KSPD, finish, start
 from tests.photographs import TINY, words
+from tests.serving import Server, jpeg
 
+_PIP = sys.executable, "-m", "pip"
 _SOURCES = ["kspd_retrieval", "recipes", "indexes"]
 
 
 @pytest.fixture(scope="module")
-def installed(repository, tmp_path_factory):
-    """The folder into which a fresh wheel was installed. It is built from a copy, so no old `build/` adds files."""
-    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+def source(repository, tmp_path_factory):
+    """A git repository of a copy of the sources, so that no old `build/` adds files."""
+    source = tmp_path_factory.mktemp("source")
     for name in _SOURCES:
         shutil.copytree(repository / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(repository / name, source)
-    finish(start(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, source))
+    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "--message=Copy"]):
+        finish(start("git", *words, cwd=source))
+    return source
+
+
+@pytest.fixture(scope="module", params=["a wheel", "a git URL"])
+def installed(request, source, tmp_path_factory):
+    """The folder into which the package was installed."""
+    site, requirement = tmp_path_factory.mktemp("site"), f"kspd-retrieval @ git+{source.as_uri()}"
+    if request.param == "a wheel":
+        finish(start(*_PIP, "wheel", "--no-deps", "--wheel-dir", source / "dist", source))
+        (requirement,) = source.glob("dist/*.whl")
+    finish(start(*_PIP, "install", "--no-deps", "--no-compile", "--target", site, requirement))
     return site
 
 
@@ -38,12 +52,18 @@ def test_the_wheel_has_every_file(installed, repository):
 
 
 @pytest.mark.slow
-def test_the_wheel_trains_indexes_and_answers(installed, photos, tmp_path):
+def test_the_package_trains_indexes_and_serves(installed, photos, tmp_path, monkeypatch):
     def call(*command):
         return finish(start(*command, cwd=tmp_path, env=ENVIRONMENT | {"PYTHONPATH": str(installed)}))[0]
 
     assert call(sys.executable, "-c", "import kspd_retrieval as kr; print(kr.__file__)").startswith(str(installed))
-    call(*KSPD, "train", "cpu", *words(TINY), f"data.root={photos}", "--out", "run")
+    launch = sys.executable, "-m", "accelerate.commands.launch", *KSPD[1:]
+    call(*launch, "train", "cpu", *words(TINY), f"data.root={photos}", "--out", "run")
     call(*KSPD, "index", "build", "index", photos, "--split", "train", "--model", "run")
     answers = call(*KSPD, "index", "query", "index", photos / "test/class1/0.jpg", "--json", "--html", "results.html")
     assert json.loads(answers)[0]["label"] == "class1"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", str(installed))
+    with Server("index") as server:
+        assert "<html" in server.anonymous.get("/").text
+        assert server.query(jpeg(1, 50)).json()["label"] == "class1"
