@@ -22,11 +22,16 @@ import kspd_retrieval as kr
 from kspd_retrieval._index import BrowsableIndex
 from kspd_retrieval._index.milvus.client import Client, Partition
 from kspd_retrieval._index.milvus.schema import FACT_ROWS, IMAGE_ROWS
+from kspd_retrieval._matching import Keypoints, align
+from kspd_retrieval._search import keypoints_of_query, keypoints_to_store
+from kspd_retrieval._server.kept import KeptQueries
 from kspd_retrieval._training import load_recipe
 from kspd_retrieval._training.checkpoints import load_checkpoint
+from kspd_retrieval._workflows.demo_pictures import FLAVOURS, in_a_shop, pack_shot
 from kspd_retrieval._workflows.embed import embed
 from tests.milvus import MilvusLite
 from tests.photographs import TINY, picture, write_classes, write_picture
+from tests.serving import Server, jpeg
 
 RELEASES = sorted(Path(__file__).with_name("stored").glob("*"))
 PARTITIONS = {"images": IMAGE_ROWS, "facts": FACT_ROWS}
@@ -140,6 +145,31 @@ def test_an_index_that_cannot_be_written_answers_as_it_did(stored, monkeypatch):
     assert (stored / "index/catalogue.sqlite").read_bytes() == before
 
 
+@pytest.mark.parametrize("stored", RELEASES[2:], ids=lambda folder: folder.name, indirect=True)
+def test_classes_history_and_an_export_open_whole(stored, monkeypatch):
+    with closing(sqlite3.connect(stored / "index/queries.sqlite")) as connection:
+        (then,) = connection.execute("SELECT time FROM queries").fetchone()
+    monkeypatch.setattr("time.time", lambda: then + 60)  # The history is kept for 30 days.
+    index = kr.Index.open(stored / "index")
+    exported = kr.Index.build(stored / "again", stored / "export", stored / "run")
+    for each in (index, exported):
+        assert each.query(picture(0, 0), label="former").meta == {"aisle": "7"}
+    assert {match[0] for match in answer(exported)} == {match[0] for match in answer(index)}
+    index.undo(next(change["id"] for change in index.history() if change["action"] == "remove"))
+    assert "sku-2" in {match[0] for match in answer(index)}
+
+
+@pytest.mark.parametrize("stored", RELEASES[2:], ids=lambda folder: folder.name, indirect=True)
+def test_keypoints_and_kept_queries_are_still_of_use(stored):
+    kept = Keypoints.unpack((stored / "keypoints.bin").read_bytes())
+    assert align(keypoints_of_query(in_a_shop(FLAVOURS[0], 1)), kept).support > 0.2
+    queries = KeptQueries(stored / "index/queries.sqlite", None)
+    assert [
+        [Image.open(io.BytesIO(queries.pictures([each.id])[each.id][0])).size for each in group]
+        for group in queries.groups()
+    ] == [[(80, 72)]]
+
+
 def matches_by_path(index):
     return {Path(match.path): match for match in index.query(picture(0, 0), 99).matches}
 
@@ -157,7 +187,9 @@ def store_collection(index, file):
 def store(folder):
     photos = write_classes(folder / "photos", 2, 4)
     kr.train(
-        "cpu", TINY | SMALLEST | {"data.root": photos, "data.val_fraction": 0, "train.epochs": 0}, out=folder / "run"
+        "cpu",
+        TINY | SMALLEST | {"data.root": photos, "data.val_fraction": 0.25, "train.epochs": 0, "train.head_epochs": 1},
+        out=folder / "run",
     )
     (folder / "run/report.html").unlink()
     embed(folder / "run", photos, folder / "photos.npz", None, "cpu")
@@ -168,12 +200,23 @@ def store(folder):
     index.remove(id="sku-2")
     index.add(photos / "class1/3.jpg", label="late")
     index.add_image(picture(3, 0), "taught", id="copy")
+    index.set_classes({"class0": {"aisle": "7"}})
+    index.rename("class0", "former"), index.rename("former", "class0")
+    index.close()  # It finishes any calibration that is due.
+    index = kr.Index.open(folder / "index")
     (folder / "answer.json").write_text(json.dumps(answer(index)) + "\n")
     (folder / "names.json").write_text(json.dumps(names(index)) + "\n")
     store_collection(index, folder / "milvus.json")
     boxes = [f"photos/class0/0.jpg,{left},0,{left + 40},72" for left in (0, 40)]
     (folder / "boxes.csv").write_text("\n".join(["path,xmin,ymin,xmax,ymax", *boxes]))
     embed(folder / "run", folder / "boxes.csv", folder / "boxes.npz", None, "cpu")
+    index.export(folder / "export")
+    shutil.rmtree(folder / "export/model")  # It is the run's.
+    (folder / "keypoints.bin").write_bytes(keypoints_to_store(pack_shot(FLAVOURS[0])))
+    with Server(folder / "index", "--keep-queries", 365) as server:
+        server.query(jpeg(5))
+    with closing(sqlite3.connect(folder / "index/queries.sqlite")) as connection, connection:
+        connection.execute("UPDATE queries SET expires = 1e12, is_sampled = 1")
 
 
 if __name__ == "__main__":

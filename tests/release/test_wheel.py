@@ -22,8 +22,8 @@ def source(repository, tmp_path_factory):
         shutil.copytree(repository / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(repository / name, source)
-    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "--message=Copy"]):
-        finish(start("git", *words, cwd=source))
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "--message=Copy"]):
+        finish(start("git", *command, cwd=source))
     return source
 
 
