@@ -1,9 +1,9 @@
 """The paper's frozen pipelines on a pretrained VGG-16 at 448 px, and the network's own fc features.
 
-python -m benchmarks.frozen_paper FOLDER DATA [--only NAME ...] [--validation] [KEY=VALUE ...]
+python -m benchmarks.frozen_paper FOLDER DATA [--screen] [KEY=VALUE ...]
 
-The maps of conv5_3 are computed once, and kept in FOLDER in half precision. With --validation, a third of the
-training images take the test split's place.
+The maps of conv5_3 are computed once, and kept in FOLDER in half precision. --screen tries the pool's options and
+the normalisation in three folds of the training images.
 """
 
 import argparse
@@ -15,17 +15,29 @@ import numpy as np
 import timm
 import torch
 from scipy.stats import binomtest
+from sklearn.decomposition import KernelPCA
+from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
+import kspd_retrieval as kr
 from benchmarks.measuring import print_table
 from benchmarks.runs import percent
 from kspd_retrieval._data import Batch, Sample, Splits, View
 from kspd_retrieval._distributed import Processes
+from kspd_retrieval._pooling import unit
 from kspd_retrieval._search import paired_difference
 from kspd_retrieval._training import Job, load_recipe, parse_overrides, read_splits
 
 BACKBONE = "vgg16.tv_in1k"
 PUBLISHED = {"kspd-vgg": 78.5, "cov-vgg": 76.0, "fv-vgg": 71.3, "fc": 61.0}
+VARIANTS = {
+    "covariance": ("cov", {}),
+    "kernel": ("kspd", {}),
+    "θ = 1": ("kspd", {"theta": 1.0}),
+    "eps = 1e-5": ("kspd", {"eps": 1e-5}),
+    "eps = 0.1": ("kspd", {"eps": 0.1}),
+    "softness = 1": ("kspd", {"softness": 1.0}),
+}
 
 
 class StoredMaps:
@@ -77,24 +89,44 @@ def by_fc(splits: Splits, maps: StoredMaps) -> list[str]:
     return svm.predict(features(splits.test)).tolist()
 
 
+@torch.no_grad()
+def screened(splits: Splits, maps: StoredMaps, name: str, options: dict[str, float]) -> Iterator[str]:
+    """The pipeline's PCA needs only the descriptors' inner products, so each variant pools the maps once."""
+    pool, views = kr.create_pool(name, 512, function="log", **options), [View(each.path) for each in splits.train]
+    rows = torch.cat([unit(pool(maps.of(views[start : start + 16]))) for start in range(0, len(views), 16)])
+    rows -= rows.mean(0)
+    gram, labels = (rows @ rows.T).double().numpy(), np.array([each.label for each in splits.train])
+    folds = np.arange(len(labels)) % 3
+    for standardises in (True, False):
+        right = 0
+        for fold in range(3):
+            asked, known = folds == fold, folds != fold
+            pca = KernelPCA(known.sum() // 2 if standardises else None, kernel="precomputed").fit(gram[known][:, known])
+            x = normalize(pca.transform(gram[:, known]) / (np.sqrt(pca.eigenvalues_) if standardises else 1))
+            right += (
+                LinearSVC(dual=True, random_state=0).fit(x[known], labels[known]).predict(x[asked]) == labels[asked]
+            ).sum()
+        yield percent(right / len(labels))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("data")
     parser.add_argument("settings", nargs="*", help="KEY=VALUE")
-    parser.add_argument("--only", nargs="*", default=list(PUBLISHED), choices=PUBLISHED)
-    parser.add_argument("--validation", action="store_true")
+    parser.add_argument("--screen", action="store_true")
     arguments = parser.parse_intermixed_args()
     settings = parse_overrides(arguments.settings) | {"data.root": arguments.data}
     whole = job_of("kspd-vgg", {"data.root": arguments.data})
     maps, splits = StoredMaps(arguments.folder / "maps.npy", whole), whole.splits
     del whole
-    if arguments.validation:
-        splits = Splits([sample for n, sample in enumerate(splits.train) if n % 3], [], splits.train[::3])
+    if arguments.screen:
+        header = ["top-1", "half as many components as images, standardised", "all components, as they are"]
+        return print_table(header, ([name, *screened(splits, maps, *VARIANTS[name])] for name in VARIANTS))
 
     def rows() -> Iterator[list[object]]:
         first = None
-        for name in arguments.only:
+        for name in PUBLISHED:
             named = by_fc(splits, maps) if name == "fc" else by_recipe(job_of(name, settings, splits), maps)
             right = np.array([label == sample.label for label, sample in zip(named, splits.test, strict=True)], float)
             first = right if first is None else first

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._console import progress
 from .._data import ImageSource, has_plain_background, in_background
-from .._files import digest_of
+from .._files import box_of, digest_of
 from .._matching import Alignment, Keypoints, align
 from .._search import keypoints_of_query, keypoints_to_store
 from .records import Filter, Record
@@ -49,6 +49,7 @@ def nearest_of_classes(
 def note_studio_pictures(store: Store, ids: Sequence[str]) -> None:
     def judge() -> dict[str, bytes]:
         records = [record for record in store.find("id", ids) if record.digest and not record.removed]
+        records = [record for record in records if not box_of(record.path or "")]  # Each would decode its photograph.
         judged = in_background(has_plain_background, list(map(store.image_of, records)))
         return {str(record.digest): b"1" for record, is_plain in zip(records, judged, strict=True) if is_plain}
 

@@ -182,6 +182,7 @@ def test_the_api_works_under_spawn(photos, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_onnx_runtime_agrees_on_a_transformer_s_token_and_attention(kspd, tmp_path):
     net = timm.create_model("test_vit", img_size=64, depth=1)
     # The export's time goes by the solver's steps. The test on photographs has two stages, and the default eps.

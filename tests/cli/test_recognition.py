@@ -29,7 +29,7 @@ def test_a_query_takes_filters_and_boxes_and_leaves_itself_out(kspd, index, phot
     assert [answer["box"] for answer in answers] == [[0, 0, 80, 72], [0, 0, 60, 60]]
     for answer in answers:
         assert [match["meta"] for match in answer["matches"]] == [{"store": "a=b"}] * 8
-        assert answer["candidates"][0] == {"label": "class1", "probability": answer["probability"]}
+        assert answer["candidates"][0] == {"label": "class1", "probability": answer["probability"], "meta": {}}
         assert isinstance(answer["known"], bool)
     assert "class1, with a probability of 99%" in kspd("index", "query", index, query)[1]
     status, _, err = kspd("index", "query", index, query, "--where", "north")

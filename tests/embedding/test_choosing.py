@@ -226,6 +226,7 @@ def test_a_resumed_run_keeps_its_choice_and_says_it_again(chosen, shelves, tmp_p
     assert status and "delete it to choose again" in said
 
 
+@pytest.mark.slow
 def test_a_bare_index_is_the_frozen_runs(chosen, shelves, tmp_path):
     bare = kr.Index.build(tmp_path / "bare", shelves, image_size=SHELF["data.image_size"])
     trained = kr.Index.build(tmp_path / "trained", shelves, chosen[0])

@@ -1,3 +1,4 @@
+import os
 import uuid
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import kspd_retrieval as kr
 from kspd_retrieval._embedding import Runner
 from tests import photographs
 from tests.index.vectors import around, writer
+from tests.milvus import PORT_VARIABLE
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +16,19 @@ def write(model_folder):
     return writer(model_folder)
 
 
-@pytest.fixture(params=["folder", "milvus"])
+def pytest_generate_tests(metafunc):
+    """Milvus Lite is slow, so the quick tier gives it only the stores' own contract."""
+    if "new_place" in metafunc.fixturenames and "new_place" not in _parametrised(metafunc):
+        is_quick = metafunc.definition.path.name == "test_stores.py" or PORT_VARIABLE in os.environ
+        stores = ["folder", "milvus" if is_quick else pytest.param("milvus", marks=pytest.mark.slow)]
+        metafunc.parametrize("new_place", stores, indirect=True)
+
+
+def _parametrised(metafunc):
+    return [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+
+
+@pytest.fixture
 def new_place(request, tmp_path):
     """A function that returns an unused folder, or an unused address in Milvus."""
     if request.param == "folder":

@@ -118,6 +118,7 @@ def test_a_filter_does_not_make_a_look_alike_known(catalogue):
     assert result.label == KNOWN[1].label and result.probability < 0.5
 
 
+@pytest.mark.slow
 def test_a_removed_picture_leaves_no_view_that_shows_it(catalogue):
     before = documents(catalogue, "calibration")
     catalogue.remove(label=KNOWN[0].label)

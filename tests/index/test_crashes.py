@@ -153,6 +153,7 @@ def test_reading_needs_no_writing(index, tmp_path):
     assert model.embedding_size == 16
 
 
+@pytest.mark.slow
 def test_a_reader_that_cannot_lock_reads_again_after_a_write(index, tmp_path):
     store, counts = index._store, []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
@@ -67,6 +67,7 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
                 self.index.set_classes({label: {"price": price}})
             self.prices[self.former.get(label, label)] = price
 
+        @precondition(lambda self: is_exact or len(self.labels) >= 256)  # A quantiser needs that many to train.
         @rule()
         def rebuild(self):
             self.index.rebuild()
@@ -144,12 +145,16 @@ def run_machine(new_index, write, tmp_path, examples, is_exact):
             self.reopen()
             self.query(seed=400, k=30, label=None, one_per_label=False)
 
-    options = settings(max_examples=examples, stateful_step_count=25, deadline=None, derandomize=True)
+    options = settings(
+        max_examples=examples, stateful_step_count=25, deadline=None, derandomize=True, phases=[Phase.generate]
+    )
     run_state_machine_as_test(Machine, settings=options)
     return np.mean(recalls)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset", [each if each in ("exact", "ivf-sq") else pytest.param(each, marks=pytest.mark.slow) for each in PRESETS]
+)
 def test_a_folder_agrees_with_brute_force(preset, write, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("kspd_retrieval._index.folder.store._CHANGES_AT_LEAST", 60)  # So that snapshots fall due.
     monkeypatch.setattr("kspd_retrieval._index.folder.searcher.EXACT_UP_TO", 100)  # So that FAISS meets them.

@@ -65,7 +65,7 @@ def kspd_arguments(code):
     for line in code.replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
         for program in ("kspd", "kspd_retrieval"):
-            if program in words:
+            if program in words and words[0] != "docker":
                 yield words[words.index(program) + 1 :]
 
 
