@@ -31,12 +31,10 @@ from kspd_retrieval._training import Job, load_recipe, parse_overrides, read_spl
 BACKBONE = "vgg16.tv_in1k"
 PUBLISHED = {"kspd-vgg": 78.5, "cov-vgg": 76.0, "fv-vgg": 71.3, "fc": 61.0}
 VARIANTS = {
-    "covariance": ("cov", {}),
-    "kernel": ("kspd", {}),
-    "θ = 1": ("kspd", {"theta": 1.0}),
-    "eps = 1e-5": ("kspd", {"eps": 1e-5}),
-    "eps = 0.1": ("kspd", {"eps": 0.1}),
-    "softness = 1": ("kspd", {"softness": 1.0}),
+    **{f"kernel, eps = {eps}": ("kspd", {"eps": eps}) for eps in (1e-5, 1e-3, 0.1, 1.0)},
+    **{f"covariance, eps = {eps}": ("cov", {"eps": eps}) for eps in (1e-3, 0.1, 1.0)},
+    "kernel, θ = 1": ("kspd", {"theta": 1.0}),
+    "kernel, softness = 1": ("kspd", {"softness": 1.0}),
 }
 
 

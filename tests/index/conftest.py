@@ -18,14 +18,10 @@ def write(model_folder):
 
 def pytest_generate_tests(metafunc):
     """Milvus Lite is slow, so the quick tier gives it only the stores' own contract."""
-    if "new_place" in metafunc.fixturenames and "new_place" not in _parametrised(metafunc):
+    if "new_place" in metafunc.fixturenames:
         is_quick = metafunc.definition.path.name == "test_stores.py" or PORT_VARIABLE in os.environ
         stores = ["folder", "milvus" if is_quick else pytest.param("milvus", marks=pytest.mark.slow)]
         metafunc.parametrize("new_place", stores, indirect=True)
-
-
-def _parametrised(metafunc):
-    return [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
 
 
 @pytest.fixture

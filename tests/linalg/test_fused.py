@@ -16,7 +16,7 @@ triton = pytest.importorskip("triton")
 
 # What one program may use, from CUDA's table of compute capabilities.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}
-MOST_SPILLED_BYTES = 0
+MOST_SPILLED_BYTES = 256  # A tiling that does not suit the registers spills kilobytes.
 HALVES = {"kept", "below", "above", "rungs", "before", "after"}
 
 

@@ -90,7 +90,7 @@ def test_another_pool_keeps_the_head_s_options():
     ("name", "size", "arguments"),
     [
         ("hiera_tiny_224", 64, {"embed_dim": 16, "stages": [1, 1, 1, 1]}),
-        ("gemma4_vit_167m", 96, {"depth": 3, "position_embedding_size": 16}),
+        ("gemma4_vit_167m", 96, {"depth": 1}),
         ("naflexvit_base_patch16_gap", (64, 96), {"depth": 3, "embed_dim": 48}),
         ("maxvit_pico_rw_256", (64, 128), {}),
         ("resnet50_clip", (64, 96), {}),

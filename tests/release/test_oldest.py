@@ -26,11 +26,12 @@ TESTS = [
 def test_the_oldest_dependencies_work(repository, tmp_path):
     project = tomllib.loads((repository / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
+    tools = ["pytest", "hypothesis", "pymilvus", "scikit-image", "httpx", *project["optional-dependencies"]["serve"]]
     python = tmp_path / "venv/bin/python"
     try:
         for command in (
             [sys.executable, "-m", "venv", tmp_path / "venv"],
-            [python, "-m", "pip", "install", "--quiet", "--no-compile", *oldest, "pytest", "hypothesis", "pymilvus"],
+            [python, "-m", "pip", "install", "--quiet", "--no-compile", *oldest, *tools],
             [python, "-m", "pip", "install", "--quiet", "--no-deps", "--editable", repository],
             [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS],
         ):
