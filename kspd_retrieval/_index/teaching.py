@@ -185,8 +185,10 @@ def remove(journal: Journal, paths: Collection[StrPath], ids: Iterable[str], lab
         if not str(path).strip():
             raise KSPDError("One of the paths is empty, so nothing was removed. Give a file or a folder.")
         found[f"the path {path}"] = _images_at(store, absolute(path))
-    for id in ids:
-        found[f"the id {id!r}"] = store.find("id", {id, as_text(id)})
+    spellings = {id: {id, as_text(id)} for id in ids}
+    by_id = {record.id: record for record in store.find("id", set().union(*spellings.values()))} if spellings else {}
+    for id, forms in spellings.items():
+        found[f"the id {id!r}"] = [by_id[form] for form in forms if form in by_id]
     for label in labels:
         if (present := _present(store, as_label(label))) != as_label(label):
             raise RequestError(f"{label!r} is now {present!r}, and nothing was removed. Give that label.")

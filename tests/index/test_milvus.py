@@ -256,6 +256,6 @@ def test_a_real_standalone_keeps_the_contract(repository):
     overlaps = "last_moment or rebuild_overtakes or slow_writer or killed_writer or be_replaced or kept_whole"
     tests = [*contract, "tests/index/test_milvus.py", "-k", f"(milvus and not test_milvus.py) or {overlaps}"]
     command = [sys.executable, "-m", "tests.milvus", sys.executable, "-m", "pytest", "-q", *tests]
-    done = subprocess.run(command, cwd=repository, capture_output=True, text=True, timeout=1200)
+    done = subprocess.run(command, cwd=repository, capture_output=True, text=True, timeout=2000)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

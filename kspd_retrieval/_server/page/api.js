@@ -58,7 +58,7 @@ async function exchange(path, { method, body, signal }, token) {
   const timer = setTimeout(() => ending.abort(), 1000 * SECONDS_TO_WAIT);
   try {
     const response = await fetch(`v1/${path}`, { method, body, headers, signal: ending.signal, redirect: "manual" });
-    const isJson = response.headers.get("Content-Type")?.includes("json");
+    const isJson = response.status !== 204 && response.headers.get("Content-Type")?.includes("json");
     return [response, await (isJson ? response.json() : response.blob())];
   } catch {
     throw new Unanswered(ending.signal.aborted ? "The server took too long." : "The server does not answer.");
