@@ -105,7 +105,10 @@ class _Trial:
         probe = self.supported([digest for digest in asked if digest in known][:_PROBED], only_truths=True)
         if (probe.support > _SOME_SUPPORT).sum() < _MATCHED:
             return calibration
-        return calibration.with_keypoints(self.supported(asked))
+        # A catalogue's first photographs are too few to show clearly what its studio pictures are still worth.
+        pictures, store = sum(map(len, self._studio.values())), self._store
+        is_taught_catalogue = 2 * len(self._studio) >= store.count_classes() and 2 * pictures < store.count()
+        return calibration.with_keypoints(self.supported(asked), is_taught_catalogue)
 
 
 def _is_enough(evidence: Evidence) -> bool:

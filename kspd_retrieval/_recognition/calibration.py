@@ -296,8 +296,11 @@ class Calibration:
                 return kept
         return calibration
 
-    def with_keypoints(self, evidence: Evidence) -> Self:
-        """Add `verified`, if keypoints clearly make the truth more probable. `evidence` has their support."""
+    def with_keypoints(self, evidence: Evidence, is_presumed: bool = False) -> Self:
+        """Add `verified`, if keypoints make the truth more probable: clearly, unless their use `is_presumed`.
+
+        `evidence` has their support.
+        """
         if evidence.is_asked.sum() < FEWEST_IMAGES or not evidence.support.any():
             return self
         verified = type(self).fit(evidence, self.source, self.precision, self.rule.centre)
@@ -306,7 +309,7 @@ class Calibration:
         measured = evidence.at(evidence.weights > 0)
         gains = _chance_of_truth(measured, verified.rule) - _chance_of_truth(measured, without)
         gain = estimate(gains / 2 + 0.5, measured.scenes, _with_unknown_share(measured.weights, measured.stands_in))
-        if gain.low > 0.5 and 2 * gain.mean - 1 >= _WORTHWHILE:
+        if (is_presumed and gain.mean > 0.5) or (gain.low > 0.5 and 2 * gain.mean - 1 >= _WORTHWHILE):
             return replace(self, verified=replace(verified, origin=self.origin))
         return self
 

@@ -30,7 +30,7 @@ def source(repository, tmp_path_factory):
 @pytest.fixture(scope="module", params=["a wheel", "a git URL"])
 def installed(request, source, tmp_path_factory):
     """The folder into which the package was installed."""
-    site, requirement = tmp_path_factory.mktemp("site"), f"kspd-retrieval @ git+{source.as_uri()}"
+    site, requirement = tmp_path_factory.mktemp("site"), f"kspd-retrieval @ git+file://localhost{source}"
     if request.param == "a wheel":
         finish(start(*_PIP, "wheel", "--no-deps", "--wheel-dir", source / "dist", source))
         (requirement,) = source.glob("dist/*.whl")
