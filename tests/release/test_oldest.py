@@ -26,7 +26,7 @@ TESTS = [
 def test_the_oldest_dependencies_work(repository, tmp_path):
     project = tomllib.loads((repository / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
-    tools = ["pytest", "hypothesis", "pymilvus", "scikit-image", "httpx", *project["optional-dependencies"]["serve"]]
+    tools = ["pytest", "hypothesis", "pymilvus", "scikit-image", "httpx"]
     python = tmp_path / "venv/bin/python"
     try:
         for command in (

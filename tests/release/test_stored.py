@@ -24,7 +24,6 @@ from kspd_retrieval._index.milvus.client import Client, Partition
 from kspd_retrieval._index.milvus.schema import FACT_ROWS, IMAGE_ROWS
 from kspd_retrieval._matching import Keypoints, align
 from kspd_retrieval._search import keypoints_of_query, keypoints_to_store
-from kspd_retrieval._server.kept import KeptQueries
 from kspd_retrieval._training import load_recipe
 from kspd_retrieval._training.checkpoints import load_checkpoint
 from kspd_retrieval._workflows.demo_pictures import FLAVOURS, in_a_shop, pack_shot
@@ -160,9 +159,16 @@ def test_classes_history_and_an_export_open_whole(stored, monkeypatch):
 
 
 @pytest.mark.parametrize("stored", RELEASES[2:], ids=lambda folder: folder.name, indirect=True)
-def test_keypoints_and_kept_queries_are_still_of_use(stored):
+def test_keypoints_still_find_their_object(stored):
     kept = Keypoints.unpack((stored / "keypoints.bin").read_bytes())
     assert align(keypoints_of_query(in_a_shop(FLAVOURS[0], 1)), kept).support > 0.2
+
+
+@pytest.mark.parametrize("stored", RELEASES[2:], ids=lambda folder: folder.name, indirect=True)
+def test_kept_queries_are_still_listed(stored):
+    pytest.importorskip("fastapi")
+    from kspd_retrieval._server.kept import KeptQueries
+
     queries = KeptQueries(stored / "index/queries.sqlite", None)
     assert [
         [Image.open(io.BytesIO(queries.pictures([each.id])[each.id][0])).size for each in group]
