@@ -144,7 +144,7 @@ def rename(journal: Journal, old: str, new: str) -> int:
         or store.page(limit=1, label=new, removed=True).records
         or store.documents("class", [new])
     ):
-        journal.describe(f"Merged {old!r} into {new!r}")
+        journal.describe(f"Merged {old!r} into {new!r}", merged=[old, new])
     else:
         journal.describe(f"Renamed {old!r} to {new!r}", renamed=[old, new])
     # A label that is in use again no longer stands for another class.

@@ -53,6 +53,35 @@ def _reverted(
     return {key: value for key, value in values.items() if value is not None}, disputed
 
 
+def _standing_since(store: Store, change: Change) -> list[Change]:
+    """Return the later changes, the oldest first, without those that cancel each other."""
+    later = {each.id: (each, is_undone) for each, is_undone in reversed(history_of(store)) if each.time > change.time}
+    return [each for each, is_undone in later.values() if not is_undone and each.undoes not in later]
+
+
+def _moved_class(change: Change) -> list[str] | None:
+    return change.details.get("renamed") or change.details.get("merged")
+
+
+def _labels_now(store: Store, later: list[Change]) -> dict[str | None, str]:
+    """Follow labels through the later changes. The former labels alone lose one that is undone or used again."""
+    moved: dict[str | None, str] = {}
+    for old, new in filter(None, map(_moved_class, later)):
+        moved = {old: new} | {first: new if label == old else label for first, label in moved.items()}
+    present = store.renames()
+    return {**present, **{first: present.get(label, label) for first, label in moved.items()}}
+
+
+def _with_later_vectors(store: Store, part: Part, later: list[Change]) -> set[str]:
+    """Return the ids whose vectors later changes replaced, among those that have no digest to show it."""
+    ids = {
+        id
+        for id, (before, after) in part.records.items()
+        if after and not after.digest and (before is None or id in part.vectors)
+    }
+    return {id for each in later for id in Part.whole(store, each).vectors if id in ids} if ids else ids
+
+
 def _under(present: Mapping[str | None, str], record: Record | None) -> Record | None:
     return replace(record, label=present[record.label]) if record and record.label in present else record
 
@@ -100,7 +129,7 @@ def _vectors_for(
 
 def _former_labels(store: Store, change: Change, part: Part) -> dict[str, bytes | None]:
     pairs, now = part.of_kind("former"), store.documents("former")
-    old = (change.details.get("renamed") or [None])[0]
+    old = next(iter(_moved_class(change) or ()), None)
     is_reused = (
         old is not None and old not in now and (store.class_sums([old]).labels or store.documents("class", [old]))
     )
@@ -124,7 +153,8 @@ def _class_columns(
 def undo_contents(journal: Journal, model: IndexModel, change: Change) -> list[str]:
     """Undo a change to images and classes. Return the ids of the images that it wrote."""
     store = journal.store
-    part, present = Part.whole(store, change), store.renames()
+    part, later = Part.whole(store, change), _standing_since(store, change)
+    present, overwritten = _labels_now(store, later), _with_later_vectors(store, part, later)
     former = _former_labels(store, change, part)
     then = {label: new for label, new in present.items() if label not in former}
     then |= {label: new.decode() for label, new in former.items() if new}
@@ -135,6 +165,8 @@ def undo_contents(journal: Journal, model: IndexModel, change: Change) -> list[s
     generation = Calibrated.read(store).generation
     for id, (before, after) in part.records.items():
         record, is_disputed = _restored(_under(then, before), _under(present, after), now.get(id))
+        if id in overwritten and id in now and not now[id].removed:
+            record, is_disputed = now[id], True
         kept += [f"the image {id!r}"] * is_disputed
         if record is None:
             deleted += [id] * (id in now)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import kspd_retrieval as kr
 from tests import photographs
-from tests.index.vectors import About, class_sums, everything
+from tests.index.vectors import About, class_sums, everything, vectors_of
 from tests.photographs import picture
 
 
@@ -186,3 +186,46 @@ def test_undo_goes_on_past_a_model_that_is_no_longer_kept(folder, run, model_fol
     folder.rebuild(run)
     folder.rebuild(model_folder)
     assert [folder.undo()["action"] for _ in range(2)] == ["rebuild", "remove"]
+
+
+@pytest.mark.parametrize(
+    ("later", "label"),
+    [
+        ([], "class0"),
+        ([("class0", "a"), ("class1", "class0")], "a"),
+        ([("class0", "class1"), ("class1", "first")], "first"),
+        ([("class1", "first")], "class0"),
+    ],
+)
+def test_a_removed_photograph_follows_its_class_and_not_its_label(folder, later, label):
+    folder.rename("class0", "first")
+    id = folder.add_image(picture(0, 9), "first")
+    folder.remove(id=id)
+    removal, _, renaming = (change["id"] for change in folder.history())
+    folder.undo(renaming)
+    for old, new in later:
+        folder.rename(old, new)
+    folder.undo(removal)
+    assert label_of(folder, id) == label
+
+
+def test_a_merge_is_not_undone_into_a_class_that_has_taken_its_label(folder):
+    folder.add_image(picture(2, 0), "class2")
+    folder.rename("class0", "class1")
+    folder.rename("class2", "class0")
+    with pytest.raises(kr.KSPDError, match="used again"):
+        folder.undo(folder.history()[1]["id"])
+
+
+def test_a_vector_that_a_later_change_replaced_stays(tmp_path):
+    def holds(*numbers):
+        best = [result.matches[0] for result in index.search(vectors_of(numbers), 1)]
+        return [match.id for match in best if match.score > 0.9999]
+
+    index = kr.Index.build(tmp_path / "index", {"embeddings": vectors_of([0, 1]), "ids": ["a", "b"]})
+    index.add({"embeddings": vectors_of([2, 3, 4]), "ids": ["a", "b", "c"]})
+    index.add({"embeddings": vectors_of([5, 6]), "ids": ["a", "c"]})
+    index.undo(index.history()[1]["id"])
+    assert holds(5, 1, 6) == ["a", "b", "c"]
+    index.undo()
+    assert holds(2, 1, 4) == ["a", "b", "c"]
