@@ -19,13 +19,15 @@ _TEXT_LISTS = {f"{name}.txt" for name in (*SPLITS, *ROLES_IN_SEARCH, "labels")}
 _SKIPPED = re.compile(r"^\.|^~\$|^sample|submission", re.IGNORECASE)
 
 
-def _is_table(file: Path) -> bool:
+def is_table_s_name(file: Path) -> bool:
     suffix = file.suffix.lower()
     if suffix not in tables.EXTENSIONS or _SKIPPED.search(file.name):
         return False
-    if suffix == ".txt" and file.name.lower() not in _TEXT_LISTS:
-        return False
-    return file.is_file()
+    return suffix != ".txt" or file.name.lower() in _TEXT_LISTS
+
+
+def _is_table(file: Path) -> bool:
+    return is_table_s_name(file) and file.is_file()
 
 
 def _tables_in(root: Path) -> list[Path]:

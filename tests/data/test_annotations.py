@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -95,6 +96,22 @@ def table(root, header="xmin,ymin,xmax,ymax", box=lambda x, y, w, h: f"{x},{y},{
     write(root / "boxes.csv", "\n".join([f"path,label,split,{header}", *rows]))
 
 
+def listed(prefix, files):
+    """Return lists of each split's images, with the given files."""
+    lists = {
+        f"{wanted}.txt": "\n".join(f"{prefix}/{stem}.png" for split, stem, _ in SHELVES if split == wanted)
+        for wanted in ("train", "val")
+    }
+    return lists | files
+
+
+def voc_with_other_names(root):
+    voc(root)
+    (root / "JPEGImages").rename(root / "images")
+    (root / "ImageSets/Main/val.txt").rename(root / "ImageSets/Main/Validation.txt")
+
+
+ON_COLAB = {"data.yaml": f"train: /content/set/train.txt\nval: /content/set/val.txt\nnames: {NAMES}"}
 ROBOFLOW = {"data.yaml": "train: ../train/images\nval: ../val/images\nnc: 3\nnames: ['007', 'no', 'thé']"}
 FORMS = {
     "COCO": coco,
@@ -105,7 +122,13 @@ FORMS = {
     "YOLO from CVAT": lambda root: yolo(root, "obj_{split}_data", {"obj.names": "\n".join(NAMES)}),
     "YOLO outlines": lambda root: yolo(root, names={"classes.txt": "\n".join(NAMES)}, values=outline),
     "YOLO predictions": lambda root: yolo(root, values=lambda *box: [*centred(*box), 0.9]),
+    "YOLO with lists": lambda root: yolo(root, "images", listed("/content/set/images", ON_COLAB)),
+    "YOLO for Darknet": lambda root: yolo(root, "obj", listed("data/obj", {"obj.names": "\n".join(NAMES)})),
     "VOC": voc,
+    "VOC with other names": voc_with_other_names,
+    "CVAT's corners": lambda root: table(root, "xtl,ytl,xbr,ybr"),
+    "a corner and a size": lambda root: table(root, "xmin,ymin,width,height", lambda *box: str(box)[1:-1]),
+    "one cell from pandas": lambda root: table(root, "bbox", lambda *box: f'"{list(np.array(box, float))}"'),
     "VOC beside its images": lambda root: voc(root, "{split}", "{split}"),
     "one cell": lambda root: table(root, "bbox", lambda *box: f'"{list(box)}"'),
     "one cell from NumPy": lambda root: table(root, "bbox", lambda *box: f"[{' '.join(f'{s}.' for s in box)}]"),
@@ -147,11 +170,60 @@ def test_an_annotation_file_is_data(write_set, file, count, tmp_path):
     assert found(tmp_path / file) == EXPECTED[:count]
 
 
+@pytest.mark.parametrize(("file", "path"), [("shelves.yaml", "sets/shelves"), ("code/data/my.yaml", "../sets/shelves")])
+def test_yolo_s_names_are_only_for_the_images_that_it_lists(file, path, tmp_path):
+    for name in ("shelves", "others"):
+        yolo(tmp_path / "sets" / name)
+    write(tmp_path / file, f"path: {path}\ntrain: images/train\nval: images/val\nnames: {NAMES}")
+    assert found(tmp_path / file) == EXPECTED
+
+
+def test_namesakes_stay_in_their_own_split_and_their_own_export(tmp_path):
+    for split in ("train", "val"):
+        write(tmp_path / f"yolo/labels/{split}/0.txt", "0.0e+00 5E-1 0.5 1.0e+00 0.5")  # As np.savetxt writes it.
+        write(tmp_path / f"yolo/{split}.txt", f"data/images/{split}/0.png")
+        (tmp_path / f"yolo/images/{split}").mkdir(parents=True)
+        lookalike(0, 0).save(tmp_path / f"yolo/images/{split}/0.png")
+    write(tmp_path / "yolo/data.yaml", "path: .\ntrain: train.txt\nval: val.txt\nnames: [a]")
+    assert [split for split, *_ in found(tmp_path / "yolo")] == ["train", "val"]
+    for task in ("first", "second"):
+        coco(tmp_path / "coco" / task)
+    assert found(tmp_path / "coco") == 2 * EXPECTED
+
+
+def test_a_voc_file_without_its_image_does_not_mark_another(tmp_path, caplog):
+    voc(tmp_path)
+    (tmp_path / "JPEGImages/shelf0.png").unlink()
+    file = tmp_path / "Annotations/shelf0.xml"
+    write(file, file.read_text().replace("old name.jpg", "shelf1.png"))
+    assert found(tmp_path) == EXPECTED[3:]
+    assert "Left out 3 annotations whose image is missing" in caplog.text
+
+
+def test_corners_in_the_place_of_a_size_are_refused(tmp_path):
+    table(tmp_path, "bbox", lambda x, y, w, h: f'"{[x, y, x + w, y + h]}"')
+    with pytest.raises(kr.KSPDError, match="If they are corners"):
+        read_data(tmp_path)
+
+
 def edited(root, change):
     coco(root)
     file = root / "annotations/instances_train2017.json"
     change(content := json.loads(file.read_text()))
     file.write_text(json.dumps(content))
+
+
+def test_coco_s_bursts_and_turned_boxes_are_read_and_its_panoptic_file_is_named(tmp_path):
+    def change(coco):
+        coco["images"][0]["seq_id"] = "burst"
+        coco["annotations"][0].update(bbox=[0, 35, 60, 10], attributes={"rotation": 90})
+
+    edited(tmp_path, change)
+    panoptic = {"images": [], "annotations": [{"image_id": 1, "segments_info": []}], "categories": []}
+    write(tmp_path / "annotations/panoptic_train2017.json", json.dumps(panoptic))
+    data = read_data(tmp_path)
+    assert (box_of(data.samples[0].path), data.samples[0].scene) == ((25, 10, 35, 70), "burst")
+    assert "Did not read annotations/panoptic" in data.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -175,6 +247,8 @@ def test_what_is_left_out_is_said(change, left_out, reason, tmp_path, caplog):
         (yolo, "labels/val/shelf4.txt", "0 .5 .5 .2 .2\n7 .5 .5 .2 .2", "line 2 is not valid YOLO: data.yaml names no"),
         (yolo, "labels/val/shelf4.txt", "0 50 50 20 20", "not fractions"),
         (voc, "Annotations/shelf0.xml", "<annotation><object>", "not valid XML"),
+        (voc, "Annotations/shelf0.xml", '<?xml version="1.0" encoding="ANSI"?><annotation/>', "as UTF-8"),
+        (table, "boxes.csv", 'path,label\nimages/shelf0.png,"[{""x"": 3}]"', "is an annotation"),
         (coco, "cut.json", '{"images": [], "annotations": [', "not valid JSON"),
         (coco, "odd.json", '{"images": [], "annotations": [{"image_id": 3}], "categories": []}', "id 3 is missing"),
         (table, "boxes.csv", "path,label,x,y,w,h\nimages/shelf0.png,a,.5,.5,.2,.2", "not in fractions"),
@@ -195,6 +269,9 @@ def test_a_damaged_file_is_named(write_set, file, text, message, tmp_path):
         ("labels/shelf0.txt", "0 0.5 0.5 0.2 0.2"),
         ("meta/labels.csv", "path,label"),
         ("labels.xls", ""),
+        ("label_2/shelf0.txt", "Car 0.00 0 -1.58 10.0 20.0 40.0 60.0"),
+        ("default.txt", "shelf0.png 0"),
+        ("labels.json", '{"shelf0.png": "a"}'),
     ],
 )
 def test_a_file_that_is_not_read_is_named_and_a_container_is_no_class(file, text, model_folder, tmp_path, caplog):

@@ -163,8 +163,11 @@ def test_two_tables_of_the_same_photographs_are_not_joined(root, caplog):
         ("filename,cat,target\na00.png,1,0\na01.png,0,1", {"cat", "target"}),
         ("path,in_stock,sold_out\nimages/a00.png,1,0\nimages/a01.png,0,1", set()),
         ('path,label,note\nimages/a00.png,x,"see also\nb.jpg, c.jpg"', {"x"}),
+        ("images/a00.png,road\nimages/a01.png,path", {"road", "path"}),
+        ("name,label,is_valid\nimages/a00.png,x,False", {"x"}),
+        ('"path" "label"\n"images/a00.png" "x y"', {"x y"}),
     ],
-    ids=["captions", "a class called target", "flags", "a note of two lines"],
+    ids=["captions", "a class called target", "flags", "a note of two lines", "a class called path", "fastai", "R"],
 )
 def test_only_labels_are_taken_for_labels(text, labels, root):
     (root / "t.csv").write_text(text)
@@ -201,7 +204,7 @@ def workbook(file, **sheets):
 def test_a_workbook_is_read_as_it_is_shown(root):
     rows = [["Our stock"], [], [None, "Path", "Label", "price"], [None, "images/a00.png", 4012347000016, 2.5]]
     rows.append([None, "images/a01.png", "007", None])
-    samples = read_data(workbook(root / "t.xlsx", notes=[["nothing"]], stock=rows)).samples
+    samples = read_data(workbook(root / "t.xlsx", notes=[["One image a row"]], stock=rows)).samples
     assert [(each.label, each.meta["price"]) for each in samples] == [("4012347000016", "2.5"), ("007", "")]
 
 
@@ -222,6 +225,7 @@ def test_a_workbook_that_cannot_be_read_says_why(root):
     far.save(root / "far.xlsx")
     causes = {"rounded a long number": workbook(root / "long.xlsx", one=rows), "no .xlsx": root / "old.xlsx"}
     causes |= {"both the sheets": workbook(root / "two.xlsx", one=rows, two=rows), "spans over": root / "far.xlsx"}
+    causes["formula"] = workbook(root / "failed.xlsx", one=[rows[0], ["images/a00.png", "#N/A"]])
     for cause, file in causes.items():
         with pytest.raises(kr.KSPDError, match=cause):
             read_data(file)
@@ -237,7 +241,11 @@ def test_a_workbook_that_cannot_be_read_says_why(root):
         ("2-Sep", "date"),
         ("2024-03-01", "date"),
         ("#REF!", "formula"),
+        ("#BEZUG!", "formula"),
+        ("02. Sep", "date"),
         ("CafÃ©", "encoding"),
+        ("GroÃŸ", "encoding"),
+        ("Caf√©", "encoding"),
     ],
 )
 def test_a_label_that_a_tool_has_changed_is_refused_unless_it_is_vouched_for(label, cause, root):

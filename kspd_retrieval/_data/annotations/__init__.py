@@ -12,32 +12,42 @@ from ..._errors import KSPDError
 from ..._files import file_of
 from ..doubts import FOLDER, has_real_classes
 from ..sample import SPLITS, Dataset, classes_of
+from ..tables import names_an_image
+from ..tables_inside import is_table_s_name
 from ..walking import walk
-from .boxes import Marked
+from .boxes import Marked, lines_of
 from .coco import read_coco
 from .voc import read_voc
-from .yolo import NAMES, ROW, read_yolo
+from .yolo import NAMES, read_yolo
 
 _READERS = {"COCO": read_coco, "YOLO": read_yolo, "Pascal VOC": read_voc}
 EXTENSIONS = (".json", ".yaml", ".yml", ".names", ".xml")
-_OPAQUE = (".xls", ".ods", ".parquet", ".tfrecord", ".mat", ".ndjson")
+_OPAQUE = (".xls", ".xlsm", ".xlsb", ".ods", ".manifest", ".parquet", ".tfrecord", ".mat", ".ndjson")
 _TABLES = (".csv", ".tsv", ".jsonl", ".xlsx")
 _SUFFIXES = frozenset((*EXTENSIONS, *_OPAQUE, *_TABLES, ".txt", ".labels"))
 _SIGNS = re.compile(
     r'"(shapes|annotations?|regions|b?box(es)?|labels?|objects|choices?|categories)"\s*:|<annotations?\b', re.IGNORECASE
 )
-_FORMATS = "kspd reads COCO, Pascal VOC, a table, and YOLO with its data.yaml or classes.txt."
+_NUMBERS = re.compile(r"(?<![^\s,])([\d.e+-]+[\s,]+){3}[\d.]")
+_FORMATS = "kspd reads COCO, Pascal VOC, a table, and YOLO with the `names` in its data.yaml or classes.txt."
+
+
+def _names_images(text: str) -> bool:
+    return any(map(names_an_image, re.split(r"[\s,;\"'<>]+", text)))
 
 
 def _may_annotate(file: Path, root: Path) -> bool:
     suffix, folder = file.suffix.lower(), file.parent
-    if suffix in _TABLES:  # Those at the top have been tried as tables.
-        return folder != root and not (folder.parent == root and folder.name.lower() in SPLITS)
+    if suffix in _TABLES or is_table_s_name(file):  # Those at the top have been tried as tables.
+        is_tried = folder == root or (folder.parent == root and folder.name.lower() in SPLITS)
+        if is_tried or suffix in _TABLES:
+            return not is_tried
     with suppress(OSError), file.open(encoding="utf-8-sig", errors="replace") as stream:
         start = stream.read(2**14)
         if suffix == ".txt":
-            return bool(ROW.fullmatch(start.partition("\n")[0].strip()))
-        return suffix in _OPAQUE or bool(_SIGNS.search(start)) or "annot" in file.name.lower()
+            line = start.partition("\n")[0][:1000]
+            return bool(_NUMBERS.search(line)) or (_names_images(line) and len(line.split()) > 1)
+        return suffix in _OPAQUE or bool(_SIGNS.search(start)) or "annot" in file.name.lower() or _names_images(start)
     return False
 
 
@@ -64,7 +74,11 @@ def _only_repeats(annotated: Dataset, folder: Dataset) -> bool:
 def with_annotations(folder: Dataset) -> Dataset:
     """Return the dataset of a folder's annotations, unless a table, a chosen depth or its sub-folders give labels."""
     root, files = folder.root, list(walk(folder.root, _SUFFIXES))
-    dataset, read, reason = folder, list[Path](), f"To use one, give it as DATA. {_FORMATS}"
+    dataset, read, reason = (
+        folder,
+        list[Path](),
+        f"{_FORMATS} Give one of those as DATA.",
+    )
     if files and folder.kind in (FOLDER, "a folder"):
         try:
             if (found := _read(root, list(walk(root)), files)) and not _only_repeats(found[0], folder):
@@ -80,12 +94,23 @@ def with_annotations(folder: Dataset) -> Dataset:
 
 
 def is_annotation(file: Path) -> bool:
-    return file.suffix.lower() in EXTENSIONS or bool(NAMES.fullmatch(file.name) and file.with_name("labels").is_dir())
+    if NAMES.fullmatch(file.name):
+        return not _names_images("".join(lines_of(file)[:1]))
+    return file.suffix.lower() in EXTENSIONS
+
+
+def _set_around(file: Path) -> Path:
+    """Return the folder of the whole set, if the file lies in one that is only for its annotations."""
+    for folder in file.parents[:2]:
+        is_plainly_so = folder == file.parent and folder.name.lower() == "annotations"
+        if is_plainly_so or (re.search("annot|label", folder.name.lower()) and not any(walk(folder))):
+            return folder.parent
+    return file.parent
 
 
 def read_annotation(file: Path) -> Dataset:
     """Read COCO's file, YOLO's list of classes, or any one of Pascal VOC's files, which stands for them all."""
-    root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
+    root = _set_around(file)
     companions = {".json": (), ".xml": (".xml", ".txt")}.get(file.suffix.lower(), (".txt",))
     files = [other for other in walk(root, companions) if other != file and not NAMES.fullmatch(other.name)]
     if not (found := _read(root, list(walk(root)), [file, *files])):

@@ -31,7 +31,8 @@ def lines_of(file: Path) -> list[str]:
 
 def split_in(*names: str) -> str | None:
     """Return the split that the first of these names of files or folders to mention one does."""
-    return next(filter(None, (SPLITS.get(part_in(name) or "") for name in names)), None)
+    parts = (part_in(name.replace("trainval", "train")) or "" for name in names)
+    return next(filter(None, map(SPLITS.get, parts)), None)
 
 
 @dataclass
@@ -42,12 +43,14 @@ class Marked:
         images: Every image under `root`.
         read: The annotation files that were used.
         splits: The splits that the annotations give to images. Others have that of their folder.
+        scenes: The scenes that they give to images.
     """
 
     root: Path
     images: list[Path]
     read: list[Path] = field(default_factory=list)
     splits: dict[Path, str] = field(default_factory=dict)
+    scenes: dict[Path, str | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     _samples: dict[Path, Sample] = field(default_factory=dict)
     _disputed: set[Path] = field(default_factory=set)
@@ -94,8 +97,9 @@ class Marked:
         if others := sorted({image.parent for image in self.images} - folders):
             self.notes.append(f"Skipped the images in {some(others, 3)}, since none of them is annotated.")
         unmarked = [Sample(image) for image in self.images if image.parent in folders and image not in marked]
-        return [replace(sample, split=self._split_of(file_of(sample.path))) for sample in (*objects, *unmarked)]
+        return list(map(self._placed, (*objects, *unmarked)))
 
-    def _split_of(self, image: Path) -> str | None:
+    def _placed(self, sample: Sample) -> Sample:
+        image = file_of(sample.path)
         folders = image.parent.relative_to(self.root).parts if image.is_relative_to(self.root) else ()
-        return self.splits.get(image) or split_in(*folders)
+        return replace(sample, split=self.splits.get(image) or split_in(*folders), scene=self.scenes.get(image))

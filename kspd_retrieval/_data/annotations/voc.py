@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ..._errors import KSPDError
+from ..sample import SPLITS
 from .boxes import Marked, content_of, lines_of
 
 
@@ -15,14 +16,16 @@ def _parsed(file: Path) -> ElementTree.Element | None:
         return None
     try:
         root = ElementTree.fromstring(content)
-    except (ElementTree.ParseError, ValueError) as error:
-        raise KSPDError(f"{file} looks like Pascal VOC, but is not valid XML ({error}). Export it again.") from None
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        cause = f"{file} looks like Pascal VOC, but is not valid XML ({error})"
+        raise KSPDError(f"{cause}. Export it again, as UTF-8.") from None
     return root if root.tag == "annotation" else None
 
 
 def _image_of(file: Path, name: str, by_stem: dict[str, list[Path]]) -> Path:
     """An image has its annotation's name. Only failing that is `filename` used, since renaming leaves it stale."""
-    found = by_stem.get(file.stem) or by_stem.get(Path(name).stem) or [file.with_name(name or file.stem)]
+    is_stale = not name or file.with_name(Path(name).stem + file.suffix).exists()
+    found = by_stem.get(file.stem) or (not is_stale and by_stem.get(Path(name).stem)) or [file.with_suffix("")]
 
     def nearness(image: Path) -> tuple[bool, int, bool]:
         return image.parent == file.parent, len({*image.parent.parts} & {*file.parent.parts}), image.name == name
@@ -35,7 +38,7 @@ def _image_of(file: Path, name: str, by_stem: dict[str, list[Path]]) -> Path:
 
 
 def read_voc(marked: Marked, files: Sequence[Path]) -> None:
-    by_stem = defaultdict(list)
+    by_stem, annotated = defaultdict(list), set()
     for image in marked.images:
         by_stem[image.stem].append(image)
     for file in files:
@@ -43,6 +46,7 @@ def read_voc(marked: Marked, files: Sequence[Path]) -> None:
             continue
         marked.read.append(file)
         image = _image_of(file, root.findtext("filename", "").replace("\\", "/").rpartition("/")[2].strip(), by_stem)
+        annotated.add(image)
         try:
             frame = float(root.findtext("size/width") or 0), float(root.findtext("size/height") or 0)
             for each in root.iterfind("object"):  # An object's parts lie deeper, and have boxes of their own.
@@ -53,8 +57,8 @@ def read_voc(marked: Marked, files: Sequence[Path]) -> None:
             raise KSPDError(f"{file} has a size or a bndbox that is not numbers ({error}). Export it again.") from None
 
     lists = [file for file in files if marked.read and file.parent.match("ImageSets/Main")]
-    for name, split in (("trainval", "train"), ("train", "train"), ("val", "val"), ("test", "test")):
-        for file in (file for file in lists if file.name == f"{name}.txt"):
-            stems = (line.rpartition("/")[2] for line in lines_of(file))
-            images = (image for stem in stems for image in by_stem.get(stem, ()) if "JPEGImages" in image.parts)
-            marked.splits |= dict.fromkeys(images, split)
+    for name in ("trainval", *SPLITS):  # A later list wins.
+        for file in (file for file in lists if file.name.lower() == f"{name}.txt"):
+            images = (image for line in lines_of(file) for image in by_stem.get(line.rpartition("/")[2], ()))
+            own = (image for image in images if image in annotated or "JPEGImages" in image.parts)
+            marked.splits |= {i: SPLITS.get(name, "train") for i in own if i.is_relative_to(file.parents[2])}

@@ -4,7 +4,7 @@
 and `samples` puts these together.
 """
 
-from .cells import EXTENSIONS, UnclearError, read_cells
+from .cells import EXTENSIONS, UnclearError, names_an_image, read_cells
 from .classes import FORMER, read_classes, write_classes
 from .damage import is_number, require_no_twins, vouched_for
 from .locating import Locator
@@ -19,6 +19,7 @@ __all__ = [
     "Locator",
     "UnclearError",
     "is_number",
+    "names_an_image",
     "read_cells",
     "read_classes",
     "read_table",

@@ -65,6 +65,8 @@ def _as_name(cell: str) -> str:
 
 def _split_at_spaces(line: str) -> list[str]:
     """Split a line into words, but keep together an image's path that begins it and has spaces."""
+    if line.startswith('"'):  # As R's write.table does.
+        return next(csv.reader([line.strip()], delimiter=" ", skipinitialspace=True))
     words, suffix = line.split(), _END_OF_IMAGE_NAME.search(line)
     if not suffix or names_an_image(words[-1]):
         return words
@@ -88,7 +90,9 @@ def _find_header(lines: list[str], chosen: list[str], of_images: bool) -> _Heade
         line_count, names = next(_split(lines[start:], delimiter))
         names = list(map(_as_name, names)) if of_images else names
         # Among the data, a word such as `image` is more likely a label than a column's name.
-        if "path" in names or (start < first_data and in_any_group(names, needed)):
+        heads_images = start + 1 == first_data < len(lines) and delimiter != _SPACES and names[1:]
+        is_named = in_any_group(names, [*needed, *LABEL] if of_images and heads_images else needed)
+        if ("path" in names and not any(map(names_an_image, names))) or (start < first_data and is_named):
             merit = delimiter != _SPACES, "path" in names, len(set(in_any_group(names, [*needed, *OWN, *LABEL])))
             candidates.append((merit, _Header(start + line_count, delimiter, names)))
     if candidates:
@@ -189,6 +193,8 @@ def _lines_of(table: Path) -> Iterator[str]:
 def _sheet_of(table: Path, chosen: list[str], of_images: bool) -> Iterator[str]:
     sheets = sheets_of(table)
     names = [name for name, lines in sheets.items() if _find_header(lines[:_HEADER_WITHIN], chosen, of_images)]
+    if of_images:  # Notes and lists of classes name no files.
+        names = [n for n in names if any(map(_END_OF_IMAGE_NAME.search, sheets[n][: 2 * _HEADER_WITHIN]))] or names
     if len(names) > 1:
         raise UnclearError(f"{table} has a table in both the sheets {names[0]!r} and {names[1]!r}. Hide all but one.")
     return iter(sheets[names[0]] if names else ())

@@ -9,18 +9,21 @@ from .cells import UnclearError
 _MISSING = ("NA", "NaN", "nan")
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
-_FLOAT = re.compile(r"-?\d+\.0")
-_DATE = re.compile(rf"\d\d?-{_MONTH}(-\d\d)?|{_MONTH}-\d\d|\d{{4}}-\d\d-\d\d|\d\d?/\d\d?/\d{{4}}")
+_FLOAT = re.compile(r"-?\d+[.,]0")
+_DATE = re.compile(
+    rf"\d\d?(-|\. ){_MONTH}(-\d\d)?|{_MONTH}-\d\d|\d{{4}}-\d\d-\d\d( 00:00:00)?|\d\d?/\d\d?/(\d\d){{1,2}}"
+)
+# The two bytes of an accented letter, or the start of a quotation mark, as Windows and then macOS misread them.
+_MISREAD = re.compile("(?!').*(Ã[\xa0-\xbfŸ„–œ‰…˜‡]|â€|√[©®†º§∂ü°≥≠±∫ßÑ]).*")
 _AS_TEXT = "Export the table again with that column as text"
 _CAUSES = {
     _ROUNDED: f"A spreadsheet or R has rounded a long number, so different ones may now be equal. {_AS_TEXT}",
     _FLOAT: "pandas writes whole numbers so when a cell of their column is empty. Read the column with dtype=str",
     _DATE: f"A spreadsheet has taken it for a date. {_AS_TEXT}",
-    re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!)"): "A spreadsheet's formula has failed. Mend that cell",
+    re.compile(r"#(N/[AD]|NV|[¡¿]?[A-ZÀ-Ü/0]+[!?])"): "A spreadsheet's formula has failed. Mend that cell",
     re.compile("<NA>"): "pandas writes that for an empty cell. Leave the cell empty",
-    re.compile(
-        "(?!').*(Ã[\xa0-\xbf]|â€).*"
-    ): "A program has opened UTF-8 in another encoding. Import the original as UTF-8",
+    _MISREAD: "A program has opened UTF-8 in another encoding. Import the original as UTF-8",
+    re.compile(r'\[?\{".*|(\d+,){4}\d+'): "That is an annotation with its box. Export the set as COCO, YOLO or VOC",
 }
 _SUSPECT = re.compile("|".join([*map(re.escape, _MISSING), *(pattern.pattern for pattern in _CAUSES)]))
 
@@ -38,7 +41,7 @@ def undamaged_labels(cells: Sequence[str], place: Callable[[int], str], notes: l
     """Return a column's labels. Raise if a tool has changed one, and note those that it may have."""
     distinct = dict.fromkeys(cell for cell in cells if cell and cell not in _MISSING)
     innocent = set()
-    if any(re.fullmatch(r"\d+\.\d*[1-9]", cell) for cell in distinct):  # Beside 1.5, a 1.0 is meant.
+    if any(re.fullmatch(r"\d+[.,]\d*[1-9]", cell) for cell in distinct):  # Beside 1.5, a 1.0 is meant.
         innocent.add(_FLOAT)
     if all(map(_DATE.fullmatch, distinct)) and not any(re.search(_MONTH, cell) for cell in distinct):
         innocent.add(_DATE)

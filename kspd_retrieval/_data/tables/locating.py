@@ -11,7 +11,7 @@ from ..sample import part_in
 from ..walking import images_within
 
 _NAMES_TRIED, _SEARCH_DEPTH = 50, 3
-_ABSOLUTE = re.compile(r"/|\w+:/")
+_FOREIGN = re.compile(r"/|\w+:/|\.\./")  # Such a path may have been right on another machine.
 
 
 def _path_in(folder: Path, name: str) -> Path:
@@ -40,7 +40,7 @@ class Locator:
     tried. If that fails too, files are looked up by name below `root`, which is the list's folder by default.
 
     Attributes:
-        note: A warning, if absolute paths were replaced.
+        note: A warning, if another machine's paths were replaced.
     """
 
     def __init__(self, table: Path, names: Sequence[str], root: Path | None = None) -> None:
@@ -64,13 +64,13 @@ class Locator:
         claims: dict[Path, list[tuple[int, str]]] = defaultdict(list)
         for name in names:
             endings = {path: _shared_ending(name, path) for path in by_name[name.rpartition("/")[2]]}
-            needed = max(endings.values(), default=0) if _ABSOLUTE.match(name) else len(Path(name).parts)
+            needed = max(endings.values(), default=0) if _FOREIGN.match(name) else len(Path(name).parts)
             self._found[name] = [path for path, length in endings.items() if length >= needed]
             for path in self._found[name]:
                 claims[path].append((endings[path], name))
 
         # Another machine's `cat/1.jpg` and `dog/1.jpg` cannot both be the `1.jpg` here.
-        foreign = sorted(filter(_ABSOLUTE.match, names))
+        foreign = sorted(filter(_FOREIGN.match, names))
         for name in foreign:
             rivals = {path: [n for n, other in claims[path] if other != name] for path in self._found[name]}
             self._found[name] = [p for p, lengths in rivals.items() if _shared_ending(name, p) > max([0, *lengths])]

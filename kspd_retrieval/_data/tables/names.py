@@ -24,12 +24,22 @@ LABEL_IF_NO_OTHER = ("category category_name", "category_id")
 SPLIT = ("split", "evaluation_status subset partition data_set set")
 SCENE = ("scene scene_id", "sequence sequence_id seq_id", "encounter encounter_id", "sighting sighting_id")
 CAMERA = ("camera camera_id cam cam_id",)
-CORNERS = ("x_1 y_1 x_2 y_2", "x_min y_min x_max y_max", "bbox_x1 bbox_y1 bbox_x2 bbox_y2", "left top right bottom")
+CORNERS = (
+    "x_1 y_1 x_2 y_2",
+    "x_0 y_0 x_1 y_1",
+    "x_min y_min x_max y_max",
+    "xtl ytl xbr ybr",
+    "bbox_x1 bbox_y1 bbox_x2 bbox_y2",
+    "bbox_x_min bbox_y_min bbox_x_max bbox_y_max",
+    "left top right bottom",
+)
 CORNER_AND_SIZE = (
     "bbox_x bbox_y bbox_w bbox_h",
     "bbox_x bbox_y bbox_width bbox_height",
     "x y w h",
     "x y width height",
+    "x_min y_min w h",
+    "x_min y_min width height",
     "left top width height",
     "bbox",
 )

@@ -16,7 +16,9 @@ from .cells import Cells, UnclearError, names_an_image
 ROLES = ("path", "label", "split", "id", "scene")
 """The roles that a user may assign to a column, with --column."""
 IS_SET = {"0": False, "0.0": False, "": False, "1": True, "1.0": True}
-_LIKE_BOXES = re.compile(r"(b|bounding)?box(es)?(xywh|xyxy)?|bboxes|objects|[xy]cent(er|re)|regionshapeattributes")
+_LIKE_BOXES = re.compile(
+    r"(b|bounding)?box(es)?(xywh|xyxy|x.*|left)?|objects|[xy](cent(er|re)|min|1)|regionshapeattributes"
+)
 
 
 @dataclass
@@ -126,7 +128,7 @@ def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
     assign("path", roles.columns.get("path") or _path_column(cells, free))
     assign("split", _split_column(cells, free))
     for group in (*usual.CORNERS, *usual.CORNER_AND_SIZE):
-        if "box" not in roles.columns:
+        if "box" not in roles.columns and not _all_of(free, "x_3 y_3"):  # Those would be an outline's corners.
             assign("box", _all_of(free, group))
             roles.box_has_size = group in usual.CORNER_AND_SIZE
     for role, name in zip(("is_query", "is_gallery"), _all_of(free, "is_query is_gallery"), strict=False):
@@ -142,7 +144,8 @@ def find_roles(cells: Cells, chosen: Mapping[str, str]) -> Roles:
             roles.notes.append(f"{cells.file} has no `label` column, so its images are unlabelled. {remedy}")
     if "id" in free and ("path" in cells.names or len(set(cells.column("id")) - {""}) == len(cells.rows)):
         assign("id", ["id"])
-    if "box" not in roles.columns and (unread := [n for n in free if _LIKE_BOXES.fullmatch(usual.plain(n))]):
-        remedy = "Give each box a row, with `bbox` as left, top, width and height in pixels."
+    unread = [name for name in free if _LIKE_BOXES.fullmatch(usual.plain(name))]
+    if "box" not in roles.columns and (unread := unread or (free if not cells.has_header and free[3:] else [])):
+        remedy = "Give each box a row, under the header `bbox`, as left, top, width and height in pixels."
         roles.notes.append(f"The column {unread[0]!r} of {cells.file} is not read as a box. {remedy}")
     return roles

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._errors import KSPDError
-from ..._files import PixelBox, pixel_box, with_box
+from ..._files import PixelBox, box_of, file_of, pixel_box, with_box
+from ..images import shape_of
 from ..sample import ROLES_IN_SEARCH, SPLITS, Dataset, Role, Sample, as_label, as_scene, classes_of, require_printable
 from .cells import Cells, UnclearError, read_cells
 from .damage import require_unrounded_ids, undamaged_labels
@@ -14,6 +15,7 @@ from .locating import Locator
 from .names import OWN, SCENE, in_any_group
 from .roles import IS_SET, Roles, find_roles
 
+_BOXES_TRIED = 64
 _FLAGS = IS_SET | {"true": True, "yes": True, "false": False, "no": False, "nan": False}
 _ROLES: dict[tuple[bool, ...], Role] = {(True, False): "query", (False, True): "gallery", (True, True): "both"}
 
@@ -23,7 +25,8 @@ def _box(cells: tuple[str, ...], has_size: bool) -> PixelBox | None:
     if all(cell.lower() in ("", "nan", "na") for cell in cells):
         return None
     if len(cells) == 1:
-        cells = tuple(re.split(r"\s*;\s*" if ";" in cells[0] else r"[\s,]+", cells[0].strip("[]() ")))
+        cell = re.sub(r"np\.\w+|[][()]", "", cells[0]).strip()  # pandas writes NumPy's numbers as np.float64(1.0).
+        cells = tuple(re.split(r"\s*;\s*" if ";" in cell else r"[\s,]+", cell))
     left, top, right, bottom = (float(cell.replace(",", ".")) for cell in cells)
     return pixel_box(left, top, right + left * has_size, bottom + top * has_size)
 
@@ -44,6 +47,23 @@ def _boxes(cells: Cells, roles: Roles) -> dict[int, PixelBox | None]:
             raise UnclearError(f"{cause} Give four numbers, in pixels and not in fractions, or rename what is no box.")
         roles.notes.append(f"{cause} Left out {len(bad):,} such rows.")
     return boxes
+
+
+def _require_fitting_boxes(table: Path, samples: list[Sample]) -> None:
+    """A few boxes may run over an edge. If many of a sample do, all were measured in another way."""
+    boxed = [sample.path for sample in samples if box_of(sample.path)]
+    shapes = {path: shape for path in boxed[:: 1 + len(boxed) // _BOXES_TRIED] if (shape := shape_of(file_of(path)))}
+    over = [
+        path
+        for path, shape in shapes.items()
+        if any(end > 1.1 * side for end, side in zip((box_of(path) or ())[2:], shape, strict=True))
+    ]
+    if len(over) >= max(3, len(shapes) / 4):
+        size = " x ".join(map(str, shapes[over[0]]))
+        raise UnclearError(
+            f"Many boxes of {table} reach far past their images, such as {over[0].name} in {size} pixels. If the "
+            "images were resized, scale the boxes too. If they are corners, name the columns xmin, ymin, xmax and ymax."
+        )
 
 
 def _labels(cells: Cells, roles: Roles) -> list[str]:
@@ -141,6 +161,7 @@ def read_table(table: Path, columns: Mapping[str, str]) -> Dataset:
         return Dataset(table, [], [])
     roles = find_roles(cells, columns)
     samples = _samples(cells, roles)
+    _require_fitting_boxes(table, samples)
     if not any(sample.role for sample in samples):  # Cameras matter only to queries and a gallery.
         roles.columns.pop("camera", None)
     names = list(dict.fromkeys([*cells.names, *{"label"}.intersection(roles.columns)]))

@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 from ..._errors import KSPDError
 
@@ -16,6 +17,7 @@ _EXACT_BELOW = 10**15  # Excel keeps 15 digits.
 
 
 def _as_text(value: object) -> str:
+    value = getattr(value, "value", value)  # A failed formula is shown as its error.
     if isinstance(value, float | int) and abs(value) >= _EXACT_BELOW:
         return f"{value:.14E}"
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -46,7 +48,7 @@ def sheets_of(file: Path) -> dict[str, list[str]]:
         with CalamineWorkbook.from_path(file) as book:
             for name in (sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible):
                 sheet, text = book.get_sheet_by_name(name, load_merged_cells=True), io.StringIO(newline="")
-                rows = sheet.to_python(skip_empty_area=False)
+                rows: list[Any] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
                 for (top, left), (bottom, _) in sheet.merged_cell_ranges:  # Its value is shown beside all its rows.
                     for row in (row for row in rows[top + 1 : bottom + 1] if left < len(row)):
                         row[left] = rows[top][left]
