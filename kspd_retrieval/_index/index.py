@@ -708,7 +708,7 @@ class Index:
         succession = rebuilding.Succession(self._model)
         rebuilding.rebuild(self._store, model, preset, image_size, Processes.launched(self._device), succession)
         if model is not None and is_own(self._store.read(building.facts_of, self._store)[0].model):
-            self._model.own = model
+            self._model.use_own(model)
 
     def copy(self, path: StrPath, *, preset: str = "auto") -> Self:
         """Copy the index, with its ids, corrections and calibration. Nothing is embedded again.

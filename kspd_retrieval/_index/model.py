@@ -7,6 +7,8 @@ import zlib
 from pathlib import Path
 from zipfile import BadZipFile
 
+import numpy as np
+
 from .._distributed import Processes
 from .._embedding import Runner
 from .._errors import KSPDError, RequestError
@@ -30,6 +32,7 @@ from .store import Store
 NO_MODEL_NAME = f"model-{NO_MODEL}"
 FORMER_MODEL = "former model"
 _BYTES_IN_A_DOCUMENT = 2**26
+_SAME_OUTPUT = 0.02  # Another processor or an int8 kernel rounds differently, by less than this share.
 
 
 def has_no_model(store: Store) -> bool:
@@ -60,8 +63,11 @@ def documents_of(model: PooledNet) -> dict[str, bytes | None]:
         content = None
     elif brought.evidence.is_learned.any():  # A model without a classifier has no `classes`.
         classes = list(brought.class_sizes)
-    size = json.dumps(model.backbone.input_size[1:]).encode() if isinstance(model, OwnModel) else None
-    return {"trained": json.dumps(classes).encode(), "held out": content, "own size": size}
+    documents = {"trained": json.dumps(classes).encode(), "held out": content, "own size": None, "own probe": None}
+    if isinstance(model, OwnModel):
+        documents["own size"] = json.dumps(model.backbone.input_size[1:]).encode()
+        documents["own probe"] = model.probe().numpy().astype("<f4").tobytes()
+    return documents
 
 
 def trained_labels(store: Store) -> list[str]:
@@ -152,19 +158,31 @@ class IndexModel:
         """Call it inside a block of the store."""
         return self._is_at_hand(self._store.state.settings.model) and not has_no_model(self._store)
 
+    def use_own(self, module: ModelSource) -> None:
+        """Forget the loaded runner too, since two modules can have one fingerprint."""
+        with self._lock:
+            self.own, self._loaded = module, None
+
     def _is_at_hand(self, name: str) -> bool:
         is_kept = self.own is not None if is_own(name) else self._store.folder or _parts_of(self._store, name)
         return bool(is_kept) or self.given is not None
 
     def _checked(self, source: ModelSource, name: str) -> PooledNet:
-        size = self._store.documents("index", ["own size"]).get("own size") if is_own(name) else None
-        model = model_of_embeddings(source, fingerprint_in(name), json.loads(size or "null"))
+        own = self._store.documents("index", ["own size", "own probe"]) if is_own(name) else {}
+        model = model_of_embeddings(source, fingerprint_in(name), json.loads(own.get("own size", "null")))
         if name_of(model) != name:
             raise KSPDError(
                 f"That is not the model of {self._store.name}: its fingerprint is {fingerprint(model)}, "
                 f"and the index's is {fingerprint_in(name)}. "
                 "Give the run, the saved model or the index that the images were embedded with."
             )
+        if isinstance(model, OwnModel) and "own probe" in own:
+            stored = np.frombuffer(own["own probe"], "<f4")
+            if np.linalg.norm(model.probe().numpy() - stored) > _SAME_OUTPUT * np.linalg.norm(stored):
+                raise KSPDError(
+                    f"That is not the model of {self._store.name}: it gives a test image another vector. "
+                    "Give the module as it was when the images were embedded, or rebuild the index with this one."
+                )
         return model
 
     def load(self, name: str) -> PooledNet:

@@ -301,7 +301,10 @@ class PooledNet(nn.Module):
             if {global_pool, self.head.pool} == {"kspd", "cov"}:
                 options["reduce_to"] = self.head.pool_options["reduce_to"]
             join = self.head.join and global_pool not in BASELINES
-            self._build_head(replace(self.head, pool=global_pool, pool_options=options, join=join))
+            head = replace(self.head, pool=global_pool, pool_options=options, join=join)
+            if self.backbone.token_size and not head.pools_token and head.focus != "attention":
+                self.backbone.drop_token(keep_layers=True)  # As when the saved model is built again.
+            self._build_head(head)
 
         self.num_classes = num_classes
         if num_classes:

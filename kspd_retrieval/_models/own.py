@@ -1,6 +1,7 @@
 """Wraps any module from normalised images to vectors as a model, so that it can be measured and indexed."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,9 +73,25 @@ class OwnModel(PooledNet):
         self.eval()
         if getattr(net, "num_classes", 0) == stated.get("num_classes") == self.embedding_size == 1000:
             warn_once("This timm model returns ImageNet's class scores. For its features, use num_classes=0.")
+        elif any(isinstance(each, PooledNet) and each.num_classes == self.embedding_size for each in net.modules()):
+            warn_once("This module seems to return a kspd model's class scores. For its embeddings, call `embed`.")
 
     @property
     def code_digest(self) -> str:
         """A hash of its modules' kinds and settings, which its weights do not show."""
         modules = (f"{type(module).__name__}({module.extra_repr()})" for module in self.backbone.net.modules())
         return hashlib.sha256(" ".join(text for text in modules if " at 0x" not in text).encode()).hexdigest()
+
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """Return its output for a fixed image. That shows what no hash can, such as frozen weights."""
+        shape = self.backbone.input_size
+        image = torch.arange(math.prod(shape), dtype=torch.float64).square().sin().view(1, *shape)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return (
+                self.backbone(image.to(next(self.parameters()).device, torch.float32))["token"][0]
+                .float()
+                .nan_to_num()
+                .cpu()
+            )

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import timm
 import torch
 from safetensors.torch import save
 from timm.data import resolve_model_data_config
-from timm.utils import unwrap_model
+from timm.utils import ModelEma
 from torch import Tensor, nn
 
 from .._errors import KSPDError, unknown
@@ -30,16 +30,26 @@ DEFAULT_BACKBONE = "resnet18"
 CATALOGUE = "catalogue.sqlite"
 HELD_OUT = "held_out.npz"
 NO_MODEL = "none"  # The fingerprint of vectors that are the user's own.
+_WRAPPED = {"module", "_orig_mod", "base_model", "model"}
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
-def _inside(model: nn.Module) -> PooledNet | None:
-    """The kspd model inside DDP, torch.compile or timm's EMA."""
-    while not isinstance(model, PooledNet):
-        inner = unwrap_model(model)
-        if inner is model:
-            return None
-        model = inner
-    return model
+def _inside(model: object) -> PooledNet | None:
+    """The kspd model inside DDP, torch.compile, an EMA or peft. A user's own wrapper may compute something else."""
+    model = model.ema if isinstance(model, ModelEma) else model
+    while isinstance(model, nn.Module) and not isinstance(model, PooledNet):
+        children = dict(model.named_children())
+        package = next(kind for kind in type(model).__mro__ if "forward" in vars(kind)).__module__.partition(".")[0]
+        is_wrapper = package in ("torch", "timm", "peft") and len(children) == 1 and children.keys() <= _WRAPPED
+        model = children.popitem()[1] if is_wrapper else None
+    return model if isinstance(model, PooledNet) else None
+
+
+def _copy_of(model: _Module) -> _Module:
+    """Pruning and weight norm leave computed tensors on a module, which `deepcopy` alone refuses."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf}
+    return deepcopy(model, computed).float().eval()
 
 
 def _unwrapped(model: nn.Module) -> PooledNet:
@@ -65,20 +75,22 @@ def _require_reopening(model: PooledNet, folder: Path) -> None:
     """Raise unless the model that was written to `folder` computes what `model` does."""
     try:
         expected, opened = _behaviour(load_model(model, copy=True).cpu()), _from_timm(f"local-dir:{folder}").eval()
-        # Buffers that are computed and not stored come back without half precision's rounding.
-        tolerance = 0.05 if next(model.parameters()).element_size() == 2 else 1e-3
+        own = dict(model.named_buffers())
+        for name, buffer in opened.named_buffers():  # Those that are computed and not stored get the same rounding.
+            buffer.copy_(buffer.to(own.get(name, buffer).dtype))
         pairs = zip(expected, _behaviour(opened), strict=True)
-        if all(a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs):
+        if all(a.shape == b.shape and (a - b).norm() <= 1e-3 * a.norm() for a, b in pairs):
             return
         cause = "it would give other embeddings"
-    except (KSPDError, RuntimeError, ValueError) as error:
+    except (KSPDError, RuntimeError, ValueError, TypeError, AttributeError) as error:
         keys = re.search(r'key\(s\) in state_dict: "(.*?)"', str(error.__cause__))
         cause = f"timm's model and this one differ at {keys[1]}" if keys else " ".join(str(error).split())[:200]
     raise KSPDError(
         f"This model could not be opened again, so nothing was saved: {cause}. A saved model is rebuilt from the name "
         f"{model.backbone.architecture}, without any change to its layers. Merge adapters into the weights first, as "
-        "with peft's merge_and_unload(), and save before reparameterising. Or keep model.state_dict() with the code "
-        "that builds it, and give torch.nn.Sequential(model) with no classes to kr.evaluate or kr.Index.build."
+        "with peft's merge_and_unload(), end pruning with prune.remove, and save before reparameterising or "
+        "quantising. Or keep model.state_dict() with the code that builds it, and give torch.nn.Sequential(model) "
+        "with no classes to kr.evaluate or kr.Index.build."
     )
 
 
@@ -133,7 +145,9 @@ def save_model(model: nn.Module, folder: StrPath, classes: Sequence[str] | None 
         partial.mkdir()
         (partial / CONFIG).write_text(json.dumps(_config(model, names), indent=2))
         state = {  # safetensors refuses channels-last or shared tensors.
-            key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in model.state_dict().items()
+            key: value.cpu().clone(memory_format=torch.contiguous_format)
+            for key, value in model.state_dict().items()
+            if isinstance(value, Tensor) and not value.is_quantized  # The check below then refuses the model.
         }
         # Its `save_file` would make a file that only the owner can read.
         (partial / WEIGHTS).write_bytes(save(state))
@@ -254,13 +268,15 @@ def load_model(
     if names_backbone(model):
         name = str(model or DEFAULT_BACKBONE)
         return untrained(name, usual_input(name)[:2] if image_size is None else sides_of(image_size))
+    if callable(model) and not isinstance(model, nn.Module):
+        raise KSPDError("MODEL cannot be a function. Give the model itself, or a torch.nn.Module that calls it.")
     if not isinstance(model, nn.Module):
         loaded = _saved_model(str(model).removeprefix("local-dir:"))
     elif copy and (inner := _inside(model)) is not None:
-        loaded = deepcopy(inner).float().eval()
+        loaded = _copy_of(inner)
     elif copy:
         inputs = {} if image_size is None else {"input_size": (3, *sides_of(image_size))}
-        return OwnModel(deepcopy(model).float().cpu().eval(), inputs)
+        return OwnModel(_copy_of(model).cpu(), inputs)
     else:
         loaded = _unwrapped(model)
     if image_size is not None:

@@ -1,5 +1,6 @@
 """Measuring a stored model."""
 
+import os
 import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +44,7 @@ from .run_folder import RECIPE
 
 def _protocol_of(model: ModelSource) -> str:
     """The protocol of the run that `model` names, or that it lies in."""
-    if not isinstance(model, nn.Module):
+    if not callable(model):
         folder = absolute(str(model).removeprefix("local-dir:"))
         run = folder.parent if folder.name == "model" else folder
         file = run / RECIPE
@@ -108,7 +109,7 @@ def _images_of_index(
     model: ModelSource, queries: Sequence[Sample]
 ) -> tuple[list[Sample], dict[Path, np.ndarray]] | None:
     """If MODEL is an index with some of the queries' classes, return its images and vectors."""
-    if isinstance(model, nn.Module) or not (absolute(model) / CATALOGUE).is_file():
+    if not isinstance(model, str | os.PathLike) or not (absolute(model) / CATALOGUE).is_file():
         return None
     samples, vectors = BrowsableIndex(model, "cpu").labelled_images()
     if set(classes_of(samples)).isdisjoint(classes_of(queries)):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from timm.utils import reparameterize_model
 from torch import nn
+from torch.nn.utils import prune
 
 import kspd_retrieval as kr
 from kspd_retrieval._models import fingerprint
@@ -32,6 +33,19 @@ def with_another_activation():
     return model
 
 
+def in_half_precision():
+    model = small("test_vit")
+    for block in model.backbone.net.blocks:
+        block.mlp.act = nn.SiLU()
+    return model.half()
+
+
+def pruned():
+    model = small()
+    prune.l1_unstructured(model.backbone.net.conv1[0], "weight", 0.3)
+    return model
+
+
 def with_another_stride():
     model = small()
     model.backbone.net.maxpool.stride = 1
@@ -44,6 +58,8 @@ def with_another_stride():
         with_an_adapter,
         with_another_activation,
         with_another_stride,
+        in_half_precision,
+        pruned,
         lambda: reparameterize_model(small("mobileone_s0")),
     ],
 )
@@ -53,8 +69,13 @@ def test_a_model_that_would_not_open_the_same_is_not_saved(edited, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_model_in_half_precision_is_saved(tmp_path):
-    model = small().bfloat16()
+@pytest.mark.parametrize(
+    "settings", [{}, {"backbone": "eva02_tiny_patch14_224", "img_size": 56, "backbone_args": {"depth": 3}}]
+)
+def test_a_model_in_half_precision_and_with_another_pool_is_saved(settings, tmp_path):
+    model = small(**settings)
+    model.reset_classifier(3, "gem")
+    model.bfloat16()
     kr.save_model(model, tmp_path / "model")
     assert fingerprint(kr.load_model(tmp_path / "model")) == fingerprint(model.float())
 
@@ -162,7 +183,9 @@ def test_any_module_measures_as_the_model_that_it_wraps(model_folder, lookalikes
     assert kr.evaluate(nn.Sequential(model), lookalikes) == kr.evaluate(model, lookalikes)
 
 
-@pytest.mark.parametrize("create", [Colours, with_our_pool, lambda: nn.Sequential(with_an_adapter())])
+@pytest.mark.parametrize(
+    "create", [Colours, with_our_pool, lambda: nn.Sequential(with_an_adapter()), lambda: nn.Sequential(pruned())]
+)
 def test_any_module_is_indexed_and_opens_only_with_itself(create, photos, tmp_path):
     module, query = create(), photos / "train/class2/0.jpg"
     with kr.Index.build(tmp_path / "index", photos / "train", module, image_size=64) as index:
@@ -190,3 +213,28 @@ def test_an_index_moves_between_a_module_and_a_model(model_folder, photos, tmp_p
 def test_a_module_that_gives_no_vectors_is_explained(module, message, photos):
     with pytest.raises(kr.KSPDError, match=message):
         kr.evaluate(module, photos)
+
+
+class Powered(nn.Module):
+    def __init__(self, power):
+        super().__init__()
+        self.module, self.power = small(), power
+
+    def forward(self, x):
+        return x.abs().pow(self.power).mean((2, 3))
+
+
+def test_a_user_s_wrapper_is_not_taken_for_the_model_inside_it_nor_for_another_of_its_kind(photos, tmp_path):
+    module, query = Powered(1), photos / "train/class2/0.jpg"
+    with pytest.raises(kr.KSPDError, match="not a kspd model"):
+        kr.save_model(nn.DataParallel(module), tmp_path / "model")
+    with pytest.raises(kr.KSPDError, match="cannot be a function"):
+        kr.evaluate(module.forward, photos)
+    with kr.Index.build(tmp_path / "index", photos / "train", module, image_size=64) as index:
+        assert index.info()["dim"] == 3
+        index.query(query)
+        module.power = 3
+        with pytest.raises(kr.KSPDError, match="another vector"):
+            kr.Index.open(tmp_path / "index", model=module).query(query)
+        index.rebuild(module)
+        assert index.query(query).matches[0].score == pytest.approx(1, abs=1e-5)
