@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -98,6 +100,7 @@ def test_another_program_s_collection_is_left_alone(bare, address, write, model_
 def test_an_open_index_lets_its_vector_index_be_replaced(index, bare, address, model_folder, tmp_path, monkeypatch):
     pymilvus, name = bare
     monkeypatch.setattr(client, "SECONDS_BEFORE_RELOADING", 1000)
+    monkeypatch.setattr(client, "SECONDS_FOR_A_REBUILD_TO_LOAD", 0)
     pymilvus.release_collection(name)
     for _ in range(2):
         with pytest.raises(kr.KSPDError, match=r"released|not loaded"):
@@ -226,6 +229,39 @@ def test_a_change_at_the_last_moment_of_a_rebuild_is_kept(index, address, bare, 
     assert contents(index) == set(range(1, 70))
     pymilvus, name = bare
     assert [each for each in pymilvus.list_collections() if each.startswith(name)] == [name]
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_a_reader_waits_out_each_rename_of_a_rebuild(is_undone, index, address, monkeypatch):
+    rename, search, answers, searching = Client.rename, Partition.search, [], threading.Event()
+
+    def renamed(self, old, new):
+        rename(self, old, new)
+        if new == self.name:
+            answers.append(pool.submit(contents, index))
+            time.sleep(0.3)
+
+    def late(*arguments):
+        monkeypatch.setattr(Partition, "search", search)
+        searching.set()
+        time.sleep(0.3)
+        return search(*arguments)
+
+    with ThreadPoolExecutor() as pool, kr.Index.open(address) as other:
+        assert len(index) == 70
+        if is_undone:  # As when a change came at the last moment.
+            monkeypatch.setattr(Partition, "search", late)
+            answers.append(pool.submit(contents, index))
+            assert searching.wait(60)
+            own = other._store._client
+            own.rename(own.name, other._store._retired)
+            time.sleep(0.6)
+            own.rename(other._store._retired, own.name)
+            assert len(other) == 70
+        else:
+            monkeypatch.setattr(Client, "rename", renamed)
+            other.rebuild(preset="exact")
+        assert [answer.result() for answer in answers] == [set(range(70))]
 
 
 def test_a_search_that_a_rebuild_overtakes_begins_again(index, address, monkeypatch):

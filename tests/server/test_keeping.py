@@ -120,7 +120,8 @@ def test_the_server_answers_and_learns_throughout_a_retraining_and_a_rollback(bu
             assert http.post("/v1/rollback").status_code == 409
             assert server.add(jpeg(taught := taught + 1), label="meanwhile").status_code == 201
             while (job := http.get("/v1/job").json())["state"] == "running":
-                assert server.query(jpeg(taught)).json()["matches"][0]["label"] == "meanwhile"
+                assert (answer := server.query(jpeg(taught))).status_code == 200, answer.text
+                assert answer.json()["matches"][0]["label"] == "meanwhile"
                 time.sleep(0.2)
             assert job["state"] == "done", server.log
             fingerprints.append(http.get("/v1/info").json()["fingerprint"])

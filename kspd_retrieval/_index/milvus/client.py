@@ -37,6 +37,7 @@ _SECONDS_TO_ANSWER = 15
 _SECONDS_TO_LOAD = 600
 # Whoever releases a collection needs it to stay released for long enough to drop its vector index.
 SECONDS_BEFORE_RELOADING = 60
+SECONDS_FOR_A_REBUILD_TO_LOAD = 5  # Milvus Lite also releases what a rebuild renames, until that loads it.
 _NOT_FOUND, _NOT_LOADED = 100, 101  # Milvus's error codes.
 # By default gRPC channels share their sockets. A new channel would then inherit a failed channel's long wait.
 _OWN_CHANNEL = {"grpc.use_local_subchannel_pool": 1}
@@ -46,6 +47,12 @@ logging.getLogger("pymilvus").setLevel(logging.CRITICAL)  # It would log a trace
 
 class MissingError(KSPDError):
     """No collection has the name, at least for the moment."""
+
+    address = ""
+
+
+class ReleasedError(KSPDError):
+    """The collection is not loaded, at least for the moment."""
 
 
 class Client:
@@ -102,11 +109,16 @@ class Client:
             code = getattr(error, "code", None)
             if code == _NOT_LOADED:
                 self._load_at = self._load_at or time.monotonic() + SECONDS_BEFORE_RELOADING
+            elif code == _NOT_FOUND:  # The connection is sound, and other threads are using it.
+                self._load_at = -math.inf
             elif client is self._client:  # Another thread may have connected again already.
                 self.close()
             cause = error.message if isinstance(error, MilvusException) else error.details()
-            kind = MissingError if code == _NOT_FOUND else KSPDError
-            raise kind(f"Milvus failed on {self.address} ({cause}). Check the server, and try again.") from error
+            kind = MissingError if code == _NOT_FOUND else ReleasedError if code == _NOT_LOADED else KSPDError
+            failure = kind(f"Milvus failed on {self.address} ({cause}). Check the server, and try again.")
+            if isinstance(failure, MissingError):
+                failure.address = self.address
+            raise failure from error
 
     def _load(self, client: MilvusClient, when: float) -> None:
         """Check that the collection is an index, and load it. A restart of Milvus may unload it."""
@@ -115,7 +127,10 @@ class Client:
         fields = {field["name"] for field in client.describe_collection(self.name, _SECONDS_TO_ANSWER)["fields"]}
         if not fields.issuperset(["row", "vector", "tags", *RECORD_FIELDS]):
             raise KSPDError(f"{self.address} is a collection that kspd did not make. Choose another name.")
-        if client.get_load_state(self.name, timeout=_SECONDS_TO_ANSWER)["state"] != LoadState.Loaded:
+        while client.get_load_state(self.name, timeout=_SECONDS_TO_ANSWER)["state"] != LoadState.Loaded:
+            if time.monotonic() < when - SECONDS_BEFORE_RELOADING + SECONDS_FOR_A_REBUILD_TO_LOAD:
+                time.sleep(0.05)
+                continue
             if not client.list_indexes(self.name, timeout=_SECONDS_TO_ANSWER):
                 raise KSPDError(
                     f"{self.address} has no vector index. Create one in Milvus, or drop the collection there."
@@ -123,6 +138,7 @@ class Client:
             if time.monotonic() < when:
                 raise KSPDError(f"{self.address} was released in Milvus. Load it there, or try again in a minute.")
             client.load_collection(self.name, timeout=_SECONDS_TO_LOAD)
+            break
         self._load_at = None
 
     def collections(self) -> list[str]:

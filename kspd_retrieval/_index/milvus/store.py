@@ -19,7 +19,7 @@ from ..records import Filter, Record, column_tag, label_tag, tag
 from ..store import BATCH, DisturbedError, Hits, Key, Page, Settings, State, Store, batches
 from . import schema
 from .class_means import ClassMeans
-from .client import MAX_K, Client, MissingError, Partition
+from .client import MAX_K, Client, MissingError, Partition, ReleasedError
 from .migration import migrate
 from .schema import FORMAT_VERSION, PARTITIONS, RECORD_FIELDS, Entity, Hit, fact_row, has_tag, record_of, rows_of
 
@@ -84,7 +84,7 @@ class MilvusStore(Store):
     def _begin(self) -> None:
         try:
             facts = self._stored_state()
-        except MissingError:
+        except (MissingError, ReleasedError):
             self._is_named()
             facts = self._stored_state()
         if not facts:
@@ -115,6 +115,9 @@ class MilvusStore(Store):
         try:
             yield
         except KSPDError as error:
+            if isinstance(error, MissingError) and error.address == self.name:  # The block may read a draft too.
+                self._begin()  # This raises, unless a rebuild has given the name back, or to another collection.
+                raise DisturbedError from None
             if error.__cause__:
                 self._require_same_collection()
             raise
