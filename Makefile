@@ -4,7 +4,8 @@ BIN = $(VENV)/bin
 MILVUS = $(VENV)/milvus-lite
 STANDALONE = $(VENV)/milvus-standalone
 # Most tests keep one core busy, so two processes of one thread each take half the time.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The many processes that they start share the compiled modules.
+PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow test-training lint docs reference gpu-report
 

@@ -129,6 +129,7 @@ def test_a_mistake_ends_in_status_2_and_one_message(arguments, message, kspd, tm
     assert message in err
 
 
+@pytest.mark.slow
 def test_help_and_the_layer_load_no_heavy_library():
     script = (
         "import sys, timm, kspd_retrieval; timm.create_model('kspd_resnet18'); first = set(sys.modules)\n"
@@ -198,6 +199,7 @@ def test_onnx_runtime_agrees_on_a_transformer_s_token_and_attention(kspd, tmp_pa
     assert (found * expected).sum(1).min() >= 0.9999
 
 
+@pytest.mark.slow
 def test_onnx_runtime_agrees_with_torch_on_photographs(kspd, pretrained, tmp_path):
     photographs = [Image.fromarray(load()) for load in (skimage.data.chelsea, skimage.data.coffee, skimage.data.rocket)]
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(pretrained))

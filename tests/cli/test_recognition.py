@@ -51,6 +51,7 @@ def test_evaluate_searches_an_index_and_not_the_queries_themselves(kspd, index, 
     assert json.loads(kspd("evaluate", index, swapped, "--json")[1])["recall@1"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_query_in_plain_text_needs_no_matplotlib(index, photos):
     words = ["index", "query", str(index), str(photos / "test/class0/0.jpg")]
     code = f"import sys; from kspd_retrieval._cli import main; main({words}); sys.exit('matplotlib' in sys.modules)"

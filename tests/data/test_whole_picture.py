@@ -91,6 +91,7 @@ def test_a_recipe_takes_a_height_and_a_width(size, photos, tmp_path, kspd):
     assert seen_by(kr.load_model(tmp_path / "run"), picture(0, 0)).shape == (3, 128, 64)
 
 
+@pytest.mark.slow
 def test_tall_boxes_that_differ_only_at_their_ends_are_told_apart(pretrained, tmp_path, kspd):
     shelf, rows = Image.new("RGB", (320, 216)), ["path,label,xmin,ymin,xmax,ymax"]
     for bottle in range(4):

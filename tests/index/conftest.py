@@ -17,10 +17,9 @@ def write(model_folder):
 
 
 def pytest_generate_tests(metafunc):
-    """Milvus Lite is slow, so the quick tier gives it only the stores' own contract."""
+    """Milvus Lite is slow, so the quick tier gives it only the tests of `test_milvus.py`."""
     if "new_place" in metafunc.fixturenames:
-        is_quick = metafunc.definition.path.name == "test_stores.py" or PORT_VARIABLE in os.environ
-        stores = ["folder", "milvus" if is_quick else pytest.param("milvus", marks=pytest.mark.slow)]
+        stores = ["folder", "milvus" if PORT_VARIABLE in os.environ else pytest.param("milvus", marks=pytest.mark.slow)]
         metafunc.parametrize("new_place", stores, indirect=True)
 
 

@@ -84,6 +84,7 @@ def test_auto_changes_the_preset_where_the_manual_says():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_a_large_snapshot_is_mapped_and_reaches_its_recall(preset, write, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("kspd_retrieval._index.folder.snapshot._MAPPED_FROM", 0)
     index = kr.Index.build(tmp_path / "index", write(tmp_path / "v.npz", range(3000)), model_folder, preset=preset)
@@ -202,6 +203,7 @@ def test_a_second_build_does_not_advise_deleting_the_first(shop, run):
     assert "delete" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_large_index_leaves_its_upkeep_to_another_process(index, tmp_path, write, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("kspd_retrieval._index.upkeep.catch_up", lambda *_: None)

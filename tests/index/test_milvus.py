@@ -163,6 +163,7 @@ def test_a_large_photograph_is_kept_whole(index, tmp_path):
     assert index.image(index.add_image(file)) == file.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_backbone_s_fitted_model_is_saved_for_the_replicas(address, pretrained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kr.Index.build(address, write_classes(tmp_path / "photos", 2, 3), image_size=64)

@@ -95,7 +95,7 @@ def test_the_boxes_of_one_photograph_are_decoded_together(model_folder, tmp_path
     )
     monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
     assert len(kr.Index.build(tmp_path / "index", tmp_path / "boxes.csv", model_folder)) == 80
-    assert len(opened) == 2
+    assert len(opened) == 4  # Each photograph once for its size, and once for its pixels.
 
 
 def test_a_copy_of_a_stored_file_is_not_held_out(shop, caplog):
@@ -126,6 +126,7 @@ def share_found(results, expected):
     return np.mean([np.isin(*pair) for pair in zip(expected, found, strict=True)])
 
 
+@pytest.mark.slow
 def test_a_large_index_finds_the_neighbours_under_a_filter_beside_a_large_class_and_after_its_removal(crowded):
     index, vectors, classes = crowded
     queries = around([0] * 50, seed=1)

@@ -20,7 +20,8 @@ MOST_SPILLED_BYTES = 256  # A tiling that does not suit the registers spills kil
 HALVES = {"kept", "below", "above", "rungs", "before", "after"}
 
 
-@pytest.mark.parametrize("tier", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["not slow", "slow"], ids=["small", "large"])
 def test_the_kernels_agree_with_fp64_under_the_interpreter(tier, repository, pretrained):
     command = sys.executable, "-m", "pytest", "--noconftest", "-m", tier, "tests/linalg/fused_checks.py"
     # The interpreter's products are small, and BLAS's other threads would only spin.

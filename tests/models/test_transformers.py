@@ -142,6 +142,7 @@ def test_the_encoder_of_a_joined_head_is_captured_as_one_graph():
 
 @pytest.mark.parametrize(("name", "size"), [("test_vit3", 96), ("test_vit3", 100), ("test_vit", 100)])
 @pytest.mark.parametrize("source", ["local-dir", "hf-hub"])
+@pytest.mark.slow
 def test_a_stored_transformer_indexes_at_any_size(source, name, size, kspd, photos, tmp_path, monkeypatch):
     repository, commit = tmp_path / "hub/models--someone--vit", "0" * 40
     net = write_backbone(repository / "snapshots" / commit, name)

@@ -31,7 +31,10 @@ def test_shapes_values_and_gradients(name):
             assert all(tensor.isfinite().all() for tensor in (out, *gradients))
 
 
-@pytest.mark.parametrize("name", kr.list_pools())
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("kspd", "cls") else pytest.param(name, marks=pytest.mark.slow) for name in kr.list_pools()],
+)
 def test_it_trains_saves_loads_and_serves_an_index(name, photos, tmp_path):
     settings = {"data.root": photos, "model.pool": name, "model.pool_options": small(name), "data.image_size": 96}
     if name == "cls":

@@ -21,6 +21,10 @@ TESTS = [
     "tests/linalg/test_fused.py",
     "tests/training/test_losses.py",
 ]
+SLOW_TESTS = [
+    "tests/pooling/test_contract.py",
+    "tests/linalg/test_fused.py::test_the_kernels_agree_with_fp64_under_the_interpreter[small]",
+]
 
 
 def test_the_oldest_dependencies_work(repository, tmp_path):
@@ -34,6 +38,7 @@ def test_the_oldest_dependencies_work(repository, tmp_path):
             [python, "-m", "pip", "install", "--quiet", "--no-compile", *oldest, *tools],
             [python, "-m", "pip", "install", "--quiet", "--no-deps", "--editable", repository],
             [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS],
+            [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "slow", *SLOW_TESTS],
         ):
             done = subprocess.run(command, cwd=repository, capture_output=True, text=True, check=False)
             assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]

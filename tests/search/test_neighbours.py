@@ -35,6 +35,7 @@ def test_an_abort_while_counting_gpus_means_none(program, count, monkeypatch, tm
     assert faiss_library.count_gpus.__wrapped__() == count
 
 
+@pytest.mark.slow
 def test_on_macos_faiss_is_loaded_for_one_thread_and_the_environment_is_restored(tmp_path):
     (tmp_path / "faiss.py").write_text("import os\ndef omp_get_max_threads(): print(os.environ['OMP_NUM_THREADS'])")
     program = (

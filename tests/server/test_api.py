@@ -120,6 +120,7 @@ def test_changes_give_up_together_while_another_process_writes(server, shared_fo
         assert [add.result().status_code for add in adds] == [503] * 8
 
 
+@pytest.mark.slow
 def test_it_follows_other_processes_and_keeps_its_paths_to_itself(folder, run, model_folder, tmp_path):
     with Server(folder, "--model", run) as server:
         index = kr.Index.open(folder)

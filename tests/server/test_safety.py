@@ -148,6 +148,7 @@ def test_a_container_s_cpu_quota_is_read(files, cores, tmp_path):
     assert _quota(tmp_path) == cores
 
 
+@pytest.mark.slow
 def test_a_fresh_token_is_in_the_link_and_sigterm_finishes_a_request(folder):
     with Server(folder, token=None) as server:
         address, _, token = server.link.partition("#token=")

@@ -76,6 +76,7 @@ def test_only_a_pair_loss_makes_a_step_read_a_value_on_the_host(last_phase, sett
     assert len(phase.read_steps(0)) == 2
 
 
+@pytest.mark.slow
 def test_the_default_encoder_is_one_graph(last_phase):
     # A large eps leaves the solver fewer steps to trace.
     phase = last_phase({"model.pool_options.solver": "auto", "model.pool_options.eps": 0.5})

@@ -1,5 +1,6 @@
 """Turns a table's rows into samples."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -51,8 +52,8 @@ def _boxes(cells: Cells, roles: Roles) -> dict[int, PixelBox | None]:
 
 def _require_fitting_boxes(table: Path, samples: list[Sample]) -> None:
     """A few boxes may run over an edge. If many of a sample do, all were measured in another way."""
-    boxed = [sample.path for sample in samples if box_of(sample.path)]
-    shapes = {path: shape for path in boxed[:: 1 + len(boxed) // _BOXES_TRIED] if (shape := shape_of(file_of(path)))}
+    boxed, shape_once = [sample.path for sample in samples if box_of(sample.path)], functools.cache(shape_of)
+    shapes = {path: shape for path in boxed[:: 1 + len(boxed) // _BOXES_TRIED] if (shape := shape_once(file_of(path)))}
     over = [
         path
         for path, shape in shapes.items()
