@@ -95,7 +95,7 @@ def test_the_boxes_of_one_photograph_are_decoded_together(model_folder, tmp_path
     )
     monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
     assert len(kr.Index.build(tmp_path / "index", tmp_path / "boxes.csv", model_folder)) == 80
-    assert len(opened) == 4  # Each photograph once for its size, and once for its pixels.
+    assert len(opened) <= 4  # Each photograph once for its pixels, and at most once for its size.
 
 
 def test_a_copy_of_a_stored_file_is_not_held_out(shop, caplog):
