@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.ImageFile import ImageFile
 
 import kspd_retrieval as kr
 from tests.index.vectors import PRESETS, around, number_of, vectors_of
@@ -89,13 +90,11 @@ def test_the_boxes_of_one_photograph_are_decoded_together(model_folder, tmp_path
         write_picture(tmp_path / f"shelf{number}.jpg", number)
     rows = [f"shelf{n % 2}.jpg,{n // 2},0,{n // 2 + 20},40" for n in range(80)]
     (tmp_path / "boxes.csv").write_text("\n".join(["path,xmin,ymin,xmax,ymax", *rows]))
-    opened, open_image = [], Image.open
-    monkeypatch.setattr(
-        Image, "open", lambda *arguments, **options: opened.append(1) or open_image(*arguments, **options)
-    )
+    decoded, prepare = [], ImageFile.load_prepare  # Pillow calls it before each decoding, and not for a header.
+    monkeypatch.setattr(ImageFile, "load_prepare", lambda image: decoded.append(1) or prepare(image))
     monkeypatch.setattr("kspd_retrieval._embedding.runner._LARGEST_BATCH", 8)
     assert len(kr.Index.build(tmp_path / "index", tmp_path / "boxes.csv", model_folder)) == 80
-    assert len(opened) <= 4  # Each photograph once for its pixels, and at most once for its size.
+    assert len(decoded) == 2
 
 
 def test_a_copy_of_a_stored_file_is_not_held_out(shop, caplog):

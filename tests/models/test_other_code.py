@@ -69,12 +69,13 @@ def test_a_model_that_would_not_open_the_same_is_not_saved(edited, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("pool", ["kspd", "gem"])
 @pytest.mark.parametrize(
     "settings", [{}, {"backbone": "eva02_tiny_patch14_224", "img_size": 56, "backbone_args": {"depth": 3}}]
 )
-def test_a_model_in_half_precision_and_with_another_pool_is_saved(settings, tmp_path):
+def test_a_model_in_half_precision_is_saved_with_its_own_pool_or_another(settings, pool, tmp_path):
     model = small(**settings)
-    model.reset_classifier(3, "gem")
+    model.reset_classifier(3, pool)
     model.bfloat16()
     kr.save_model(model, tmp_path / "model")
     assert fingerprint(kr.load_model(tmp_path / "model")) == fingerprint(model.float())
