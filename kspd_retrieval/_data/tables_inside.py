@@ -19,7 +19,7 @@ _TEXT_LISTS = {f"{name}.txt" for name in (*SPLITS, *ROLES_IN_SEARCH, "labels")}
 _SKIPPED = re.compile(r"^\.|^~\$|^sample|submission", re.IGNORECASE)
 
 
-def is_table_s_name(file: Path) -> bool:
+def is_named_as_table(file: Path) -> bool:
     suffix = file.suffix.lower()
     if suffix not in tables.EXTENSIONS or _SKIPPED.search(file.name):
         return False
@@ -27,7 +27,7 @@ def is_table_s_name(file: Path) -> bool:
 
 
 def _is_table(file: Path) -> bool:
-    return is_table_s_name(file) and file.is_file()
+    return is_named_as_table(file) and file.is_file()
 
 
 def _tables_in(root: Path) -> list[Path]:

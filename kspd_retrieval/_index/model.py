@@ -32,7 +32,7 @@ from .store import Store
 NO_MODEL_NAME = f"model-{NO_MODEL}"
 FORMER_MODEL = "former model"
 _BYTES_IN_A_DOCUMENT = 2**26
-_SAME_OUTPUT = 0.02  # Another processor or an int8 kernel rounds differently, by less than this share.
+_SAME_OUTPUT = 0.02  # The share by which an output may differ, since another processor rounds differently.
 
 
 def has_no_model(store: Store) -> bool:

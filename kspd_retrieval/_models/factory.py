@@ -53,8 +53,8 @@ def _suited(head: Head, backbone: Backbone) -> Head:
 def _assemble(net: Any, variant: str, settings: dict[str, Any], num_classes: int, drop_rate: float) -> PooledNet:
     """Put the head that `settings` describes on the timm model `net`."""
     head = resolve_head({"clip": has_projection(net)} | settings)
-    wants_token = head.pools_token or head.focus == "attention"
-    backbone = Backbone(net, head.stages, head.layers, token=wants_token, projected=head.clip and head.pool == "cls")
+    is_projected = head.clip and head.pool == "cls"
+    backbone = Backbone(net, head.stages, head.layers, token=head.needs_token, projected=is_projected)
     if head.focus == "learned" and "guide" not in settings:
         head = replace(head, guide=backbone.guide)
     if backbone.outputs[-1] == "token" and not head.pools_token:

@@ -56,6 +56,11 @@ class Head:
         """Whether the token is the descriptor, or a part of it."""
         return self.join or self.pool == "cls"
 
+    @property
+    def needs_token(self) -> bool:
+        """Whether the backbone must compute the token, to pool it or for its attention."""
+        return self.pools_token or self.focus == "attention"
+
 
 HEAD_SETTINGS = ("head", *(field.name for field in fields(Head)))
 

@@ -302,7 +302,7 @@ class PooledNet(nn.Module):
                 options["reduce_to"] = self.head.pool_options["reduce_to"]
             join = self.head.join and global_pool not in BASELINES
             head = replace(self.head, pool=global_pool, pool_options=options, join=join)
-            if self.backbone.token_size and not head.pools_token and head.focus != "attention":
+            if self.backbone.token_size and not head.needs_token:
                 self.backbone.drop_token(keep_layers=True)  # As when the saved model is built again.
             self._build_head(head)
 

@@ -89,9 +89,5 @@ class OwnModel(PooledNet):
         image = torch.arange(math.prod(shape), dtype=torch.float64).square().sin().view(1, *shape)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return (
-                self.backbone(image.to(next(self.parameters()).device, torch.float32))["token"][0]
-                .float()
-                .nan_to_num()
-                .cpu()
-            )
+            found = self.backbone(image.to(next(self.parameters()).device, torch.float32))
+        return found["token"][0].float().nan_to_num().cpu()

@@ -13,7 +13,7 @@ from ..._files import file_of
 from ..doubts import FOLDER, has_real_classes
 from ..sample import SPLITS, Dataset, classes_of
 from ..tables import names_an_image
-from ..tables_inside import is_table_s_name
+from ..tables_inside import is_named_as_table
 from ..walking import walk
 from .boxes import Marked, lines_of
 from .coco import read_coco
@@ -38,7 +38,7 @@ def _names_images(text: str) -> bool:
 
 def _may_annotate(file: Path, root: Path) -> bool:
     suffix, folder = file.suffix.lower(), file.parent
-    if suffix in _TABLES or is_table_s_name(file):  # Those at the top have been tried as tables.
+    if suffix in _TABLES or is_named_as_table(file):  # Those at the top have been tried as tables.
         is_tried = folder == root or (folder.parent == root and folder.name.lower() in SPLITS)
         if is_tried or suffix in _TABLES:
             return not is_tried
@@ -74,11 +74,8 @@ def _only_repeats(annotated: Dataset, folder: Dataset) -> bool:
 def with_annotations(folder: Dataset) -> Dataset:
     """Return the dataset of a folder's annotations, unless a table, a chosen depth or its sub-folders give labels."""
     root, files = folder.root, list(walk(folder.root, _SUFFIXES))
-    dataset, read, reason = (
-        folder,
-        list[Path](),
-        f"{_FORMATS} Give one of those as DATA.",
-    )
+    dataset, read = folder, list[Path]()
+    reason = f"{_FORMATS} Give one of those as DATA."
     if files and folder.kind in (FOLDER, "a folder"):
         try:
             if (found := _read(root, list(walk(root)), files)) and not _only_repeats(found[0], folder):

@@ -48,7 +48,9 @@ logging.getLogger("pymilvus").setLevel(logging.CRITICAL)  # It would log a trace
 class MissingError(KSPDError):
     """No collection has the name, at least for the moment."""
 
-    address = ""
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address
 
 
 class ReleasedError(KSPDError):
@@ -114,23 +116,21 @@ class Client:
             elif client is self._client:  # Another thread may have connected again already.
                 self.close()
             cause = error.message if isinstance(error, MilvusException) else error.details()
-            kind = MissingError if code == _NOT_FOUND else ReleasedError if code == _NOT_LOADED else KSPDError
-            failure = kind(f"Milvus failed on {self.address} ({cause}). Check the server, and try again.")
-            if isinstance(failure, MissingError):
-                failure.address = self.address
-            raise failure from error
+            message = f"Milvus failed on {self.address} ({cause}). Check the server, and try again."
+            if code == _NOT_FOUND:
+                raise MissingError(message, self.address) from error
+            raise (ReleasedError if code == _NOT_LOADED else KSPDError)(message) from error
 
     def _load(self, client: MilvusClient, when: float) -> None:
         """Check that the collection is an index, and load it. A restart of Milvus may unload it."""
         if not client.has_collection(self.name, timeout=_SECONDS_TO_ANSWER):
-            raise MissingError(f"{self.address} does not exist. Make it with `kspd index build` or `kspd index copy`.")
+            message = f"{self.address} does not exist. Make it with `kspd index build` or `kspd index copy`."
+            raise MissingError(message, self.address)
         fields = {field["name"] for field in client.describe_collection(self.name, _SECONDS_TO_ANSWER)["fields"]}
         if not fields.issuperset(["row", "vector", "tags", *RECORD_FIELDS]):
             raise KSPDError(f"{self.address} is a collection that kspd did not make. Choose another name.")
-        while client.get_load_state(self.name, timeout=_SECONDS_TO_ANSWER)["state"] != LoadState.Loaded:
-            if time.monotonic() < when - SECONDS_BEFORE_RELOADING + SECONDS_FOR_A_REBUILD_TO_LOAD:
-                time.sleep(0.05)
-                continue
+        released_at = when - SECONDS_BEFORE_RELOADING
+        if not self._is_loaded_by(client, released_at + SECONDS_FOR_A_REBUILD_TO_LOAD):
             if not client.list_indexes(self.name, timeout=_SECONDS_TO_ANSWER):
                 raise KSPDError(
                     f"{self.address} has no vector index. Create one in Milvus, or drop the collection there."
@@ -138,8 +138,14 @@ class Client:
             if time.monotonic() < when:
                 raise KSPDError(f"{self.address} was released in Milvus. Load it there, or try again in a minute.")
             client.load_collection(self.name, timeout=_SECONDS_TO_LOAD)
-            break
         self._load_at = None
+
+    def _is_loaded_by(self, client: MilvusClient, deadline: float) -> bool:
+        while client.get_load_state(self.name, timeout=_SECONDS_TO_ANSWER)["state"] != LoadState.Loaded:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        return True
 
     def collections(self) -> list[str]:
         with self._calling(loaded=False) as client:
