@@ -72,7 +72,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.folder / Path(arguments.data).name
     folder.mkdir(parents=True, exist_ok=True)
-    splits = read_splits(load_recipe("dino", {"data.root": arguments.data}))
+    splits = read_splits(load_recipe("dino", {"data.root": arguments.data, "data.drop_copies": False}))
     train_scenes = kept(folder / "train.npy", lambda: find_scenes(splits.train).numbers)
     splits = replace(splits, train=in_scenes(splits.train, train_scenes.tolist()))
     scenes = kept(folder / "test.npy", lambda: scenes_of_queries(splits.test).numbers)

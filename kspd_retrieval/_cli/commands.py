@@ -119,7 +119,7 @@ def train(
     resume: bool = False,
     device: Device = None,
     reading: Reading = AS_USUAL,
-    drop_copies: DropCopies = False,
+    drop_copies: DropCopies = None,
 ) -> None:
     """Train a model, and measure it on the test split or on held-out scenes.
 
@@ -153,7 +153,7 @@ def evaluate(
     device: Device = None,
     json: Json = False,
     reading: Reading = AS_USUAL,
-    drop_copies: DropCopies = False,
+    drop_copies: DropCopies = None,
 ) -> None:
     """Measure how well a model retrieves and classifies: recall@k, MAP@R and top-1 accuracy.
 
@@ -227,7 +227,7 @@ def compare(
     device: Device = None,
     json: Json = False,
     reading: Reading = AS_USUAL,
-    drop_copies: DropCopies = False,
+    drop_copies: DropCopies = None,
 ) -> None:
     """Train and measure several pools under the same conditions.
 

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 _MODEL = "The folder of a run, a saved model or an index. It may also be hf-hub:ORG/NAME, or a timm backbone's name."
 _DATA = "A folder of images (any sub-folders are the labels), a CSV table, a benchmark's layout, or one image."
 _RERANK = "Reorder the first matches with a re-ranker: reciprocal, qe, patches, keypoints, sum, mmd or emd."
-_DROP_COPIES = "Do not measure images that are exact copies of training or gallery images."
+_DROP_COPIES = (
+    "Leave exact copies of training or gallery images out of the figures. That is the default, unless a recipe keeps "
+    "them. --keep-copies measures them, as a published protocol does."
+)
 _IMAGE_SIZE = (
     "When --model is a timm backbone: the side of its input in pixels, or HEIGHTxWIDTH. "
     "The default suits the backbone and the shapes of the images."
@@ -32,7 +35,7 @@ IndexModel = Annotated[str | None, Parameter(help="Only for an index in Milvus: 
 Split = Annotated[str | None, Parameter(help="Use only this split of DATA: train, val, test, query or gallery.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda, cuda:N or mps. The default is a GPU if there is one.")]
 ImageSize = Annotated[str | None, Parameter(help=_IMAGE_SIZE)]
-DropCopies = Annotated[bool, Parameter(help=_DROP_COPIES)]
+DropCopies = Annotated[bool | None, Parameter(negative="--keep-copies", help=_DROP_COPIES)]
 Json = Annotated[bool, Parameter(help="Print the results as JSON.")]
 Html = Annotated[str | None, Parameter(help="Also write the results, with pictures, to this HTML file.")]
 Rerank = Annotated[str | None, Parameter(help=_RERANK)]
@@ -51,7 +54,7 @@ class Reading:
     column: list[str] | None = None
     depth: int | Literal["all"] | None = None
 
-    def of(self, root: str, drop_copies: bool = False) -> "_data.Data":
+    def of(self, root: str, drop_copies: bool | None = None) -> "_data.Data":
         from .._data import Data
 
         columns = {}
@@ -62,7 +65,7 @@ class Reading:
             columns[role.strip().lower()] = name.strip()
         return Data(root, columns, self.depth, drop_copies)
 
-    def as_settings(self, drop_copies: bool) -> dict[str, Any]:
+    def as_settings(self, drop_copies: bool | None) -> dict[str, Any]:
         """The same choices as a recipe's keys."""
         from .._training import with_data
 

@@ -142,31 +142,22 @@ def copies_among(measured: Sequence[Sample], others: Sequence[Sample]) -> dict[P
 
 
 def copies_note(copies: dict[Path, Path]) -> str:
-    """Return the warning for a result of `copies_among` that is not empty."""
+    """Describe a result of `copies_among` that is not empty."""
     copy, original = next(iter(copies.items()))
     return (
-        f"{len(copies):,} measured images are identical to training or gallery images. "
-        f"For example, {copy} is a copy of {original}. "
-        "Copies inflate the metrics. Leave them out with --drop-copies."
+        f"{len(copies):,} images to measure are identical to training or gallery images. "
+        f"For example, {copy} is a copy of {original}."
     )
 
 
-def without_copies(
-    measured: Sequence[Sample],
-    others: Sequence[Sample],
-    drop: bool,
-) -> list[Sample]:
+def without_copies(measured: Sequence[Sample], others: Sequence[Sample], drop: bool) -> list[Sample]:
     """Return `measured`, and warn of any copies of `others`. With `drop`, they are left out."""
     copies = copies_among(measured, others)
-    if not copies:
-        return list(measured)
-    if not drop:
-        warn(copies_note(copies))
-        return list(measured)
-    if len(copies) == len(measured):
-        raise KSPDError("Every image to measure is a copy of a training or gallery image. Give other photographs.")
-    warn(f"Left out {len(copies):,} images that are identical to training or gallery images.")
-    return [sample for sample in measured if sample.path not in copies]
+    if copies and drop:
+        warn(f"{copies_note(copies)} They are left out of the figures. --keep-copies measures them.")
+    elif copies:
+        warn(f"{copies_note(copies)} They inflate the figures. --drop-copies leaves them out.")
+    return [sample for sample in measured if not (drop and sample.path in copies)]
 
 
 def fit_to_measure(dataset: Dataset) -> Dataset:

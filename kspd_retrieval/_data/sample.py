@@ -87,7 +87,7 @@ class Dataset:
     kind: str = "a list"
     roles: Mapping[str, list[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()
-    drop_copies: bool = False
+    drop_copies: bool = True
     class_table: ClassTable | None = None
     owned: Collection[Path] = ()
 

@@ -36,19 +36,20 @@ class Data:
             `{"label": "breed"}`. An empty name says that the table has no such column.
         depth: How many levels of folders make up a label, or "all". With 2, the image
             `fruit/kiwi/1.jpg` has the label `fruit/kiwi`. The default is 1.
-        drop_copies: Do not measure images that are exact copies of training or gallery images.
+        drop_copies: Whether to leave exact copies of training or gallery images out of the figures. By default
+            they are left out, unless a recipe keeps them.
 
     Raises:
         KSPDError: If `columns` or `depth` is invalid.
 
     Example:
-        >>> metrics = kr.evaluate("runs/photos", kr.Data("photos", drop_copies=True))
+        >>> metrics = kr.evaluate("runs/photos", kr.Data("photos", drop_copies=False))
     """
 
     root: StrPath
     columns: Mapping[str, str] = field(default_factory=dict)
     depth: int | Literal["all"] | None = None
-    drop_copies: bool = False
+    drop_copies: bool | None = None
 
     def __post_init__(self) -> None:
         absolute(self.root)
@@ -96,7 +97,7 @@ def list_data(source: DataSource) -> Dataset:
         raise KSPDError(f"Cannot read {data}. {_KINDS}")
     if not dataset.samples:
         raise KSPDError(f"{data} holds no images. {_KINDS}")
-    return replace(dataset, drop_copies=data.drop_copies)
+    return replace(dataset, drop_copies=data.drop_copies is not False)
 
 
 def part_of(sample: Sample) -> str | None:

@@ -165,8 +165,8 @@ def load_recipe(recipe: StrPath, overrides: Mapping[str, Any] | None = None) -> 
 
 def with_data(overrides: Mapping[str, Any] | None, data: Data) -> dict[str, Any]:
     """Returns the overrides, plus the keys that say where `data` is and how to read it."""
-    choices = {"columns": dict(data.columns), "depth": data.depth, "drop_copies": data.drop_copies}
-    keys = {f"data.{key}": value for key, value in choices.items() if value}
+    choices = {"columns": dict(data.columns) or None, "depth": data.depth, "drop_copies": data.drop_copies}
+    keys = {f"data.{key}": value for key, value in choices.items() if value is not None}
     return {**(overrides or {}), **keys, "data.root": str(absolute(data))}
 
 

@@ -41,6 +41,8 @@ from .._search import measure, require_reranker
 from .measuring import figures_of, warn_of_shared_scenes
 from .run_folder import RECIPE
 
+_ALL_COPIES = "Every image to measure is a copy of a training or gallery image. Give other photographs."
+
 
 def _protocol_of(model: ModelSource) -> str:
     """The protocol of the run that `model` names, or that it lies in."""
@@ -85,11 +87,16 @@ def _from_two(data: Dataset, split: str | None, other: Dataset) -> tuple[Sequenc
         replace(sample, path=query_paths.get(sample.path.resolve(), sample.path))
         for sample in _labelled(other, gallery)
     ]
-    return without_copies(_labelled(data, queries), gallery, data.drop_copies), gallery
+    if not (queries := without_copies(_labelled(data, queries), gallery, data.drop_copies)):
+        raise KSPDError(_ALL_COPIES)
+    return queries, gallery
 
 
-def _from_one(data: Dataset, split: str | None, protocol: str) -> tuple[Sequence[Sample], Sequence[Sample]]:
+def _from_one(listed: Dataset, split: str | None, protocol: str) -> tuple[Sequence[Sample], Sequence[Sample]]:
     """Return the queries and the gallery from `data`. They are one object if they search each other."""
+    data, measured_split = fit_to_measure(listed), split or ("test" if listed.split("test") else "val")
+    if listed.split(measured_split) and not data.split(measured_split):
+        raise KSPDError(_ALL_COPIES)
     chosen = only_split(data, split)
     if protocol == "unseen" and not has_roles(chosen.samples):
         queries = split_by_protocol(chosen, protocol).test
@@ -167,7 +174,7 @@ def evaluate(
     dataset = read_data(data)
     if gallery is None:
         gallery_dataset = dataset
-        queries, searched = _from_one(fit_to_measure(dataset), split, protocol)
+        queries, searched = _from_one(dataset, split, protocol)
     else:
         require_real_classes(dataset)
         gallery_dataset = read_data(gallery)

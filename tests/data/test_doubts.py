@@ -7,6 +7,7 @@ import pytest
 
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
+from kspd_retrieval._training import load_recipe, read_splits
 from tests.photographs import TINY, words, write_classes, write_picture
 
 
@@ -64,27 +65,54 @@ def with_a_copy(photos, tmp_path):
     return data
 
 
-def test_copies_of_training_images_are_measured_with_a_warning(with_a_copy, model_folder, caplog):
-    assert kr.evaluate(model_folder, with_a_copy)["queries"] == 13
-    assert "1 measured images are identical" in caplog.text
+def test_copies_of_training_images_are_left_out_unless_asked_for(with_a_copy, model_folder, caplog):
+    assert kr.evaluate(model_folder, with_a_copy)["queries"] == 12
+    assert "1 images to measure are identical" in caplog.text
+    assert kr.evaluate(model_folder, kr.Data(with_a_copy, drop_copies=False))["queries"] == 13
+    assert "They inflate the figures" in caplog.text
 
 
 @pytest.mark.parametrize("data", [["."], ["test", "--gallery", "train"]], ids=" ".join)
 def test_evaluate_drops_copies(data, with_a_copy, model_folder, kspd, monkeypatch):
     monkeypatch.chdir(with_a_copy)
-    _, out, _ = kspd("evaluate", model_folder, *data, "--drop-copies", "--json")
-    assert json.loads(out)["queries"] == 12
+    for options, count in (([], 12), (["--drop-copies"], 12), (["--keep-copies"], 13)):
+        assert json.loads(kspd("evaluate", model_folder, *data, *options, "--json")[1])["queries"] == count
+
+    shutil.rmtree("test")
+    shutil.copytree("train", "test")
+    status, _, err = kspd("evaluate", model_folder, *data)
+    assert status == 2
+    assert "Every image to measure is a copy" in err
 
 
-def test_train_drops_copies(with_a_copy, kspd, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [([], 12), (["--keep-copies"], 13), (["data.drop_copies=false"], 13)],
+    ids=str,
+)
+def test_train_drops_copies(options, count, with_a_copy, kspd, tmp_path):
     settings = words(TINY | {"data.root": with_a_copy, "train.epochs": 0})
-    kspd("train", "cpu", *settings, "--drop-copies", "--out", tmp_path / "run")
-    assert json.loads((tmp_path / "run/metrics.json").read_text())["queries"] == 12
+    kspd("train", "cpu", *settings, *options, "--out", tmp_path / "run")
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["queries"] == count
+
+
+def test_a_run_whose_test_images_are_all_copies_is_measured_on_held_out_scenes(photos, tmp_path):
+    for split in ("train", "test"):
+        shutil.copytree(photos / "train", tmp_path / "data" / split)
+    settings = TINY | {"train.epochs": 0}
+    figures = kr.train("cpu", settings | {"data.root": tmp_path / "data"}, out=tmp_path / "run")
+    assert figures == kr.train("cpu", settings | {"data.root": tmp_path / "data/train"}, out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("recipe", ["paper-cub", "kspd-vgg", "retrieval-products"])
+def test_a_published_protocol_keeps_its_copies(recipe, with_a_copy):
+    settings = {"data.root": with_a_copy, "data.protocol": "seen"}
+    assert len(read_splits(load_recipe(recipe, settings)).test) == 13
 
 
 def test_compare_drops_copies(with_a_copy, kspd, tmp_path):
     settings = words(TINY | {"train.epochs": 0, "data.val_fraction": 0})
-    kspd("compare", with_a_copy, *settings, "--pools", "avg", "--seeds", 1, "--drop-copies", "--out", tmp_path / "out")
+    kspd("compare", with_a_copy, *settings, "--pools", "avg", "--seeds", 1, "--out", tmp_path / "out")
     (trial,) = tmp_path.glob("out/trials/*")
     assert len(json.loads(trial.read_text())["outcomes"]["recall@1"]) == 12
 
