@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 MILVUS = $(VENV)/milvus-lite
 STANDALONE = $(VENV)/milvus-standalone
-# Most tests keep one core busy, so two processes of one thread each take half the time.
+# Most tests keep only one core busy, so they run in two processes of one thread each.
 # The many processes that they start share the compiled modules.
 PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 

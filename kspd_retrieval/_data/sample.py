@@ -125,13 +125,17 @@ def as_scene(cell: str) -> str | None:
     return None if cell.lower() in ("", "nan", "na") else cell  # pandas and R write these for an empty cell.
 
 
-def part_in(name: str) -> str | None:
-    """Return the word for a split or a role in a name such as `labels_train` or `testImages`."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    for word in map(str.lower, words):
-        if word in SPLITS or word in ROLES_IN_SEARCH:
-            return word
-    return None
+def _parts_in(name: str) -> list[str]:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.replace("trainval", "train"))
+    return [word for word in map(str.lower, words) if word in SPLITS or word in ROLES_IN_SEARCH]
+
+
+def part_in(name: str, among: Sequence[str] = ()) -> str | None:
+    """Return the word for a split or a role in a name such as `labels_train` or `testImages`.
+
+    A word that all the names `among` have is the last choice, as in `test_kits_train` and `test_kits_val`.
+    """
+    return min(_parts_in(name), key=lambda word: all(word in _parts_in(other) for other in among), default=None)
 
 
 def classes_of(samples: Iterable[Sample]) -> list[str]:

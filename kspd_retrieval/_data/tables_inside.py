@@ -57,9 +57,9 @@ def _agree(first: Sample, second: Sample) -> bool:
     return first.split == second.split and first.role == second.role
 
 
-def _split_in_name(table: Path) -> Sample | None:
+def _split_in_name(table: Path, tables: list[Dataset]) -> Sample | None:
     """Return a placeholder sample with the split and the role in a name such as `train.csv`."""
-    part = part_in(table.stem)
+    part = part_in(table.stem, [each.root.stem for each in tables])
     if part is None:
         return None
     if part in ROLES_IN_SEARCH:
@@ -74,7 +74,7 @@ def _joined(folder: Dataset, found: list[Dataset]) -> Dataset:
     first_table_of: dict[Path, Path] = {}
     for table in found:
         # The name of a table counts as a split only if there are several tables.
-        from_name = _split_in_name(table.root) if len(found) > 1 else None
+        from_name = _split_in_name(table.root, found) if len(found) > 1 else None
         for sample in table.samples:
             file = file_of(sample.path)
             sample = _with_split_from(sample, from_name, in_folder.get(file))

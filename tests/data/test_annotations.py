@@ -116,6 +116,7 @@ ROBOFLOW = {"data.yaml": "train: ../train/images\nval: ../val/images\nnc: 3\nnam
 FORMS = {
     "COCO": coco,
     "COCO from Roboflow": lambda root: coco(root, "{split}", "{split}/_annotations.coco.json"),
+    "COCO of things called tests": lambda root: coco(root, "images", "covid_test_kits_{split}.json"),
     "COCO of larger originals": lambda root: coco(root, "images", "{split}.json", scale=3),
     "YOLO": yolo,
     "YOLO from Roboflow": lambda root: yolo(root, "{split}/images", ROBOFLOW),
@@ -168,6 +169,11 @@ def test_every_format_gives_the_table_s_metrics(write_set, metrics, model_folder
 def test_an_annotation_file_is_data(write_set, file, count, tmp_path):
     write_set(tmp_path)
     assert found(tmp_path / file) == EXPECTED[:count]
+
+
+def test_the_name_of_a_lone_coco_file_is_no_split(tmp_path):
+    coco(tmp_path, "images", "covid_test_kits.json")
+    assert found(tmp_path / "covid_test_kits.json") == [(None, *box) for _, *box in EXPECTED[12:]]
 
 
 @pytest.mark.parametrize(("file", "path"), [("shelves.yaml", "sets/shelves"), ("code/data/my.yaml", "../sets/shelves")])

@@ -139,8 +139,9 @@ def test_each_split_may_have_a_table_of_its_own(tmp_path):
         ({"query.csv": "a00,x", "gallery.csv": "a01,y"}, ["query", "gallery"]),
         ({"all.csv": "a00,x\na01,y", "trainLabels.csv": "a00,x", "test.csv": "a01,y"}, ["train", "test"]),
         ({"train.csv": "a00,x\na01,y", "test.csv": "a01,y"}, []),
+        ({"test_query.csv": "a00,x", "test_gallery.csv": "a01,y"}, ["query", "gallery"]),
     ],
-    ids=["splits", "roles", "a table of all", "an image in two splits"],
+    ids=["splits", "roles", "a table of all", "an image in two splits", "a word in every name"],
 )
 def test_several_tables_in_a_folder_keep_their_splits(tables, parts, root):
     for name, rows in tables.items():

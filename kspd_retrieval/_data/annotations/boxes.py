@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -29,9 +30,9 @@ def lines_of(file: Path) -> list[str]:
         raise KSPDError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
-def split_in(*names: str) -> str | None:
+def split_in(*names: str, among: Sequence[str] = ()) -> str | None:
     """Return the split that the first of these names of files or folders to mention one does."""
-    parts = (part_in(name.replace("trainval", "train")) or "" for name in names)
+    parts = (part_in(name, among) or "" for name in names)
     return next(filter(None, map(SPLITS.get, parts)), None)
 
 

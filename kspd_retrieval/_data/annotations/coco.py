@@ -14,13 +14,15 @@ from .boxes import Marked, Sides, content_of, split_in
 _KEYS = ("images", "annotations", "categories")
 
 
-def _parsed(file: Path) -> dict[str, Any] | None:
+def _looks_like_coco(file: Path) -> bool:
     content = content_of(file)
     is_panoptic = b'"segments_info"' in content
-    if is_panoptic or not all(f'"{key}"'.encode() in content for key in _KEYS[:2]):
-        return None
+    return not is_panoptic and all(f'"{key}"'.encode() in content for key in _KEYS[:2])
+
+
+def _parsed(file: Path) -> dict[str, Any] | None:
     try:
-        parsed = json.loads(content)
+        parsed = json.loads(content_of(file))
     except (ValueError, RecursionError) as error:
         raise KSPDError(f"{file} looks like COCO, but is not valid JSON ({error}). Export it again.") from None
     return parsed if isinstance(parsed, dict) and all(isinstance(parsed.get(key), list) for key in _KEYS) else None
@@ -44,8 +46,8 @@ def _sides(annotation: dict[str, Any]) -> Sides:
     return left - wider, top - taller, left + width + wider, top + height + taller
 
 
-def _read(marked: Marked, file: Path, coco: dict[str, Any]) -> None:
-    split = split_in(file.stem, *reversed(file.parent.relative_to(marked.root).parts))
+def _read(marked: Marked, file: Path, coco: dict[str, Any], stems: Sequence[str]) -> None:
+    split = split_in(file.stem, *reversed(file.parent.relative_to(marked.root).parts), among=stems)
     labels = {category["id"]: str(category["name"]) for category in coco["categories"]}
     names = [image["file_name"].replace("\\", "/") for image in coco["images"]]
     locate, images = Locator(file, names, _home(marked, file, names)), {}
@@ -54,7 +56,7 @@ def _read(marked: Marked, file: Path, coco: dict[str, Any]) -> None:
         path = locate(name, [split or ""])
         images[image["id"]] = path, (float(image.get("width") or 0), float(image.get("height") or 0))
         marked.scenes[path] = as_scene(str(image.get("seq_id") or ""))  # COCO Camera Traps names a burst so.
-        if split and marked.splits.setdefault(path, split) != split:
+        if split and len(stems) > 1 and marked.splits.setdefault(path, split) != split:
             raise KSPDError(f"{file} puts {name} in {split}, and another file does not. Give one of them as DATA.")
     if len(images) < len(names):
         raise ValueError("two images have the same id")
@@ -70,11 +72,13 @@ def _read(marked: Marked, file: Path, coco: dict[str, Any]) -> None:
 
 
 def read_coco(marked: Marked, files: Sequence[Path]) -> None:
+    """As with tables, a file's name gives a split only if there are several files."""
+    files = [file for file in files if file.suffix.lower() == ".json" and _looks_like_coco(file)]
     for file in files:
-        if file.suffix.lower() == ".json" and (coco := _parsed(file)):
+        if coco := _parsed(file):
             marked.read.append(file)
             try:
-                _read(marked, file, coco)
+                _read(marked, file, coco, [each.stem for each in files])
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 cause = f"the key or id {error} is missing" if isinstance(error, KeyError) else error
                 raise KSPDError(f"{file} is not valid COCO: {cause}. Export it again.") from None
