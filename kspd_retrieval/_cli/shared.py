@@ -20,8 +20,8 @@ _MODEL = "The folder of a run, a saved model or an index. It may also be hf-hub:
 _DATA = "A folder of images (any sub-folders are the labels), a CSV table, a benchmark's layout, or one image."
 _RERANK = "Reorder the first matches with a re-ranker: reciprocal, qe, patches, keypoints, sum, mmd or emd."
 _DROP_COPIES = (
-    "Leave exact copies of training or gallery images out of the figures. That is the default, unless a recipe keeps "
-    "them. --keep-copies measures them, as a published protocol does."
+    "Leave exact copies of training or gallery images out of the figures. That is the default, except for a "
+    "benchmark's official layout. --keep-copies measures them."
 )
 _IMAGE_SIZE = (
     "When --model is a timm backbone: the side of its input in pixels, or HEIGHTxWIDTH. "

@@ -156,7 +156,7 @@ def read_layout(root: Path) -> Dataset | None:
             if not _is_marker(folder / marker):
                 continue
             try:
-                return replace(read(folder), kind=name)
+                return replace(read(folder), kind=name, drop_copies=False)  # Its protocol measures them.
             except (OSError, KeyError, ValueError, IndexError) as error:
                 raise KSPDError(
                     f"{folder} looks like {name}, but its lists are missing or damaged "

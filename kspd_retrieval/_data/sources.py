@@ -37,7 +37,7 @@ class Data:
         depth: How many levels of folders make up a label, or "all". With 2, the image
             `fruit/kiwi/1.jpg` has the label `fruit/kiwi`. The default is 1.
         drop_copies: Whether to leave exact copies of training or gallery images out of the figures. By default
-            they are left out, unless a recipe keeps them.
+            they are left out, except from a benchmark's official layout.
 
     Raises:
         KSPDError: If `columns` or `depth` is invalid.
@@ -97,7 +97,7 @@ def list_data(source: DataSource) -> Dataset:
         raise KSPDError(f"Cannot read {data}. {_KINDS}")
     if not dataset.samples:
         raise KSPDError(f"{data} holds no images. {_KINDS}")
-    return replace(dataset, drop_copies=data.drop_copies is not False)
+    return dataset if data.drop_copies is None else replace(dataset, drop_copies=data.drop_copies)
 
 
 def part_of(sample: Sample) -> str | None:

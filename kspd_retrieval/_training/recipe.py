@@ -49,7 +49,7 @@ class Data(Section):
     workers: int | None = Field(default=None, ge=0, le=256)
     columns: dict[Literal["path", "label", "split", "id", "scene"], ColumnName] = {}
     depth: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
-    drop_copies: bool = False
+    drop_copies: bool | Literal["auto"] = False
     auto_augment: str | None = None
     color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
     erasing: Annotated[float, Field(ge=0, le=1)] = 0.0

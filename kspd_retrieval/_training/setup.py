@@ -57,7 +57,8 @@ def read_splits(recipe: Recipe, split: str | None = None) -> Splits:
     if settings.root is None:
         raise KSPDError("The recipe names no data. Add data.root=FOLDER.")
     columns = {str(role): name for role, name in settings.columns.items()}
-    data = Data(settings.root, columns, settings.depth, settings.drop_copies)
+    drop_copies = None if settings.drop_copies == "auto" else settings.drop_copies
+    data = Data(settings.root, columns, settings.depth, drop_copies)
     dataset = fit_to_measure(read_data(data, split))
     if len(dataset.classes) == 1:
         cause = why_no_classes(dataset)

@@ -8,6 +8,7 @@ import pytest
 import kspd_retrieval as kr
 from kspd_retrieval._data import read_data
 from kspd_retrieval._training import load_recipe, read_splits
+from tests import layouts
 from tests.photographs import TINY, words, write_classes, write_picture
 
 
@@ -104,10 +105,14 @@ def test_a_run_whose_test_images_are_all_copies_is_measured_on_held_out_scenes(p
     assert figures == kr.train("cpu", settings | {"data.root": tmp_path / "data/train"}, out=tmp_path / "other")
 
 
-@pytest.mark.parametrize("recipe", ["paper-cub", "kspd-vgg", "retrieval-products"])
-def test_a_published_protocol_keeps_its_copies(recipe, with_a_copy):
-    settings = {"data.root": with_a_copy, "data.protocol": "seen"}
-    assert len(read_splits(load_recipe(recipe, settings)).test) == 13
+def test_an_official_layout_keeps_its_copies_unless_asked(tmp_path):
+    settings = {"data.root": layouts.cars(tmp_path)}
+    splits = read_splits(load_recipe("cpu", settings))
+    for number, sample in enumerate([*splits.train, *splits.test]):
+        write_picture(sample.path, 0, number)
+    shutil.copy(splits.train[0].path, splits.test[0].path)
+    assert read_splits(load_recipe("cpu", settings)).test == splits.test
+    assert read_splits(load_recipe("cpu", settings | {"data.drop_copies": True})).test == splits.test[1:]
 
 
 def test_compare_drops_copies(with_a_copy, kspd, tmp_path):

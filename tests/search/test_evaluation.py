@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 import kspd_retrieval as kr
@@ -8,7 +6,8 @@ from tests.photographs import write_classes, write_picture
 
 @pytest.mark.parametrize(("misspelt", "warning"), [(1, "leaves out 2 queries"), (2, "share no class")])
 def test_classes_that_the_train_split_lacks_are_named(misspelt, warning, model_folder, tmp_path, caplog):
-    shutil.copytree(write_classes(tmp_path / "train", 2, 2), tmp_path / "test")
+    for seed, split in enumerate(("train", "test")):
+        write_classes(tmp_path / split, 2, 2, seed)
     for number in range(misspelt):
         (tmp_path / f"test/class{number}").rename(tmp_path / f"test/klass{number}")
     kr.evaluate(model_folder, tmp_path)

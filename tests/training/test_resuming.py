@@ -91,7 +91,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos
 def test_damaged_images_are_named_first_and_counted_and_changed_data_is_no_resume(photos, tmp_path, caplog):
     data = shutil.copytree(photos, tmp_path / "data")
     (data / "test/class0/0.jpg").write_text("no image")
-    (data / "train/class0/0.jpg").write_text("no image")
+    (data / "train/class0/0.jpg").write_text("nor this")
     settings = TINY_KSPD | {"data.root": data, "train.trackers": ["tensorboard"]}
     assert (
         kr.train("cpu", settings, out=tmp_path / "run")["skipped"]
