@@ -100,9 +100,9 @@ def stored_calibration(store: Store) -> Calibration | None:
 
 
 def _parsed(fields: dict[str, Any]) -> Calibration:
-    centre, verified = fields.pop("centre"), fields.pop("verified")
+    centre, verified = fields.pop("centre"), fields.pop("verified", None)
     centre = centre and np.array(centre, np.float32)
-    rule = Rule(fields.pop("sharpness"), tuple(fields.pop("biases")), centre, fields.pop("trust"))
+    rule = Rule(fields.pop("sharpness"), tuple(fields.pop("biases")), centre, fields.pop("trust", 0.0))
     expected = Expected.parse(fields.pop("expected"))
     return Calibration(rule=rule, expected=expected, verified=verified and _parsed(verified), **fields)
 

@@ -8,6 +8,7 @@ photograph is of.
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .keypoints import Keypoints
 
@@ -45,7 +46,8 @@ def _xy(points: np.ndarray) -> np.ndarray:
 
 def _nearest(query: Keypoints, stored: Keypoints) -> tuple[np.ndarray, np.ndarray]:
     """Return each query point's nearest stored one, and Lowe's ratio. This way round, a row of copies matches."""
-    cosines = query.descriptors @ stored.descriptors.T
+    # NumPy's threads would spin on after the product, and slow both OpenCV and the next query's backbone.
+    cosines = (torch.from_numpy(query.descriptors) @ torch.from_numpy(stored.descriptors).T).numpy()
     rows, nearest = np.arange(len(cosines)), cosines.argmax(1)
     best = cosines[rows, nearest]
     cosines[rows, nearest] = 0

@@ -1,5 +1,6 @@
 """What an index calibrates itself on, and what it keeps of that."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -32,6 +33,15 @@ def test_held_out_images_make_the_probability_true(build, write_classes, tmp_pat
         assert after["precision"] > precision - 0.04
         for name in ("top1", "precision", "answered"):
             assert found["expected"][name] == pytest.approx(after[name], abs=0.04)
+
+
+def test_a_calibration_that_says_nothing_of_keypoints_answers_without_them(build, tmp_path):
+    index, queries = build(np.repeat(range(20), 5)), around(range(20), 1)
+    before = [result.probability for result in index.search(queries)]
+    document = json.loads(index._store.documents("index", ["calibration"])["calibration"])
+    del document["fields"]["verified"], document["fields"]["trust"]
+    index._store.write(index._store.put_documents, "index", {"calibration": json.dumps(document).encode()})
+    assert [result.probability for result in kr.Index.open(tmp_path / "index").search(queries)] == before
 
 
 def test_an_index_says_when_it_cannot_calibrate_and_does_so_as_it_grows(build, write_classes, tmp_path, caplog):
