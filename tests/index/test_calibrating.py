@@ -38,7 +38,7 @@ def test_held_out_images_make_the_probability_true(build, write_classes, tmp_pat
 def test_a_calibration_that_says_nothing_of_keypoints_answers_without_them(build, tmp_path):
     index, queries = build(np.repeat(range(20), 5)), around(range(20), 1)
     before = [result.probability for result in index.search(queries)]
-    document = json.loads(index._store.documents("index", ["calibration"])["calibration"])
+    document = json.loads(index._store.read(index._store.documents, "index", ["calibration"])["calibration"])
     del document["fields"]["verified"], document["fields"]["trust"]
     index._store.write(index._store.put_documents, "index", {"calibration": json.dumps(document).encode()})
     assert [result.probability for result in kr.Index.open(tmp_path / "index").search(queries)] == before
