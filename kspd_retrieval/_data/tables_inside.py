@@ -57,9 +57,9 @@ def _agree(first: Sample, second: Sample) -> bool:
     return first.split == second.split and first.role == second.role
 
 
-def _split_in_name(table: Path, tables: list[Dataset]) -> Sample | None:
+def _split_in_name(table: Path, among: list[Dataset]) -> Sample | None:
     """Return a placeholder sample with the split and the role in a name such as `train.csv`."""
-    part = part_in(table.stem, [each.root.stem for each in tables])
+    part = part_in(table.stem, [each.root.stem for each in among])
     if part is None:
         return None
     if part in ROLES_IN_SEARCH:
